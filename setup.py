@@ -1,0 +1,44 @@
+"""Builds the optional CPU kernels, one module for each instruction set. The rest is in pyproject.toml."""
+
+import platform
+from glob import glob
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
+
+SOURCES = "src/read_twice/kernels/csrc"
+INSTRUCTION_SETS = {"portable": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
+
+
+class BuildWithOpenMP(build_ext):
+    """Uses OpenMP, and so torch's own thread pool, where the compiler has it."""
+
+    def build_extension(self, ext):
+        flags = ext.extra_compile_args
+        try:
+            ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
+            super().build_extension(ext)
+        except CCompilerError:
+            ext.extra_compile_args, ext.extra_link_args = flags, []
+            super().build_extension(ext)
+
+
+setup(
+    ext_modules=[
+        Extension(
+            f"read_twice.kernels._cpu_{name}",
+            sources=[f"{SOURCES}/module.cpp"],
+            depends=glob(f"{SOURCES}/*.h"),
+            define_macros=[("MODULE_INIT", f"PyInit__cpu_{name}"), ("Py_LIMITED_API", "0x030A0000")],
+            extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", *flags],
+            py_limited_api=True,
+            optional=True,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+    cmdclass={"build_ext": BuildWithOpenMP},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -1,0 +1,34 @@
+"""Recurrent language models that recall what they read. Importing registers them with transformers' Auto classes."""
+
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from read_twice.configuration.gated_ssm import GatedSSMConfig
+from read_twice.configuration.jrt import JRTConfig
+from read_twice.conversion.convert import to_mamba2
+from read_twice.conversion.reader import read_foreign
+from read_twice.core.pretrained import RecurrentPreTrainedModel
+from read_twice.modeling_gated_ssm.cache import GatedSSMCache
+from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM, GatedSSMModel
+from read_twice.modeling_jrt.cache import JRTCache
+from read_twice.modeling_jrt.model import JRTForCausalLM, JRTModel
+from read_twice.prompting.prompt import jrt_prompt
+
+__version__ = "0.1.0"
+__all__ = [
+    "GatedSSMCache",
+    "GatedSSMConfig",
+    "GatedSSMForCausalLM",
+    "GatedSSMModel",
+    "JRTCache",
+    "JRTConfig",
+    "JRTForCausalLM",
+    "JRTModel",
+    "jrt_prompt",
+    "to_mamba2",
+]
+
+RecurrentPreTrainedModel.foreign_reader = staticmethod(read_foreign)
+for _model in (JRTForCausalLM, GatedSSMForCausalLM):
+    AutoConfig.register(_model.config_class.model_type, _model.config_class, exist_ok=True)
+    AutoModel.register(_model.config_class, _model.backbone_class, exist_ok=True)
+    AutoModelForCausalLM.register(_model.config_class, _model, exist_ok=True)

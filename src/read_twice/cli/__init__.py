@@ -1,0 +1,1 @@
+"""The `read-twice` command."""

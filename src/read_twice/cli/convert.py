@@ -1,0 +1,19 @@
+"""Write an official JRT, Based or Mamba-2 checkpoint as a safetensors folder."""
+
+import argparse
+
+from read_twice.cli.options import DTYPES
+from read_twice.conversion.convert import TARGETS, convert
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="a folder or hub id")
+    parser.add_argument("destination", metavar="DST", help="a folder that is new or empty")
+    parser.add_argument("--to", choices=TARGETS, default=TARGETS[0], help="mamba2 is transformers' own format")
+    parser.add_argument("--tokenizer", help="a folder or hub id (default: the source's, or the one its format uses)")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="default: as stored")
+
+
+def run(args: argparse.Namespace) -> None:
+    convert(args.source, args.destination, args.to, args.tokenizer, args.dtype)
+    print(f"Wrote {args.destination}")

@@ -1,0 +1,31 @@
+"""Parses the command line, and turns errors that a user can cure into one line."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from read_twice import __version__
+from read_twice.cli import ask, convert, info
+from read_twice.kernels.dispatch import BackendError
+
+COMMANDS = {"ask": ask, "convert": convert, "info": info}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("read-twice", description="Recurrent language models that recall what they read.")
+    parser.add_argument("--version", action="version", version=f"read-twice {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            COMMANDS[args.command].run(args)
+    except (ValueError, OSError, BackendError) as error:
+        print(f"read-twice {args.command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

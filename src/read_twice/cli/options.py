@@ -1,0 +1,61 @@
+"""Arguments and inputs that several commands share."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from read_twice.conversion.loading import load_model, load_tokenizer
+
+MAX_TEXT_BYTES = 256 * 2**20
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _device(text: str) -> torch.device:
+    try:
+        return torch.empty(0, device=text).device
+    except (RuntimeError, AssertionError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device of this machine; try cpu") from None
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a folder or hub id")
+    parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
+    parser.add_argument("--device", type=_device, help="default: the accelerator, if there is one")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, otherwise as stored")
+
+
+def open_model(args: argparse.Namespace) -> tuple[Any, Any]:
+    device = args.device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    model = load_model(args.model, dtype=args.dtype or ("float32" if device.type == "cpu" else "auto"))
+    return model.to(device), load_tokenizer(args.model, model.config, args.tokenizer)
+
+
+def read_text(name: str, encoding: str) -> str:
+    """The text of a file, or of standard input for "-", with its line ends as newlines."""
+    if name != "-" and Path(name).stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{name} is larger than {MAX_TEXT_BYTES >> 20} MiB; split it.")
+    try:
+        with open(sys.stdin.fileno() if name == "-" else name, encoding=encoding, closefd=name != "-") as file:
+            text = file.read(MAX_TEXT_BYTES + 1)
+    except LookupError:
+        raise ValueError(f"--encoding {encoding} is not an encoding; try utf-8, utf-16 or cp1252.") from None
+    except UnicodeError as error:
+        raise ValueError(
+            f"{name} is not UTF-8 or the given encoding ({error}). Name its encoding with --encoding."
+        ) from None
+    if len(text) > MAX_TEXT_BYTES:
+        raise ValueError(f"The input is larger than {MAX_TEXT_BYTES >> 20} MiB; split it.")
+    if "\0" in text:
+        raise ValueError(f"{name} holds NUL characters, so it is binary or UTF-16. Give plain text, or use --encoding.")
+    if not text.strip():
+        raise ValueError(f"{name} is empty; give a file with text in it.")
+    return text

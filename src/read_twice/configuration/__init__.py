@@ -1,0 +1,1 @@
+"""Model configurations and their validation."""

@@ -1,0 +1,82 @@
+"""The fields and checks that both configurations share."""
+
+import math
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+
+FORMAT_VERSION = 1
+MAX_LAYERS = 4096
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def require_integer(name: str, value: object, minimum: int = 1) -> None:
+    valid = isinstance(value, int) and not isinstance(value, bool) and value >= minimum
+    require(valid, f"`{name}` must be an integer of at least {minimum}, not {value!r}.")
+
+
+def require_positive(name: str, value: Any) -> None:
+    require(is_number(value) and value > 0, f"`{name}` must be a positive number, not {value!r}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    require(isinstance(value, bool), f"`{name}` must be true or false, not {value!r}.")
+
+
+class RecurrentConfig(PreTrainedConfig):
+    """Shared fields; docs/models.md describes each one."""
+
+    keys_to_ignore_at_inference = ["cache", "past_key_values", "ntp_loss", "mlm_loss"]
+
+    # The fields in a saved state's fingerprint. Adding one would make released states unreadable.
+    fingerprint_fields: ClassVar[tuple[str, ...]] = ()
+
+    format_version: int = FORMAT_VERSION
+    vocab_size: int = 50264
+    unpadded_vocab_size: int | None = None
+    hidden_size: int = 1024
+    num_hidden_layers: int = 26
+    residual_in_fp32: bool = True
+    initializer_range: float = 0.02
+    tie_word_embeddings: bool = True
+    use_cache: bool = True
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+    tokenizer_id: str | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self.check()
+        super().__post_init__(**kwargs)
+
+    def check(self) -> None:
+        """Fills in derived fields and raises a ValueError that names the first impossible one.
+
+        Models call it again, because overrides given to `from_pretrained` are set after construction.
+        """
+        require_integer("format_version", self.format_version)
+        require(
+            self.format_version <= FORMAT_VERSION,
+            f"This checkpoint has `format_version` {self.format_version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade read-twice.",
+        )
+        for name in ("vocab_size", "hidden_size", "num_hidden_layers"):
+            require_integer(name, getattr(self, name))
+        require(self.num_hidden_layers <= MAX_LAYERS, f"`num_hidden_layers` must be at most {MAX_LAYERS}.")
+        require_positive("initializer_range", self.initializer_range)
+        for name in ("residual_in_fp32", "tie_word_embeddings"):
+            require_flag(name, getattr(self, name))
+        if self.unpadded_vocab_size is not None:
+            require_integer("unpadded_vocab_size", self.unpadded_vocab_size)
+            require(
+                self.unpadded_vocab_size <= self.vocab_size,
+                f"`unpadded_vocab_size` ({self.unpadded_vocab_size}) exceeds `vocab_size` ({self.vocab_size}).",
+            )

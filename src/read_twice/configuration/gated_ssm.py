@@ -1,0 +1,95 @@
+"""The configuration of Mamba-2 with gate control."""
+
+from read_twice.configuration.base import (
+    RecurrentConfig,
+    is_number,
+    require,
+    require_flag,
+    require_integer,
+    require_positive,
+)
+
+
+class GatedSSMConfig(RecurrentConfig):
+    """Mamba-2, under the field names of transformers' `Mamba2Config`.
+
+    The defaults are the shape of the 130m model. docs/models.md describes each field.
+    """
+
+    model_type = "gated_ssm"
+    fingerprint_fields = ("num_heads", "n_groups", "layer_norm_epsilon", "time_step_limit", "decay_scales")
+
+    vocab_size: int = 50288
+    hidden_size: int = 768
+    num_hidden_layers: int = 24
+    expand: int = 2
+    num_heads: int | None = None
+    head_dim: int | None = None
+    state_size: int = 128
+    n_groups: int = 1
+    conv_kernel: int = 4
+    use_bias: bool = False
+    use_conv_bias: bool = True
+    layer_norm_epsilon: float = 1e-5
+    time_step_min: float = 0.001
+    time_step_max: float = 0.1
+    time_step_floor: float = 0.0001
+    time_step_limit: list[float] | None = None
+    gate_offset: float = 0.0
+    decay_scales: list[list[float]] | None = None
+
+    @property
+    def layer_types(self) -> list[str]:
+        return ["linear_attention"] * self.num_hidden_layers
+
+    def check(self) -> None:
+        super().check()
+        for name in ("expand", "state_size", "n_groups", "conv_kernel"):
+            require_integer(name, getattr(self, name))
+        for name in ("use_bias", "use_conv_bias"):
+            require_flag(name, getattr(self, name))
+        for name in ("layer_norm_epsilon", "time_step_min", "time_step_max"):
+            require_positive(name, getattr(self, name))
+        require(self.time_step_min <= self.time_step_max, "`time_step_min` must not exceed `time_step_max`.")
+        for name in ("time_step_floor", "gate_offset"):
+            require(is_number(getattr(self, name)), f"`{name}` must be a finite number.")
+        self._check_heads()
+        self._check_gates()
+
+    def _check_heads(self) -> None:
+        width = self.expand * self.hidden_size
+        for name in ("num_heads", "head_dim"):
+            if getattr(self, name) is not None:
+                require_integer(name, getattr(self, name))
+        if self.head_dim is None:
+            self.head_dim = 64 if self.num_heads is None else max(1, width // self.num_heads)
+        if self.num_heads is None:
+            self.num_heads = max(1, width // self.head_dim)
+        require(
+            self.num_heads * self.head_dim == width,
+            f"`num_heads` ({self.num_heads}) times `head_dim` ({self.head_dim}) must equal `expand` times "
+            f"`hidden_size` ({width}).",
+        )
+        require(
+            self.num_heads % self.n_groups == 0,
+            f"`num_heads` ({self.num_heads}) must be a multiple of `n_groups` ({self.n_groups}).",
+        )
+
+    def _check_gates(self) -> None:
+        if (limit := self.time_step_limit) is not None:
+            require(
+                isinstance(limit, list | tuple)
+                and len(limit) == 2
+                and all(isinstance(bound, int | float) for bound in limit)
+                and 0 <= limit[0] <= limit[1],
+                f"`time_step_limit` must be [low, high] with 0 <= low <= high, not {limit!r}.",
+            )
+            self.time_step_limit = None if list(limit) == [0, float("inf")] else [float(bound) for bound in limit]
+        if (scales := self.decay_scales) is not None:
+            require(
+                isinstance(scales, list)
+                and len(scales) == self.num_hidden_layers
+                and all(isinstance(row, list) and len(row) == self.num_heads for row in scales)
+                and all(is_number(scale) and scale > 0 for row in scales for scale in row),
+                "`decay_scales` must hold one positive number for each layer and head; `scale_decay` writes it.",
+            )

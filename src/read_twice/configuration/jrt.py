@@ -1,0 +1,193 @@
+"""The configuration of JRT and Based models."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from read_twice.configuration.base import (
+    RecurrentConfig,
+    is_number,
+    require,
+    require_flag,
+    require_integer,
+    require_positive,
+)
+
+LAYER_TYPES = ("conv", "linear_attention", "sliding_attention")
+DEFAULT_PATTERN = ("conv", "linear_attention", "sliding_attention", "conv", "conv")
+PER_LAYER_FIELDS = (
+    "conv_size",
+    "conv_kernel",
+    "conv_bias",
+    "sliding_window",
+    "linear_num_heads",
+    "linear_head_dim",
+    "feature_dim",
+    "linear_log_decay",
+    "use_encoder",
+    "use_official_mask",
+)
+MAX_FEATURE_DIM = 128
+
+
+class JRTConfig(RecurrentConfig):
+    """A stack of gated convolutions, sliding-window attention and prefix linear attention.
+
+    The defaults are the shape of the paper's 360M model; `use_encoder=False` gives Based. docs/models.md describes
+    each field.
+    """
+
+    model_type = "jrt"
+    fingerprint_fields = (
+        "layer_types",
+        "layer_overrides",
+        "num_attention_heads",
+        "rope_theta",
+        "partial_rotary_factor",
+        "rms_norm_eps",
+        "encoder_length",
+        *PER_LAYER_FIELDS,
+    )
+
+    layer_types: list[str] | None = None
+    layer_overrides: list[dict[str, Any]] | None = None
+    rms_norm_eps: float = 1e-5
+
+    intermediate_size: int | None = None
+    mlp_in_bias: bool = False
+    mlp_out_bias: bool = False
+
+    conv_size: int | None = None
+    conv_kernel: int = 3
+    conv_bias: bool = True
+
+    num_attention_heads: int = 16
+    head_dim: int | None = None
+    sliding_window: int = 129
+    rope_theta: float = 10000.0
+    partial_rotary_factor: float = 1.0
+    attention_bias: bool = False
+    attention_out_bias: bool = False
+
+    linear_num_heads: int | None = None
+    linear_head_dim: int | None = None
+    feature_dim: int = 16
+    linear_log_decay: list[float] | None = None
+
+    use_encoder: bool = True
+    encoder_length: int | None = 1024
+    use_official_mask: bool = True
+    prefix_pad_token_id: int | None = None
+    mask_token_id: int | None = None
+    mlm_weight: float = 0.25
+
+    def for_layer(self, index: int) -> SimpleNamespace:
+        """The type and the mixer settings of one layer, with its `layer_overrides` applied."""
+        assert self.layer_types is not None
+        settings = {name: getattr(self, name) for name in PER_LAYER_FIELDS}
+        settings |= self.layer_overrides[index] if self.layer_overrides else {}
+        return SimpleNamespace(type=self.layer_types[index], **settings)
+
+    @property
+    def has_encoder(self) -> bool:
+        layers = map(self.for_layer, range(self.num_hidden_layers))
+        return any(layer.type == "linear_attention" and layer.use_encoder for layer in layers)
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.partial_rotary_factor * (self.head_dim or 0))
+
+    def check(self) -> None:
+        super().check()
+        self._check_layout()
+        self._derive_sizes()
+        require_integer("intermediate_size", self.intermediate_size, minimum=0)
+        require_positive("rms_norm_eps", self.rms_norm_eps)
+        for name in ("mlp_in_bias", "mlp_out_bias", "attention_bias", "attention_out_bias"):
+            require_flag(name, getattr(self, name))
+        if self.encoder_length is not None:
+            require_integer("encoder_length", self.encoder_length)
+        require(is_number(self.mlm_weight) and self.mlm_weight >= 0, "`mlm_weight` must be a number of at least 0.")
+        for name in ("prefix_pad_token_id", "mask_token_id"):
+            if (token := getattr(self, name)) is not None:
+                require_integer(name, token, minimum=0)
+                require(token < self.vocab_size, f"`{name}` ({token}) must be below `vocab_size` ({self.vocab_size}).")
+        checks = {"conv": _check_conv, "linear_attention": _check_linear, "sliding_attention": self._check_window}
+        for layer in map(self.for_layer, range(self.num_hidden_layers)):
+            checks[layer.type](layer)
+
+    def _check_layout(self) -> None:
+        depth = self.num_hidden_layers
+        if self.layer_types is None:
+            self.layer_types = [DEFAULT_PATTERN[index % len(DEFAULT_PATTERN)] for index in range(depth)]
+        for name in ("layer_types", "layer_overrides"):
+            value = getattr(self, name)
+            require(
+                value is None or (isinstance(value, list | tuple) and len(value) == depth),
+                f"`{name}` must be a list with one entry for each of the {depth} `num_hidden_layers`, not {value!r}.",
+            )
+        self.layer_types = list(self.layer_types)
+        for kind in self.layer_types:
+            require(kind in LAYER_TYPES, f"`layer_types` holds {kind!r}; choose from {', '.join(LAYER_TYPES)}.")
+        for overrides in self.layer_overrides or ():
+            require(
+                isinstance(overrides, dict) and set(overrides) <= set(PER_LAYER_FIELDS),
+                f"`layer_overrides` holds {overrides!r}; a layer can set {', '.join(PER_LAYER_FIELDS)}.",
+            )
+
+    def _derive_sizes(self) -> None:
+        assert self.layer_types is not None
+        if self.intermediate_size is None:
+            self.intermediate_size = 2 * self.hidden_size
+        if self.conv_size is None:
+            self.conv_size = 2 * self.hidden_size
+        if self.linear_num_heads is None:
+            self.linear_num_heads = self.num_attention_heads
+        for kind, size, count in (
+            ("sliding_attention", "head_dim", "num_attention_heads"),
+            ("linear_attention", "linear_head_dim", "linear_num_heads"),
+        ):
+            require_integer(count, heads := getattr(self, count))
+            if kind in self.layer_types and getattr(self, size) is None:
+                require(
+                    self.hidden_size % heads == 0,
+                    f"`hidden_size` ({self.hidden_size}) is not a multiple of `{count}` ({heads}; linear attention "
+                    f"defaults to `num_attention_heads`). Change one of them, or set `{size}`.",
+                )
+                setattr(self, size, self.hidden_size // heads)
+
+    def _check_window(self, layer: SimpleNamespace) -> None:
+        require_integer("sliding_window", layer.sliding_window)
+        require_integer("head_dim", self.head_dim)
+        require_positive("rope_theta", self.rope_theta)
+        factor = self.partial_rotary_factor
+        require(is_number(factor) and 0 <= factor <= 1, f"`partial_rotary_factor` must be in [0, 1], not {factor!r}.")
+        require(
+            self.rotary_dim % 2 == 0,
+            f"`head_dim` ({self.head_dim}) times `partial_rotary_factor` ({factor}) must be even: rotary positions "
+            "turn pairs of components.",
+        )
+
+
+def _check_conv(layer: SimpleNamespace) -> None:
+    require_integer("conv_size", layer.conv_size)
+    require_integer("conv_kernel", layer.conv_kernel)
+    require_flag("conv_bias", layer.conv_bias)
+
+
+def _check_linear(layer: SimpleNamespace) -> None:
+    for name in ("linear_num_heads", "linear_head_dim", "feature_dim"):
+        require_integer(name, getattr(layer, name))
+    require(
+        layer.feature_dim <= MAX_FEATURE_DIM,
+        f"`feature_dim` must be at most {MAX_FEATURE_DIM}: the state grows with its square.",
+    )
+    require_flag("use_encoder", layer.use_encoder)
+    require_flag("use_official_mask", layer.use_official_mask)
+    if (decay := layer.linear_log_decay) is not None:
+        require(
+            isinstance(decay, list | tuple)
+            and len(decay) == layer.linear_num_heads
+            and all(is_number(rate) and rate <= 0 for rate in decay),
+            f"`linear_log_decay` must list one number of at most 0 for each of the {layer.linear_num_heads} heads.",
+        )
+        require(not layer.use_encoder, "`linear_log_decay` needs `use_encoder=False`: a prefix has no order to decay.")

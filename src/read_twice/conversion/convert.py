@@ -1,0 +1,72 @@
+"""Writes a checkpoint in our format or in transformers' Mamba-2 format."""
+
+import os
+import warnings
+from typing import Any
+
+from transformers import Mamba2Config, Mamba2ForCausalLM
+
+from read_twice.configuration.base import require
+from read_twice.conversion import mamba2
+from read_twice.conversion.loading import load_tokenizer
+from read_twice.conversion.reader import MODELS, model_type_of, unsupported
+from read_twice.conversion.source import Source
+from read_twice.core.files import require_free, staged
+
+TARGETS = ("read-twice", "mamba2")
+
+
+def to_mamba2(model: Any) -> Mamba2ForCausalLM:
+    """A `GatedSSMForCausalLM` as transformers' `Mamba2ForCausalLM`, with any decay scale folded into its gates."""
+    require(model.config.model_type == "gated_ssm", "Only a GatedSSM model can be exported as Mamba-2.")
+    fields = {name: getattr(model.config, name) for name in (*mamba2.SHARED_FIELDS, *mamba2.CARRIED_FIELDS)}
+    fields["time_step_limit"] = fields["time_step_limit"] or [0.0, float("inf")]
+    for name in ("layer_norm_epsilon", "initializer_range", "time_step_min", "time_step_max", "time_step_floor"):
+        fields[name] = float(fields[name])
+    weights, names = model.state_dict(), mamba2.names(model.config, "embeddings")
+    require(
+        weights.keys() == {ours for (ours,) in names.values()},
+        "The model has adapters; call `merge_and_unload()` before exporting it.",
+    )
+    tensors = {name: weights[ours].clone() for name, (ours,) in names.items()}
+    if model.config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    generation = type(model.generation_config).from_dict(model.generation_config.to_dict())
+    if (first_unused := model.config.unpadded_vocab_size) is not None:
+        unused = range(first_unused, model.config.vocab_size)
+        generation.suppress_tokens = sorted({*(generation.suppress_tokens or ()), *unused})
+    return Mamba2ForCausalLM.from_pretrained(
+        None, config=Mamba2Config(**fields), state_dict=tensors, dtype=model.dtype, generation_config=generation
+    )
+
+
+def convert(
+    source: str,
+    destination: str | os.PathLike[str],
+    to: str = "read-twice",
+    tokenizer: str | None = None,
+    dtype: str = "auto",
+) -> None:
+    """Writes `source`, a folder or hub id in any supported format, to a new safetensors folder with its tokenizer."""
+    require(to in TARGETS, f"`to` must be one of {', '.join(TARGETS)}, not {to!r}.")
+    require_free(destination, "remove it first")
+    files = Source(source)
+    fields = files.read_json("config.json")
+    if fields is None:
+        raise FileNotFoundError(f"{source} has no config.json; give the folder or hub id of a checkpoint.")
+    if (model_type := model_type_of(fields)) is None:
+        raise unsupported(files, fields)
+    model = MODELS[model_type].from_pretrained(source, dtype=dtype)
+    try:
+        found = load_tokenizer(source, model.config, tokenizer)
+    except OSError as error:
+        if tokenizer is not None:
+            raise
+        warnings.warn(f"Converting without a tokenizer: {error}", stacklevel=2)
+        found = None
+    if found is not None and model.config.unpadded_vocab_size is None and len(found) < model.config.vocab_size:
+        model.config.unpadded_vocab_size = len(found)
+    with staged(destination) as draft:
+        (to_mamba2(model) if to == "mamba2" else model).save_pretrained(draft)
+        if found is not None:
+            found.save_pretrained(draft)

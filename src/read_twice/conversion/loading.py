@@ -1,0 +1,34 @@
+"""Loads whatever a user names: a checkpoint of ours, a foreign one, or any other causal language model."""
+
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from read_twice.conversion.reader import MODELS, has_tokenizer, model_type_of
+from read_twice.conversion.source import Source
+
+
+def load_model(name: str, **options: Any) -> Any:
+    fields = Source(name, options).read_json("config.json") or {}
+    return MODELS.get(model_type_of(fields) or "", AutoModelForCausalLM).from_pretrained(name, **options)
+
+
+def tokenizer_source(name: str, config: Any) -> str | None:
+    """The checkpoint itself if it has a tokenizer, or else the one that its format is known to use."""
+    return name if has_tokenizer(Source(name)) else getattr(config, "tokenizer_id", None)
+
+
+def load_tokenizer(name: str, config: Any, override: str | None = None) -> Any:
+    source = override or tokenizer_source(name, config)
+    if source is None:
+        raise FileNotFoundError(f"{name} has no tokenizer, and none is known for it. Name one with --tokenizer.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source)
+    except OSError as error:
+        raise OSError(f"The tokenizer {source} could not be loaded. Name a copy with --tokenizer.") from error
+    if len(tokenizer) > config.vocab_size:
+        raise ValueError(
+            f"The tokenizer {source} has {len(tokenizer)} tokens, but the model has only {config.vocab_size}. Name "
+            "the model's own with --tokenizer."
+        )
+    return tokenizer

@@ -1,0 +1,1 @@
+"""What both models share: the cache, the backbone loop, loading and generation."""

@@ -1,0 +1,147 @@
+"""The language-model head and its loss, for both models."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.core.backbone import RecurrentBackbone, real_tokens, the_input
+from read_twice.core.cache import RecurrentCache
+from read_twice.core.generation import RecurrentGenerationMixin
+from read_twice.core.layout import Layout
+from read_twice.core.pretrained import RecurrentPreTrainedModel
+from read_twice.core.reading import PromptReader
+from read_twice.core.versions import CACHE_NAME, either_cache
+
+IGNORE = -100
+
+
+@dataclass
+class RecurrentLMOutput(CausalLMOutputWithPast):
+    """With `mlm_targets`, `ntp_loss` and `mlm_loss` are the means of the loss's two parts over this batch."""
+
+    ntp_loss: Tensor | None = None
+    mlm_loss: Tensor | None = None
+
+
+class RecurrentCausalLM(RecurrentPreTrainedModel, RecurrentGenerationMixin):
+    backbone_class: ClassVar[type[RecurrentBackbone]]
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: RecurrentConfig) -> None:
+        super().__init__(config)
+        self.model = self.backbone_class(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: RecurrentCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        *,
+        past_key_values: RecurrentCache | None = None,
+        prefix_lengths: Tensor | None = None,
+        prefix_mask: Tensor | None = None,
+        official_mask: Tensor | None = None,
+        mlm_targets: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> RecurrentLMOutput | tuple[Any, ...]:
+        """Next-token logits, and with `labels` their loss. docs/models.md describes the arguments."""
+        tokens = the_input(input_ids, inputs_embeds)
+        cache = either_cache(cache, past_key_values)
+        plan = getattr(cache, "_plan", None)
+        losses: dict[str, Tensor] = {}
+        if cache is not None and plan is not None and plan.pending:
+            mask = real_tokens(attention_mask, tokens, None)
+            mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
+            reader = PromptReader(self.model, cache, plan, bool(output_hidden_states))
+            hidden, all_hidden = reader.read(tokens, mask, drafts=int(logits_to_keep) - 1)
+            logits = self.lm_head(hidden)
+        else:
+            prefix = {"prefix_lengths": prefix_lengths, "prefix_mask": prefix_mask}
+            targets = None
+            if labels is not None or mlm_targets is not None:
+                layout = self.model.lay_out(tokens, attention_mask, position_ids, cache)
+                labels = _checked_labels(layout, labels, kwargs.get("shift_labels"))
+                prefix = self._prefix_for_loss(layout, cache, input_ids, labels, mlm_targets, **prefix)
+                targets = _next_token_targets(layout, labels, kwargs.get("shift_labels"))
+            output = self.model(
+                input_ids,
+                attention_mask,
+                position_ids,
+                inputs_embeds=inputs_embeds,
+                use_cache=use_cache,
+                cache=cache,
+                official_mask=official_mask,
+                output_hidden_states=output_hidden_states,
+                output_attentions=kwargs.get("output_attentions"),
+                return_dict=True,
+                **prefix,
+            )
+            cache, all_hidden = output.get(CACHE_NAME), output.hidden_states
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = self.lm_head(output.last_hidden_state[:, kept])
+            if targets is not None:
+                masked = None if mlm_targets is None else mlm_targets[:, kept]
+                losses = self._losses(logits, targets[:, kept].contiguous(), masked, kwargs)
+        result = RecurrentLMOutput(logits=logits, hidden_states=all_hidden, **losses, **{CACHE_NAME: cache})
+        return result if (self.config.return_dict if return_dict is None else return_dict) else result.to_tuple()
+
+    def _prefix_for_loss(
+        self,
+        layout: Layout,
+        cache: RecurrentCache | None,
+        input_ids: Tensor | None,
+        labels: Tensor,
+        mlm_targets: Tensor | None,
+        prefix_lengths: Tensor | None,
+        prefix_mask: Tensor | None,
+    ) -> dict[str, Tensor | None]:
+        """The backbone's prefix arguments, once it is sure that no scored token is in the prefix."""
+        if mlm_targets is not None:
+            raise ValueError("`mlm_targets` need a JRT model with an encoder; use a collator that masks nothing.")
+        return {}
+
+    def _losses(
+        self, logits: Tensor, targets: Tensor, mlm_targets: Tensor | None, options: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        count = options.get("num_items_in_batch")
+        loss = self.loss_function(logits, targets, logits.shape[-1], num_items_in_batch=count, shift_labels=targets)
+        return {"loss": loss}
+
+
+def _checked_labels(layout: Layout, labels: Tensor | None, shift_labels: Tensor | None) -> Tensor:
+    """For each token, itself if it is supervised and otherwise IGNORE."""
+    if labels is None:
+        raise ValueError("`mlm_targets` add to the next-token loss; pass `labels` too.")
+    if shift_labels is not None:
+        labels = torch.cat([labels[:, :1], shift_labels[:, :-1]], dim=1)
+    if labels.shape != (layout.batch, layout.length):
+        raise ValueError(
+            f"`labels` has shape {tuple(labels.shape)}, but the input has {(layout.batch, layout.length)}."
+        )
+    return labels.to(layout.past.device)
+
+
+def _next_token_targets(layout: Layout, labels: Tensor, shift_labels: Tensor | None) -> Tensor:
+    """What each position must predict. Padding is no target, nor is a document's first token."""
+    if layout.mask is not None or layout.packed:
+        first = layout.columns == (layout.columns - layout.positions).clamp(min=0)
+        skipped = layout.restore(first, first[:, 0])
+        labels = labels.masked_fill(skipped if layout.mask is None else skipped | ~layout.mask, IGNORE)
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+    if shift_labels is not None:
+        targets[:, -1] = shift_labels[:, -1]
+    return targets

@@ -1,0 +1,25 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def require_free(path: str | os.PathLike[str], cure: str) -> None:
+    """Refuses a path that holds anything. An empty file or folder is a placeholder, and may be replaced."""
+    target = Path(path)
+    if target.exists() and (any(target.iterdir()) if target.is_dir() else target.stat().st_size):
+        raise FileExistsError(f"{target} already exists. Choose another path, or {cure}.")
+
+
+@contextmanager
+def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a path at which to write a file or a folder, and moves it to `path` if the block succeeds."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
+        draft = Path(folder) / target.name
+        yield draft
+        draft.replace(target)

@@ -1,0 +1,131 @@
+"""Where the real tokens, the documents and the prefixes of one forward call lie."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from read_twice.kernels.spans import States, row_spans
+
+Rewind = Callable[["Layout"], States]
+
+
+def take(tensor: Tensor, columns: Tensor) -> Tensor:
+    """tensor[row, columns[row, i], ...] for every row and i."""
+    columns = columns.to(tensor.device)
+    return tensor[torch.arange(tensor.shape[0], device=tensor.device)[:, None], columns]
+
+
+def real_first(mask: Tensor) -> Tensor:
+    """For each row, the columns of its real tokens in order, then those of its padding."""
+    return (~mask).to(torch.uint8).argsort(dim=1, stable=True)
+
+
+class Layout:
+    """The backbone moves each row's real tokens to the front, so that mixers only ever meet trailing padding.
+
+    All fields but `mask` describe that compacted order.
+
+    Attributes:
+        mask: the caller's mask as booleans, or None if every token is real.
+        lengths: real tokens in each row, or None if all are.
+        positions: each token's index in its document, counting what a cache already holds.
+        packed: whether some row holds several documents.
+        spans: the documents, as the kernels take them.
+        prefix: the documents' prefixes, or None if the call is causal.
+        prefix_width: how many columns hold all the prefixes.
+        key_mask: the official model's mask, or None.
+        rewinds: if a list, each mixer appends a function that gives its state for a shortened layout.
+    """
+
+    def __init__(
+        self, batch: int, length: int, past: Tensor, mask: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> None:
+        self.batch, self.length, self.mask, self.past = batch, length, mask, past
+        self.order = None if mask is None else real_first(mask)
+        self.lengths = None if mask is None else mask.sum(1)
+        self.spans = None if self.lengths is None else row_spans(self.lengths)
+        self.columns = torch.arange(length, device=past.device).expand(batch, length)
+        self.positions = self.columns + past[:, None]
+        self.packed = False
+        self.prefix: Tensor | None = None
+        self.prefix_width = 0
+        self.key_mask: Tensor | None = None
+        self.rewinds: list[Rewind] | None = None
+        if position_ids is not None and length > 1:
+            self._split_documents(self.compact(position_ids.to(past.device).expand(batch, length)))
+
+    def _split_documents(self, position_ids: Tensor) -> None:
+        starts = (position_ids == 0) & self.real
+        if not starts[:, 1:].any():
+            return
+        starts[:, 0] = True
+        self.packed = True
+        self.positions = self.columns - (self.columns * starts).cummax(1).values
+        rows, columns = starts.nonzero(as_tuple=True)
+        self._documents = starts.flatten().cumsum(0).view_as(starts) - 1
+        self.spans = torch.stack([rows, columns, self._sum_into(rows, self.real)], dim=1)
+
+    def _sum_into(self, template: Tensor, flags: Tensor) -> Tensor:
+        return torch.zeros_like(template).index_add(0, self._documents.flatten(), flags.flatten().long())
+
+    @property
+    def real(self) -> Tensor:
+        return self.columns < (self.length if self.lengths is None else self.lengths[:, None])
+
+    @property
+    def row_lengths(self) -> Tensor:
+        return torch.full_like(self.past, self.length) if self.lengths is None else self.lengths
+
+    @property
+    def document_spans(self) -> Tensor:
+        return row_spans(self.row_lengths) if self.spans is None else self.spans
+
+    @property
+    def sequences(self) -> int:
+        """How many separate states the call needs."""
+        return self.batch if self.spans is None else self.spans.shape[0]
+
+    def spans_on(self, like: Tensor) -> Tensor | None:
+        return None if self.spans is None else self.spans.to(like.device)
+
+    def count(self, flags: Tensor) -> Tensor:
+        """How many real tokens of each document have the flag."""
+        flags = flags & self.real
+        return self._sum_into(self.document_spans[:, 0], flags) if self.packed else flags.sum(1)
+
+    def count_leading(self, flags: Tensor) -> Tensor:
+        """How many tokens at the start of each document have the flag."""
+        last_unflagged = torch.where(flags, -1, self.columns).cummax(1).values
+        return self.count(last_unflagged < (self.columns - self.positions).clamp(min=0))
+
+    def spread(self, values: Tensor) -> Tensor:
+        """One value for each document as one for each token."""
+        return values[self._documents] if self.packed else values[:, None].expand(-1, self.length)
+
+    def compact(self, tensor: Tensor) -> Tensor:
+        return tensor if self.order is None else take(tensor, self.order)
+
+    def restore(self, tensor: Tensor, before: Tensor) -> Tensor:
+        """Undoes `compact`. Padding repeats the real token before it, or `before` where this call has none.
+
+        A row's last column thus always predicts its next token, however it is padded.
+        """
+        if self.mask is None:
+            return tensor
+        return take(torch.cat([before[:, None].to(tensor), tensor], dim=1), self.mask.cumsum(1))
+
+    def tail(self, joined: Tensor, size: int) -> Tensor:
+        """The last `size` real entries of `joined`, which is `size` earlier entries and then this call's."""
+        if self.lengths is None:
+            return joined[:, self.length : self.length + size].to(torch.float32, copy=True)
+        return take(joined, self.lengths[:, None] + torch.arange(size, device=self.lengths.device)).float()
+
+    def shortened(self, columns: int) -> "Layout":
+        """The layout had the caller sent only the first `columns` columns."""
+        keep = self.columns < columns
+        return Layout(self.batch, self.length, self.past, keep if self.mask is None else self.mask & keep)
+
+    def on_rewind(self, rewind: Rewind) -> None:
+        if self.rewinds is not None:
+            self.rewinds.append(rewind)

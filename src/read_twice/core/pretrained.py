@@ -1,0 +1,102 @@
+"""Initialisation and loading for both models."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.core.cache import RecurrentCache
+
+# Given a config class, a folder or hub id and `from_pretrained`'s options, returns the options that load another
+# format's checkpoint (`config`, `state_dict`, `generation_config`), or None for a checkpoint of ours.
+ForeignReader = Callable[[type[RecurrentConfig], str, dict[str, Any]], dict[str, Any] | None]
+
+
+def name_some(names: Any) -> str:
+    names = sorted(names)
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+class RecurrentPreTrainedModel(PreTrainedModel):
+    """The base of every model class."""
+
+    cache_class: ClassVar[type[RecurrentCache]]
+    foreign_reader: ClassVar[ForeignReader | None] = None  # set by the package root
+
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _skip_keys_device_placement = ["cache", "past_key_values"]
+
+    def __init__(self, config: RecurrentConfig) -> None:
+        config.check()
+        super().__init__(config)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            init.normal_(module.weight, std=self.config.initializer_range * getattr(module, "init_scale", 1.0))
+            if getattr(module, "bias", None) is not None:
+                init.zeros_(module.bias)
+        elif callable(initialise := getattr(type(module), "initialise", None)):
+            initialise(module)
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As in transformers, but it also reads the official formats, and refuses weights that do not all fit."""
+        source = pretrained_model_name_or_path
+        foreign = None
+        if source is not None and cls.foreign_reader is not None:
+            foreign = cls.foreign_reader(cls.config_class, os.fspath(source), kwargs)
+        options = dict(kwargs if foreign is None else foreign)
+        wants_info = options.pop("output_loading_info", False)
+        allows_resizing = options.pop("ignore_mismatched_sizes", False)
+        try:
+            model, info = super().from_pretrained(
+                source if foreign is None else None,
+                *args,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that the error below can name the tensors
+                **options,
+            )
+        except SafetensorError as error:
+            damaged = _unreadable_files(source) or f"A weight file of {source}"
+            raise OSError(f"{damaged} is truncated or damaged ({error}). Copy or download it again.") from error
+
+        unused = [name for name in info["unexpected_keys"] if hasattr(model, "lm_head") or name != "lm_head.weight"]
+        misshapen = [f"{name} {tuple(a)} instead of {tuple(b)}" for name, a, b in info["mismatched_keys"]]
+        faults = {"missing": info["missing_keys"], "unexpected": unused, "misshapen": not allows_resizing and misshapen}
+        if any(faults.values()):
+            listed = "; ".join(f"{kind}: {name_some(names)}" for kind, names in faults.items() if names)
+            raise ValueError(
+                f"The weights of {source} do not fit the config ({listed}). Use the config saved with them."
+            )
+        if foreign is not None:
+            model.name_or_path = model.config.name_or_path = os.fspath(source or "")
+            if hasattr(model, "lm_head"):
+                model.model.name_or_path = model.name_or_path
+        return (model, info) if wants_info else model
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
+        embeddings = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
+        if new_num_tokens is not None:
+            self.config.unpadded_vocab_size = new_num_tokens if new_num_tokens < embeddings.num_embeddings else None
+        return embeddings
+
+
+def _unreadable_files(folder: str | os.PathLike[str] | None) -> str:
+    unreadable = []
+    for path in Path(folder or "").glob("*.safetensors"):
+        try:
+            with safe_open(path, "pt"):
+                pass
+        except SafetensorError:
+            unreadable.append(str(path))
+    return name_some(unreadable)

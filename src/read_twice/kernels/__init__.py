@@ -1,0 +1,1 @@
+"""Tensor operators: a reference, a chunked torch path, a native CPU path and Triton kernels for each."""

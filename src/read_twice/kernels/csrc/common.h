@@ -1,0 +1,192 @@
+// Vectors, a small matrix product and the task loop that the kernels share.
+// One source serves every instruction set: the compiler's vector types take their width from the build flags.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#if defined(__SSE__)
+#include <xmmintrin.h>
+#endif
+
+#ifndef VECTOR_LANES
+#if defined(__AVX512F__)
+#define VECTOR_LANES 16
+#elif defined(__AVX2__)
+#define VECTOR_LANES 8
+#else
+#define VECTOR_LANES 4
+#endif
+#endif
+
+// Internal linkage, so that the loader never gives one build another build's instructions.
+namespace {
+
+using Index = long long;
+constexpr Index LANES = VECTOR_LANES;
+constexpr Index TILE_ROWS = 6;
+constexpr Index TILE_VECTORS = LANES == 16 ? 4 : 2;  // fills the register file: 32 vectors with AVX-512, else 16
+constexpr Index CHUNK = LANES == 16 ? 48 : 24;       // tokens; a multiple of LANES and of TILE_ROWS
+constexpr Index SHORT_SEQUENCE = 3;                  // up to this many tokens, stepping beats a chunk
+
+typedef float Vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
+inline Vec& at(float* p) { return *reinterpret_cast<Vec*>(p); }
+inline const Vec& at(const float* p) { return *reinterpret_cast<const Vec*>(p); }
+inline Index round_up(Index n) { return (n + LANES - 1) / LANES * LANES; }
+
+inline float total(Vec v) {
+    float sum = 0;
+    for (Index i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+// A tensor [batch, length, heads, width] whose last axis is contiguous.
+struct Tokens {
+    float* data;
+    Index batch_stride, token_stride, head_stride;
+    float* operator()(Index row, Index token, Index head) const {
+        return data + row * batch_stride + token * token_stride + head * head_stride;
+    }
+};
+
+struct Span {
+    Index row, start, length;
+};
+
+inline Span span_of(const Span* spans, Index sequence, Index length) {
+    return spans ? spans[sequence] : Span{sequence, 0, length};
+}
+
+// Zeroed, aligned working memory.
+class Scratch {
+  public:
+    explicit Scratch(Index size) : data_(new (std::align_val_t(64)) float[size]()) {}
+    ~Scratch() { operator delete[](data_, std::align_val_t(64)); }
+    Scratch(const Scratch&) = delete;
+    operator float*() const { return data_; }
+
+  private:
+    float* data_;
+};
+
+inline void copy_rows(float* to, Index to_stride, const float* from, Index from_stride, Index rows, Index width) {
+    for (Index r = 0; r < rows; r++) std::memcpy(to + r * to_stride, from + r * from_stride, width * sizeof(float));
+}
+
+// The left operand of a product, read one number at a time, so it can be transposed for free.
+struct Matrix {
+    const float* data;
+    Index row_stride, column_stride;
+};
+
+template <Index ROWS, Index VECTORS>
+inline void product_tile(float* c, Index ldc, float keep, Matrix a, const float* b, Index ldb, Index depth) {
+    Vec sums[ROWS][VECTORS];
+#pragma GCC unroll 6
+    for (Index i = 0; i < ROWS; i++)
+#pragma GCC unroll 4
+        for (Index j = 0; j < VECTORS; j++) sums[i][j] = keep == 0 ? Vec{} : at(c + i * ldc + j * LANES) * keep;
+    for (Index k = 0; k < depth; k++) {
+        Vec right[VECTORS];
+#pragma GCC unroll 4
+        for (Index j = 0; j < VECTORS; j++) right[j] = at(b + k * ldb + j * LANES);
+#pragma GCC unroll 6
+        for (Index i = 0; i < ROWS; i++) {
+            const float left = a.data[i * a.row_stride + k * a.column_stride];
+#pragma GCC unroll 4
+            for (Index j = 0; j < VECTORS; j++) sums[i][j] += right[j] * left;
+        }
+    }
+#pragma GCC unroll 6
+    for (Index i = 0; i < ROWS; i++)
+#pragma GCC unroll 4
+        for (Index j = 0; j < VECTORS; j++) at(c + i * ldc + j * LANES) = sums[i][j];
+}
+
+template <Index ROWS>
+inline void product_rows(float* c, float keep, Matrix a, const float* b, Index columns, Index depth) {
+    Index j = 0;
+    for (; j + TILE_VECTORS * LANES <= columns; j += TILE_VECTORS * LANES)
+        product_tile<ROWS, TILE_VECTORS>(c + j, columns, keep, a, b + j, columns, depth);
+    for (; j < columns; j += LANES) product_tile<ROWS, 1>(c + j, columns, keep, a, b + j, columns, depth);
+}
+
+// c = keep * c + a b, where c is [rows, columns], b is [depth, columns] and `columns` is a multiple of LANES.
+// With `causal`, a is lower triangular and its zeros are mostly skipped.
+inline void product(float* c, float keep, Matrix a, const float* b, Index rows, Index columns, Index depth,
+                    bool causal = false) {
+    for (Index i = 0; i < rows;) {
+        const Index left = rows - i, step = left >= TILE_ROWS ? TILE_ROWS : left >= 3 ? 3 : left;
+        const Matrix part{a.data + i * a.row_stride, a.row_stride, a.column_stride};
+        const Index used = causal ? std::min(depth, i + step) : depth;
+        float* out = c + i * columns;
+        if (step == TILE_ROWS) product_rows<TILE_ROWS>(out, keep, part, b, columns, used);
+        else if (step == 3) product_rows<3>(out, keep, part, b, columns, used);
+        else if (step == 2) product_rows<2>(out, keep, part, b, columns, used);
+        else product_rows<1>(out, keep, part, b, columns, used);
+        i += step;
+    }
+}
+
+template <Index VECTORS>
+inline void step_columns(float* next, const float* state, float keep, const float* key, const float* value,
+                         const float* query, float* out, Index rows, Index width) {
+    Vec values[VECTORS], sums[VECTORS] = {};
+    for (Index j = 0; j < VECTORS; j++) values[j] = at(value + j * LANES);
+    for (Index r = 0; r < rows; r++) {
+        const float k = key[r], q = query[r];
+        for (Index j = 0; j < VECTORS; j++) {
+            const Vec s = at(state + r * width + j * LANES) * keep + values[j] * k;
+            at(next + r * width + j * LANES) = s;
+            sums[j] += s * q;
+        }
+    }
+    for (Index j = 0; j < VECTORS; j++) at(out + j * LANES) = sums[j];
+}
+
+// One recurrent step in one pass over the state: next = keep * state + key value^T, out = query^T next.
+// `next` may be `state`, and `width` need not be a multiple of LANES.
+inline void step_state(float* next, const float* state, float keep, const float* key, const float* value,
+                       const float* query, float* out, Index rows, Index width) {
+    Index j = 0;
+    for (; j + 4 * LANES <= width; j += 4 * LANES)
+        step_columns<4>(next + j, state + j, keep, key, value + j, query, out + j, rows, width);
+    for (; j + LANES <= width; j += LANES)
+        step_columns<1>(next + j, state + j, keep, key, value + j, query, out + j, rows, width);
+    for (; j < width; j++) {
+        out[j] = 0;
+        for (Index r = 0; r < rows; r++)
+            out[j] += query[r] * (next[r * width + j] = keep * state[r * width + j] + key[r] * value[j]);
+    }
+}
+
+// Decayed states pass through subnormal numbers, which x86 computes very slowly.
+struct FlushSubnormals {
+#if defined(__SSE__)
+    const unsigned saved = _mm_getcsr();
+    FlushSubnormals() { _mm_setcsr(saved | 0x8040); }
+    ~FlushSubnormals() { _mm_setcsr(saved); }
+#endif
+};
+
+// Runs task(0) to task(count - 1) on `threads` threads. Returns false if memory ran out.
+template <typename Task>
+bool run_tasks(Index count, [[maybe_unused]] Index threads, Task task) {
+    std::atomic<bool> ok{true};
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1)
+    for (Index i = 0; i < count; i++) {
+        [[maybe_unused]] FlushSubnormals guard;
+        try {
+            task(i);
+        } catch (const std::bad_alloc&) {
+            ok = false;
+        }
+    }
+    return ok;
+}
+
+}  // namespace

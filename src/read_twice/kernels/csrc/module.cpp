@@ -1,0 +1,91 @@
+// The Python face of the CPU kernels. It uses no torch headers, so one build serves every torch release.
+// Arguments are raw addresses and sizes: the callers in each operator's native.py check them first.
+#include <Python.h>
+
+#include "prefix_attention.h"
+#include "ssd_scan.h"
+
+namespace {
+
+// Reads a call's arguments in order. After a failure it leaves Python's error set and reads nothing more.
+class Arguments {
+  public:
+    explicit Arguments(PyObject* tuple) : tuple_(tuple) {}
+
+    template <typename... Fields>
+    bool read(Fields&... fields) {
+        return (read_one(fields) && ...);
+    }
+
+  private:
+    bool read_one(Index& field) {
+        PyObject* item = PyTuple_GetItem(tuple_, next_++);
+        return item && ((field = PyLong_AsLongLong(item)) != -1 || !PyErr_Occurred());
+    }
+
+    template <typename T>
+    bool read_one(T*& field) {
+        PyObject* item = PyTuple_GetItem(tuple_, next_++);
+        return item && ((field = static_cast<T*>(PyLong_AsVoidPtr(item))) || !PyErr_Occurred());
+    }
+
+    bool read_one(Tokens& field) {
+        PyObject* item = PyTuple_GetItem(tuple_, next_++);
+        return item && Arguments(item).read(field.data, field.batch_stride, field.token_stride, field.head_stride);
+    }
+
+    PyObject* tuple_;
+    Py_ssize_t next_ = 0;
+};
+
+template <typename Kernel>
+PyObject* launch(const Kernel& kernel) {
+    PyThreadState* thread = PyEval_SaveThread();
+    const bool ok = kernel.run();
+    PyEval_RestoreThread(thread);
+    return ok ? Py_BuildValue("") : PyErr_NoMemory();
+}
+
+PyObject* prefix_attention(PyObject*, PyObject* args) {
+    PrefixAttention p;
+    const bool ok = Arguments(args).read(p.q, p.k, p.v, p.out, p.sums, p.norms, p.new_sums, p.new_norms, p.log_decay,
+                                         p.spans, p.sequences, p.length, p.heads, p.dim, p.width, p.threads);
+    return ok ? launch(p) : nullptr;
+}
+
+PyObject* ssd_scan(PyObject*, PyObject* args) {
+    SsdScan p;
+    const bool ok = Arguments(args).read(p.x, p.dt, p.b, p.c, p.out, p.rate, p.skip, p.state, p.new_state, p.spans,
+                                         p.sequences, p.length, p.heads, p.groups, p.size, p.width, p.threads);
+    return ok ? launch(p) : nullptr;
+}
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f")) return PyUnicode_FromString("avx512 avx2");
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return PyUnicode_FromString("avx2");
+#endif
+    return PyUnicode_FromString("");
+}
+
+PyObject* is_multithreaded(PyObject*, PyObject*) {
+#if defined(_OPENMP)
+    return PyBool_FromLong(1);
+#else
+    return PyBool_FromLong(0);
+#endif
+}
+
+PyMethodDef methods[] = {
+    {"prefix_attention", prefix_attention, METH_VARARGS, nullptr},
+    {"ssd_scan", ssd_scan, METH_VARARGS, nullptr},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "The wider builds that this processor runs, widest first."},
+    {"is_multithreaded", is_multithreaded, METH_NOARGS, "Whether this build has OpenMP."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "cpu_kernels", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC MODULE_INIT() { return PyModuleDef_Init(&module); }

@@ -1,0 +1,62 @@
+"""Finds the compiled CPU kernels and prepares tensors for them."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+
+def _import(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(f"{__package__}._cpu_{name}")
+    except ImportError:
+        return None
+
+
+@functools.cache
+def builds() -> dict[str, ModuleType]:
+    """The builds that this processor can run, widest vectors first."""
+    portable = _import("portable")
+    if portable is None:
+        return {}
+    wide = {name: _import(name) for name in portable.instruction_sets().split()}
+    return {name: module for name, module in wide.items() if module is not None} | {"portable": portable}
+
+
+def load() -> ModuleType:
+    return next(iter(builds().values()))
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """The tensor as contiguous float32. The caller keeps it alive while native code holds its address."""
+    if not tensor.is_cpu:
+        raise ValueError(f"The CPU kernels got a tensor on {tensor.device}; put all inputs on one device.")
+    return tensor.float().contiguous()
+
+
+def strided(tensor: Tensor) -> Tensor:
+    """Like `packed` for [batch, length, heads, width], but a slice of a wider projection is not copied."""
+    usable = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.stride(3) == 1
+    return tensor if usable else packed(tensor)
+
+
+def describe(tensor: Tensor | None) -> tuple[int, int, int, int]:
+    """The address and the batch, token and head strides: a `Tokens` in csrc/common.h."""
+    if tensor is None:
+        return 0, 0, 0, 0
+    return tensor.data_ptr(), tensor.stride(0), tensor.stride(1), tensor.stride(2)
+
+
+def checked_spans(spans: Tensor | None, batch: int, length: int) -> Tensor | None:
+    if spans is None:
+        return None
+    spans = spans.to("cpu", torch.int64).contiguous()
+    if not all(0 <= row < batch and 0 <= start <= start + size <= length for row, start, size in spans.tolist()):
+        raise ValueError(f"`spans` reaches outside the batch of {batch} rows and {length} tokens.")
+    return spans
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,0 +1,1 @@
+"""Prefix linear attention with second-order Taylor features."""

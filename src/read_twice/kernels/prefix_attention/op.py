@@ -1,0 +1,94 @@
+"""The entry points of prefix linear attention.
+
+The paper's operator is `absorb` on the encoder's keys and values, then `attend` from the state that leaves.
+
+Shapes: q and k are [batch, length, heads, f]; v is [batch, length, heads, width]. A state is two float32 tensors, the
+sums [sequences, heads, features, width] and the norms [sequences, heads, features]. No input is written to.
+"""
+
+import torch
+from torch import Tensor
+
+from read_twice.kernels.dispatch import Operator, in_full_precision, needs_gradient, operator_name
+from read_twice.kernels.prefix_attention.chunked import attend_chunked
+from read_twice.kernels.prefix_attention.features import feature_count
+from read_twice.kernels.prefix_attention.native import attend_native
+from read_twice.kernels.prefix_attention.reference import attend_reference
+from read_twice.kernels.spans import check_shapes
+
+State = tuple[Tensor, Tensor]
+
+
+def empty_state(sequences: int, heads: int, feature_dim: int, width: int, device: torch.device) -> State:
+    sums = torch.zeros(sequences, heads, feature_count(feature_dim), width, dtype=torch.float32, device=device)
+    return sums, sums.new_zeros(sums.shape[:3])
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, state: State, spans: Tensor | None = None, log_decay: Tensor | None = None
+) -> tuple[Tensor, State]:
+    """Causal linear attention that continues `state`. `log_decay`, a constant for each head, fades the sums only."""
+    sums, norms, output = _run(q, k, v, *state, log_decay, spans)
+    return output, (sums, norms)
+
+
+def absorb(k: Tensor, v: Tensor, state: State, spans: Tensor | None = None, log_decay: Tensor | None = None) -> State:
+    """The state that `attend` would leave, without computing outputs."""
+    sums, norms = _run(None, k, v, *state, log_decay, spans)
+    return sums, norms
+
+
+def _run(
+    q: Tensor | None, k: Tensor, v: Tensor, sums: Tensor, norms: Tensor, log_decay: Tensor | None, spans: Tensor | None
+) -> tuple[Tensor, ...]:
+    batch, length, heads, width = v.shape
+    feature_dim = k.shape[-1]
+    state_shape = (batch if spans is None else spans.shape[0], heads, feature_count(feature_dim))
+    check_shapes(
+        k=(k, (batch, length, heads, feature_dim)),
+        q=(q, k.shape),
+        sums=(sums, (*state_shape, width)),
+        norms=(norms, state_shape),
+        log_decay=(log_decay, (heads,)),
+        spans=(spans, (state_shape[0], 3)),
+    )
+    args = q, k, v, sums, norms, log_decay, spans
+    if not torch.compiler.is_compiling():
+        return PREFIX_ATTENTION(v.device, width, *args)
+    if needs_gradient(*args):
+        return in_full_precision(attend_chunked, v.device, *args)
+    return tuple(_opaque(*args))
+
+
+@torch.library.custom_op(operator_name("prefix_attention"), mutates_args=())
+def _opaque(
+    q: Tensor | None, k: Tensor, v: Tensor, sums: Tensor, norms: Tensor, log_decay: Tensor | None, spans: Tensor | None
+) -> list[Tensor]:
+    """What `torch.compile` and `torch.export` see: one node, for any length and back end."""
+    outputs = PREFIX_ATTENTION(v.device, v.shape[-1], q, k, v, sums, norms, log_decay, spans)
+    return [output.contiguous() for output in outputs]
+
+
+@_opaque.register_fake
+def _opaque_shapes(q: Tensor | None, k: Tensor, v: Tensor, sums: Tensor, norms: Tensor, *_: object) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in ((sums, norms) if q is None else (sums, norms, v))]
+
+
+def _attend_triton(*args: Tensor) -> tuple[Tensor, ...]:
+    from read_twice.kernels.prefix_attention.triton_launch import attend_triton
+
+    return attend_triton(*args)
+
+
+def _example(device: torch.device, length: int) -> tuple[Tensor | None, ...]:
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, length, 2, 16), (1, length, 2, 16), (1, length, 2, 64), (1, 2, 153, 64), (1, 2, 153)]
+    tensors = [torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+    return *(tensor.to(device) for tensor in tensors), None, None
+
+
+PREFIX_ATTENTION = Operator(
+    "prefix linear attention",
+    {"reference": attend_reference, "torch": attend_chunked, "cpu": attend_native, "triton": _attend_triton},
+    _example,
+)

@@ -1,0 +1,48 @@
+"""The Mamba-2 scan in chunks: a masked matrix product inside a chunk, the state between chunks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from read_twice.kernels.spans import States, scan_chunks
+
+CHUNK = 64
+# exp(-30) is 1e-13. The floor keeps products of decays out of the slow subnormal range, and running sums small
+# enough to subtract accurately.
+LOG_FLOOR = -30.0
+
+
+def _fade(log_decay: Tensor) -> Tensor:
+    return log_decay.clamp(LOG_FLOOR, 0).exp()
+
+
+def scan_chunked(
+    x: Tensor, dt: Tensor, rate: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Tensor, spans: Tensor | None
+) -> tuple[Tensor, ...]:
+    groups, width = b.shape[2], x.shape[3]
+
+    def step(chunks: Sequence[Tensor], states: States) -> tuple[Tensor, States]:
+        # Letters: s sequence, g group, h head in its group, t token, n state, p width. The state is [s, g, n, h, p],
+        # so that reading it and writing it are one matrix product each for all the heads of a group.
+        (state,) = states
+        x, dt, b, c = (chunk.float() for chunk in chunks)
+        log_decay = (-dt * rate).clamp(min=LOG_FLOOR)
+        elapsed = log_decay.cumsum(1).unflatten(2, (groups, -1)).transpose(1, 2)  # s g t h
+        written = (x * dt[..., None]).unflatten(2, (groups, -1)).transpose(1, 2)  # s g t h p
+        b, c = b.transpose(1, 2), c.transpose(1, 2)  # s g t n
+
+        by_head = elapsed.mT.contiguous()
+        scores = (c @ b.mT).tril()[:, :, None] * _fade(by_head[..., :, None] - by_head[..., None, :])  # s g h t t
+        inside = (scores @ written.transpose(2, 3)).transpose(2, 3)
+        past = (c @ state.flatten(3)).unflatten(3, (-1, width))
+        output = torch.addcmul(inside, past, _fade(elapsed)[..., None]).transpose(1, 2).flatten(2, 3)
+
+        total = elapsed[:, :, -1:]
+        update = (b.mT @ (written * _fade(total - elapsed)[..., None]).flatten(3)).unflatten(3, (-1, width))
+        return torch.addcmul(output, x, skip[:, None]), (torch.addcmul(update, state, _fade(total)[..., None]),)
+
+    grouped = state.unflatten(1, (groups, -1)).transpose(2, 3)
+    output, (grouped,) = scan_chunks(step, (x, dt, b, c), (grouped,), spans, CHUNK)
+    assert output is not None
+    return grouped.transpose(2, 3).flatten(1, 2).contiguous(), output.to(x.dtype)

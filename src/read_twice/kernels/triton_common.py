@@ -1,0 +1,98 @@
+"""What the Triton kernels of both operators share.
+
+Prefill takes two passes. The first walks each sequence and stores the state at the start of every CHUNK tokens. The
+second gives each TILE of queries its chunk's stored state plus exact attention over the tiles in between, so it fills
+the card even for one sequence. Lengths are run-time values and offsets are 64-bit.
+"""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from read_twice.kernels.spans import row_spans
+
+TILE = tl.constexpr(64)
+CHUNK = tl.constexpr(256)
+
+
+def padded(width: int) -> int:
+    return max(16, triton.next_power_of_2(width))
+
+
+def arithmetic(dtype: torch.dtype) -> tuple[torch.dtype, dict[str, Any]]:
+    """The type of stored chunk states, and the constants that choose how matrix products are computed.
+
+    Long sums overflow float16, and the interpreter computes bfloat16 wrongly, so both go through float32.
+    """
+    narrow = dtype == torch.bfloat16 and os.environ.get("TRITON_INTERPRET") != "1"
+    precision = "ieee" if torch.version.hip else "tf32x3"
+    return (torch.bfloat16 if narrow else torch.float32), {"MODE": "bf16" if narrow else precision}
+
+
+def explicit_spans(spans: Tensor | None, like: Tensor) -> Tensor:
+    if spans is None:
+        return row_spans(torch.full(like.shape[:1], like.shape[1], device=like.device))
+    return spans.to(like.device, torch.int64).contiguous()
+
+
+def chunk_slots(like: Tensor, sequences: int) -> int:
+    """How many chunk states `locate` can address, whatever the spans are."""
+    return like.shape[0] * like.shape[1] // CHUNK.value + sequences + 1
+
+
+def token_major(tensor: Tensor) -> Tensor:
+    """The tensor with rows, heads and width packed, so that one token stride describes it. Copies only if needed."""
+    batch, length, heads, width = tensor.shape
+    rows_follow = batch == 1 or tensor.stride(0) == length * tensor.stride(1)
+    heads_follow = tensor.stride(3) == 1 and (heads == 1 or tensor.stride(2) == width)
+    return tensor if rows_follow and heads_follow else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def on_device(tensor: Tensor) -> AbstractContextManager[Any]:
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+@triton.jit
+def locate(SPANS: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A sequence's first token in the flattened batch, its length, and the slot of its first chunk state.
+
+    Slots are distinct because spans are in order and each sequence adds at most one partial chunk.
+    """
+    first = tl.load(SPANS + 3 * sequence) * length + tl.load(SPANS + 3 * sequence + 1)
+    return first, tl.load(SPANS + 3 * sequence + 2).to(tl.int32), first // CHUNK + sequence
+
+
+@triton.jit
+def load_tile(
+    POINTER: tl.tensor, stride: tl.tensor, rows: tl.tensor, valid: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    offsets = rows.to(tl.int64)[:, None] * stride + columns[None, :]
+    return tl.load(POINTER + offsets, mask=valid[:, None] & (columns < WIDTH)[None, :], other=0.0)
+
+
+@triton.jit
+def store_tile(
+    POINTER: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    valid: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    tile: tl.tensor,
+) -> None:
+    offsets = rows.to(tl.int64)[:, None] * stride + columns[None, :]
+    tl.store(POINTER + offsets, tile.to(POINTER.dtype.element_ty), mask=valid[:, None] & (columns < WIDTH)[None, :])
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    if MODE == "bf16":
+        result = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16))
+    else:
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision=MODE)
+    return result

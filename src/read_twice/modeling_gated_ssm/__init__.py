@@ -1,0 +1,1 @@
+"""Mamba-2 with gate control."""

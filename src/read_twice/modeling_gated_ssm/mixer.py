@@ -1,0 +1,79 @@
+"""The Mamba-2 mixer and its forget gate."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import initialization as init
+
+from read_twice.core.layers import RMSNorm, ShortConv, output_projection
+from read_twice.core.layout import Layout
+from read_twice.kernels.spans import States
+from read_twice.kernels.ssd_scan.op import scan
+
+
+class GateBias(nn.Module):
+    """The two offsets of the forget gate, exp(-exp(A_log) softplus(dt + dt_bias)).
+
+    They have a module of their own so that PEFT can train and save them, and "bias" in its name keeps Trainer's weight
+    decay off them.
+    """
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.A_log = nn.Parameter(torch.empty(config.num_heads, dtype=torch.float32))
+        self.dt_bias = nn.Parameter(torch.empty(config.num_heads, dtype=torch.float32))
+
+    def initialise(self) -> None:
+        config, heads = self.config, torch.empty(self.A_log.shape, dtype=torch.float32, device=self.A_log.device)
+        init.copy_(self.A_log, heads.uniform_(1, 16).log() + config.gate_offset)
+        step = heads.uniform_(math.log(config.time_step_min), math.log(config.time_step_max)).exp()
+        step = step.clamp(min=config.time_step_floor)
+        init.copy_(self.dt_bias, step + torch.log(-torch.expm1(-step)))  # the inverse of softplus
+
+    def forward(self, dt: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's step size and each head's decay rate, in float32."""
+        step = F.softplus(dt.float() + self.dt_bias)
+        if self.config.time_step_limit is not None:
+            step = step.clamp(*self.config.time_step_limit)
+        return step, self.A_log.float().exp()
+
+
+class SSMMixer(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.heads, self.groups = config.num_heads, config.n_groups
+        inner, group_size = config.expand * config.hidden_size, config.n_groups * config.state_size
+        self.conv_parts = [inner, group_size, group_size]
+        self.projected_parts = [inner, sum(self.conv_parts), self.heads]
+        self.D = nn.Parameter(torch.empty(self.heads, dtype=torch.float32))
+        self.in_proj = nn.Linear(config.hidden_size, sum(self.projected_parts), bias=config.use_bias)
+        self.conv1d = ShortConv(sum(self.conv_parts), config.conv_kernel, config.use_conv_bias)
+        self.gate_bias = GateBias(config)
+        self.norm = RMSNorm(inner, config.layer_norm_epsilon, config.n_groups)
+        self.out_proj = output_projection(inner, config.hidden_size, config.use_bias, config.num_hidden_layers)
+
+    def initialise(self) -> None:
+        init.ones_(self.D)
+
+    def forward(self, x: Tensor, layout: Layout, state: States) -> tuple[Tensor, States]:
+        z, u, dt = self.in_proj(x).split(self.projected_parts, dim=-1)
+        u, joined = self.conv1d(u, state[0] if state else None, layout)
+        values, b, c = u.split(self.conv_parts, dim=-1)
+        values = values.unflatten(-1, (self.heads, -1))
+        b, c = b.unflatten(-1, (self.groups, -1)), c.unflatten(-1, (self.groups, -1))
+        step, rate = self.gate_bias(dt)
+        skip = self.D.float()
+        shape = (layout.sequences, self.heads, b.shape[-1], values.shape[-1])
+        start = state[1].float() if state else step.new_zeros(shape)
+
+        def run(part: Layout) -> "tuple[Tensor, States]":
+            output, end = scan(values, step, rate, b, c, skip, start, part.spans_on(values))
+            return output, (part.tail(joined, self.conv1d.memory), end)
+
+        layout.on_rewind(lambda part: run(part)[1])
+        output, state = run(layout)
+        return self.out_proj(self.norm(output.flatten(2), z)), state

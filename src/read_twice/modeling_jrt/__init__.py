@@ -1,0 +1,1 @@
+"""JRT and Based."""

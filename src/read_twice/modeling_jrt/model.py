@@ -1,0 +1,171 @@
+"""JRT (arXiv 2407.05483) and Based: the block, the backbone and the language model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from read_twice.configuration.jrt import JRTConfig
+from read_twice.core.backbone import RecurrentBackbone, newest_columns
+from read_twice.core.cache import RecurrentCache
+from read_twice.core.causal_lm import IGNORE, RecurrentCausalLM
+from read_twice.core.layers import RMSNorm, output_projection
+from read_twice.core.layout import Layout
+from read_twice.kernels.dispatch import warn_once
+from read_twice.modeling_jrt.cache import JRTCache
+from read_twice.modeling_jrt.mixers import MIXERS
+from read_twice.modeling_jrt.prefix import capped, check, in_prefix, named_prefix, set_prefix, unsupervised_start
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        hidden, inner = config.hidden_size, config.intermediate_size
+        self.gate_proj = nn.Linear(hidden, inner, bias=config.mlp_in_bias)
+        self.up_proj = nn.Linear(hidden, inner, bias=config.mlp_in_bias)
+        self.down_proj = output_projection(inner, hidden, config.mlp_out_bias, 2 * config.num_hidden_layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class JRTBlock(GradientCheckpointingLayer):
+    def __init__(self, config: JRTConfig, index: int) -> None:
+        super().__init__()
+        layer = config.for_layer(index)
+        self.residual_in_fp32, self.has_mlp = config.residual_in_fp32, bool(config.intermediate_size)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mixer = MIXERS[layer.type](config, layer)
+        if self.has_mlp:
+            self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+            self.mlp = SwiGLU(config)
+
+    def forward(self, hidden: Tensor, layout: Layout, *state: Tensor) -> tuple[Tensor, ...]:
+        mixed, state = self.mixer(self.input_layernorm(hidden), layout, state)
+        hidden = (hidden.float() if self.residual_in_fp32 else hidden) + mixed
+        if self.has_mlp:
+            hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return hidden, *state
+
+
+class JRTModel(RecurrentBackbone):
+    """The backbone of `JRTForCausalLM`."""
+
+    config_class = JRTConfig
+    cache_class = JRTCache
+    _no_split_modules = ["JRTBlock"]
+
+    def __init__(self, config: JRTConfig) -> None:
+        super().__init__(config)
+        self.has_encoder = config.has_encoder
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(JRTBlock(config, index) for index in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_init()
+
+    def place_prefix(
+        self,
+        layout: Layout,
+        cache: RecurrentCache | None,
+        prefix_lengths: Tensor | None,
+        prefix_mask: Tensor | None,
+        official_mask: Tensor | None,
+    ) -> None:
+        if not self.has_encoder:
+            return
+        limit = self.config.encoder_length
+        lengths = named_prefix(layout, prefix_lengths, prefix_mask)
+        if cache is not None and cache._snapshot is not None:
+            if lengths is not None:
+                repeated = (prefix_mask is None) & (capped(lengths, limit) == cache._snapshot.prefix.to(lengths.device))
+                check(
+                    (lengths == 0) | repeated,
+                    "Tokens that continue a cache are causal, and its prefix is already fixed. Drop `prefix_lengths` "
+                    "and `prefix_mask`, or read everything again without the cache.",
+                )
+            return
+        if lengths is not None:
+            set_prefix(layout, lengths, limit)
+        elif self.training:
+            raise ValueError(
+                "A JRT model in training mode got no prefix, so its encoder would not train. Batch with "
+                "`read_twice.DataCollatorForJRT` or `read_twice.DataCollatorForSFT`, or pass `labels` or "
+                "`prefix_lengths`. For inference, call `model.eval()`."
+            )
+        elif not torch.compiler.is_compiling():
+            warn_once(
+                "No prefix was named, so this JRT model reads causally; pass `prefix_lengths` to use its encoder."
+            )
+        if (official := newest_columns("official_mask", official_mask, layout.columns, None)) is not None:
+            layout.key_mask = layout.compact(official != 0)
+            if lengths is not None and limit is not None:
+                layout.key_mask = layout.key_mask | layout.spread(lengths > limit)
+
+
+class JRTForCausalLM(RecurrentCausalLM):
+    """A recurrent language model that reads its prompt non-causally and merges it into a constant-size state."""
+
+    config_class = JRTConfig
+    cache_class = JRTCache
+    backbone_class = JRTModel
+
+    def _prefix_for_loss(
+        self,
+        layout: Layout,
+        cache: RecurrentCache | None,
+        input_ids: Tensor | None,
+        labels: Tensor,
+        mlm_targets: Tensor | None,
+        prefix_lengths: Tensor | None,
+        prefix_mask: Tensor | None,
+    ) -> dict[str, Tensor | None]:
+        named = {"prefix_lengths": prefix_lengths, "prefix_mask": prefix_mask}
+        if not self.model.has_encoder or (cache is not None and cache.is_initialized):
+            super()._prefix_for_loss(layout, cache, input_ids, labels, mlm_targets, None, None)
+            return named
+        unsupervised = unsupervised_start(layout, labels)
+        lengths = named_prefix(layout, prefix_lengths, prefix_mask)
+        if lengths is None:
+            lengths, named = unsupervised, {"prefix_mask": in_prefix(layout, unsupervised)}
+            if not torch.compiler.is_compiling() and int(lengths.max()) <= 1:
+                warn_once(
+                    "Every token has a label, so the prefix is empty and the JRT encoder is neither used nor trained. "
+                    "Set the prompt's labels to -100, or batch with `read_twice.DataCollatorForJRT`."
+                )
+        lengths = capped(lengths, self.config.encoder_length)
+        check(
+            lengths <= unsupervised + (unsupervised == layout.document_spans[:, 2]) * lengths,
+            "The prefix covers a supervised token. The encoder sees that token, so its loss would be a leak: set the "
+            "labels inside the prefix to -100, or shorten the prefix.",
+        )
+        if mlm_targets is not None:
+            if self.config.mask_token_id is None or input_ids is None or mlm_targets.shape != input_ids.shape:
+                raise ValueError("`mlm_targets` need `mask_token_id` in the config, and `input_ids` of the same shape.")
+            hidden_from_encoder = in_prefix(layout, lengths) & (input_ids == self.config.mask_token_id)
+            check(
+                (mlm_targets == IGNORE) | hidden_from_encoder,
+                "`mlm_targets` must be -100 except at prefix positions whose input is `mask_token_id`.",
+            )
+        return named
+
+    def _losses(
+        self, logits: Tensor, targets: Tensor, mlm_targets: Tensor | None, options: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        """The paper's (NTP + w MLM) / (1 + w), each part a mean over its own targets."""
+        if mlm_targets is None:
+            return super()._losses(logits, targets, None, options)
+        log_probs = logits.float().log_softmax(-1).flatten(0, 1)
+        kinds = [kind.flatten().to(logits.device) for kind in (targets, mlm_targets)]
+        ntp_sum, mlm_sum = (F.nll_loss(log_probs, kind, ignore_index=IGNORE, reduction="sum") for kind in kinds)
+        ntp_count, mlm_count = ((kind != IGNORE).sum().clamp(min=1) for kind in kinds)
+        ntp, mlm, weight = ntp_sum / ntp_count, mlm_sum / mlm_count, self.config.mlm_weight
+        loss = (ntp + weight * mlm) / (1 + weight)
+        if (total := options.get("num_items_in_batch")) is not None:
+            # Trainer counts an update's next-token targets but not its masked ones. The collator's expected ratio of
+            # the two stands in, so that the loss is a sum over tokens however the update is split into batches.
+            ratio = options.get("mlm_ratio")
+            ratio = mlm_count / ntp_count if ratio is None else ratio.flatten()[0].to(logits.device)
+            loss = (ntp_sum + weight * mlm_sum / ratio) / (1 + weight) / torch.as_tensor(total).to(logits.device)
+        return {"loss": loss, "ntp_loss": ntp.detach(), "mlm_loss": mlm.detach()}

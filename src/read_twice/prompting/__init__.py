@@ -1,0 +1,1 @@
+"""JRT prompts for any causal language model."""

@@ -1,0 +1,112 @@
+"""`jrt_prompt`: a repeated-context prompt for any causal language model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers import BatchEncoding
+
+from read_twice.configuration.base import require, require_integer
+from read_twice.prompting.encoding import FramedEncoder
+from read_twice.prompting.layouts import LAYOUTS, prompt_text
+
+MAX_REPEATS = 1000
+MAX_CHARACTERS = 200_000_000  # of one prompt, repeats included
+
+Texts = str | Sequence[str]
+
+
+def jrt_prompt(
+    tokenizer: Any,
+    context: Texts,
+    question: Texts,
+    repeats: int = 2,
+    *,
+    layout: str = "context_first",
+    cue: Texts | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
+    max_length: int | None = None,
+) -> BatchEncoding:
+    """Builds left-padded `input_ids` and `attention_mask` for `generate`.
+
+    Args:
+        tokenizer: the model's tokenizer. It is not changed.
+        context: a document, or a list of them.
+        question: a question, or a list. A single context, question or cue is shared by the whole batch.
+        repeats: how many times the context appears; 1 with the default layout is an ordinary prompt.
+        layout: "context_first" (context, question, context, question) or "question_first" (question, context,
+            context, cue).
+        cue: the start of the answer, for a base model to complete, such as "The bridge was opened in".
+        chat: whether to use the chat template; by default, whenever the tokenizer has one.
+        system: a system message for the chat template.
+        max_length: the most tokens in a row. The end of the context is cut, alike in every copy, and nothing else.
+    """
+    require_integer("repeats", repeats)
+    require(repeats <= MAX_REPEATS, f"`repeats` must be at most {MAX_REPEATS}, not {repeats}.")
+    require(layout in LAYOUTS, f"`layout` must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
+    if max_length is not None:
+        require_integer("max_length", max_length)
+    has_template = bool(getattr(tokenizer, "chat_template", None))
+    chat = has_template if chat is None else chat
+    require(has_template or not chat, "`chat=True` needs a tokenizer with a chat template; pass `chat=False`.")
+    require(chat or system is None, "`system` needs a chat template; put the instruction in the question instead.")
+    encode = FramedEncoder(tokenizer, chat, system)
+
+    def build(document: str, asked: str, start: str | None) -> list[int]:
+        def with_context(size: int) -> list[int]:
+            require(
+                repeats * (size + len(asked)) <= MAX_CHARACTERS,
+                f"A prompt may have at most {MAX_CHARACTERS:,} characters; lower `repeats`, or set `max_length`.",
+            )
+            return encode(prompt_text(document[:size].rstrip(), asked, start, repeats, layout))
+
+        return with_context(len(document)) if max_length is None else _longest(with_context, len(document), max_length)
+
+    rows = [build(*texts) for texts in _batch(context=context, question=question, cue=cue)]
+    width = max(map(len, rows))
+    pad = next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
+    return BatchEncoding(
+        {
+            "input_ids": torch.tensor([[pad] * (width - len(row)) + row for row in rows]),
+            "attention_mask": torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows]),
+        }
+    )
+
+
+def _batch(**given: Texts | None) -> list[tuple[Any, ...]]:
+    """One (context, question, cue) a row, each stripped: a prompt that ends in white space wrecks the answer."""
+    lists = {}
+    for name, value in given.items():
+        if not isinstance(value, str) and (value is not None or name != "cue"):
+            items = list(value) if hasattr(value, "__iter__") else [value]  # type: ignore[arg-type]
+            if not all(isinstance(item, str) for item in items):
+                raise TypeError(f"`{name}` must be a string or a list of strings.")
+            lists[name] = items
+    sizes = {len(items) for items in lists.values()} or {1}
+    described = ", ".join(f"`{name}` has {len(items)}" for name, items in lists.items())
+    require(len(sizes) == 1 and 0 not in sizes, f"Lists must be of one length and not empty, but {described}.")
+    (size,) = sizes
+    columns: list[list[Any]] = [lists.get(name, [value] * size) for name, value in given.items()]
+    rows = [tuple(text and text.strip() for text in row) for row in zip(*columns, strict=True)]
+    for index, (_, question, cue) in enumerate(rows):
+        require(question or cue, f"The `question` of row {index} is empty; give a question or a cue.")
+    return rows
+
+
+def _longest(with_context: Callable[[int], list[int]], size: int, budget: int) -> list[int]:
+    """The prompt with the most characters of context that fits. The work grows with the budget, not the document."""
+    best = with_context(0)
+    require(
+        len(best) <= budget,
+        f"The question and the template need {len(best)} tokens, but `max_length` is {budget}. Raise it, or lower "
+        "`repeats`.",
+    )
+    low, high = 0, None
+    while low < size and (high is None or high - low > 1):
+        attempt = min(size, max(budget, 2 * low)) if high is None else (low + high) // 2
+        if len(ids := with_context(attempt)) <= budget:
+            low, best = attempt, ids
+        else:
+            high = attempt
+    return best

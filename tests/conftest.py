@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+from helpers import KINDS, tiny
+
+from read_twice.kernels import dispatch, extension
+
+
+def force(name, monkeypatch):
+    if name == "cpu" and not extension.builds() and not os.environ.get("CI"):
+        pytest.skip("the native extension is not built")
+    if name == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv(dispatch.VARIABLE, name)
+    return name
+
+
+@pytest.fixture(params=["reference", "torch", "cpu", "triton"])
+def backend(request, monkeypatch):
+    """Forces each back end in turn. Triton runs under its interpreter, or on the GPU if there is one."""
+    on_gpu = request.param == "triton" and torch.cuda.is_available()
+    if on_gpu and "device" not in request.fixturenames:
+        pytest.skip("this test keeps its tensors on the CPU")
+    return force(request.param, monkeypatch)
+
+
+@pytest.fixture
+def device(backend):
+    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(params=KINDS)
+def model(request):
+    return tiny(request.param)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.manual_seed(0)
+    dispatch.warn_once.cache_clear()

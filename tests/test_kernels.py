@@ -1,0 +1,172 @@
+"""Every back end against the reference, and the reference against the papers' closed forms."""
+
+import pytest
+import torch
+from helpers import close
+from kernel_cases import ATTENTION_CASES, SCAN_CASES, attention_inputs, scan_inputs
+
+from read_twice.kernels import dispatch, extension
+from read_twice.kernels.prefix_attention import op as attention
+from read_twice.kernels.prefix_attention.reference import attend_reference
+from read_twice.kernels.ssd_scan import op as ssd
+from read_twice.kernels.ssd_scan.reference import scan_reference
+
+
+def run_attention(q, k, v, sums, norms, log_decay, spans):
+    if q is None:
+        return attention.absorb(k, v, (sums, norms), spans, log_decay)
+    output, state = attention.attend(q, k, v, (sums, norms), spans, log_decay)
+    return *state, output
+
+
+def run_scan(*args):
+    return ssd.scan(*args)[::-1]
+
+
+def compare(run, reference, args, device, constants=()):
+    """Outputs, final states and every gradient."""
+    results = []
+    for function, place in ((run, device), (reference, "cpu")):
+        inputs = [None if arg is None else arg.detach().to(place) for arg in args]
+        leaves = [
+            x.requires_grad_() for i, x in enumerate(inputs) if x is not None and x.is_floating_point() and i not in constants
+        ]  # fmt: skip
+        outputs = function(*inputs)
+        generator = torch.Generator().manual_seed(1)
+        loss = sum((output.cpu() * torch.randn(output.shape, generator=generator)).sum() for output in outputs)
+        results.append([*outputs, *torch.autograd.grad(loss, leaves)])
+        assert all(arg is None or torch.equal(arg, x.cpu()) for arg, x in zip(args, inputs, strict=True))
+    for found, expected in zip(*results, strict=True):
+        close(found.cpu(), expected)
+
+
+@pytest.fixture(autouse=True)
+def fresh_memory_holds_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+fast = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"], indirect=True)
+
+
+@fast
+@pytest.mark.parametrize("case", ATTENTION_CASES, ids=str)
+def test_attention_matches_the_reference(case, backend, device):
+    compare(run_attention, attend_reference, attention_inputs(**case), device, constants=[5])
+
+
+@fast
+@pytest.mark.parametrize("case", SCAN_CASES, ids=str)
+def test_scan_matches_the_reference(case, backend, device):
+    compare(run_scan, scan_reference, scan_inputs(**case), device)
+
+
+def test_prefix_attention_is_the_papers_equation(backend, device):
+    q, k, v, *_ = attention_inputs(length=20, dim=4, width=6)
+    k_enc, v_enc = torch.randn(2, 7, 3, 4), torch.randn(2, 7, 3, 6)
+    z = torch.einsum("bthf,bshf->bhts", q, torch.cat([k_enc, k], dim=1)).double() / 2
+    weights = (1 + z + z**2 / 2).tril(diagonal=7)
+    expected = torch.einsum(
+        "bhts,bshd->bthd", weights / weights.sum(-1, keepdim=True), torch.cat([v_enc, v], 1).double()
+    )
+    state = attention.absorb(k_enc.to(device), v_enc.to(device), attention.empty_state(2, 3, 4, 6, device))
+    close(attention.attend(q.to(device), k.to(device), v.to(device), state)[0].cpu(), expected.float())
+
+
+def test_the_scan_is_masked_attention():
+    x, dt, rate, b, c, skip, state, _ = scan_inputs(length=20, groups=1)
+    elapsed = (dt * rate).cumsum(1).mT.double()
+    weights = (elapsed[..., None, :] - elapsed[..., None]).exp().tril() * torch.einsum("btgn,bsgn->bgts", c, b)
+    expected = torch.einsum("bhts,bshp->bthp", weights.float(), x * dt[..., None]) + skip[:, None] * x
+    close(scan_reference(x, dt, rate, b, c, skip, state * 0, None)[1], expected)
+
+
+@fast
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("length", [1, 80])
+def test_narrow_inputs_keep_float32_states(dtype, length, backend, device):
+    for run, reference, args, narrow in (
+        (run_attention, attend_reference, attention_inputs(length=length), (0, 1, 2)),
+        (run_scan, scan_reference, scan_inputs(length=length), (0, 3, 4)),
+    ):
+        args = [arg.to(dtype) if i in narrow else arg for i, arg in enumerate(args)]
+        *states, output = run(*(None if arg is None else arg.to(device) for arg in args))
+        assert output.dtype == dtype and all(state.dtype == torch.float32 for state in states)
+        for found, expected in zip([*states, output], reference(*args), strict=True):
+            close(found.float().cpu(), expected.float(), 2e-2)
+
+
+@fast
+@pytest.mark.parametrize("rate", [0.0, 1e-30, 1e4, 1e30])
+def test_extreme_decays_stay_finite(rate, backend, device):
+    args = list(scan_inputs(length=70))
+    args[2] = torch.full_like(args[2], rate)
+    inputs = [arg.to(device).requires_grad_() for arg in args[:-1]]
+    state, output = run_scan(*inputs, None)
+    close(output.cpu(), scan_reference(*args)[1], 1e-3)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(output.sum() + state.sum(), inputs))
+
+
+@fast
+def test_strided_views_match_their_copies(backend, device):
+    def scattered(tensor):
+        if tensor is None:
+            return None
+        return tensor.to(device).permute(*reversed(range(tensor.dim()))).repeat_interleave(2, 0)[::2].permute(*reversed(range(tensor.dim())))  # fmt: skip
+
+    def sliced(tensor):
+        if tensor is None or tensor.dim() != 4 or tensor.shape[1] != 30:
+            return None if tensor is None else tensor.to(device)
+        wide = torch.cat([tensor.flatten(2)] * 2, dim=2).to(device)
+        return wide[..., : wide.shape[2] // 2].unflatten(2, tensor.shape[2:])
+
+    for run, reference, args in (
+        (run_attention, attend_reference, attention_inputs(length=30)),
+        (run_scan, scan_reference, scan_inputs(length=30)),
+    ):
+        for view in (scattered, sliced):
+            for found, expected in zip(run(*map(view, args)), reference(*args), strict=True):
+                close(found.cpu(), expected)
+
+
+def test_mismatched_shapes_are_named():
+    q, k, v, sums, norms, *_ = attention_inputs()
+    with pytest.raises(ValueError, match="`sums` has shape"):
+        attention.attend(q, k, v, (sums[:, :, 1:], norms))
+    x, dt, *rest = scan_inputs()
+    with pytest.raises(ValueError, match="`dt` has shape"):
+        ssd.scan(x, dt[:, 1:], *rest)
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize("span", [[2, 0, 1], [0, 5, 5], [0, -1, 1], [0, 3, -1]])
+def test_native_code_never_sees_a_span_outside_the_batch(span, backend):
+    with pytest.raises(ValueError, match="outside the batch"):
+        ssd.scan(*scan_inputs(length=9, spans=[span]))
+
+
+def test_forcing_a_back_end_that_cannot_run_fails(monkeypatch):
+    monkeypatch.setattr(dispatch, "builds", dict)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for name, message in (("cpu", "not built"), ("triton", "triton"), ("fast", "choose from")):
+        monkeypatch.setenv(dispatch.VARIABLE, name)
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            ssd.scan(*scan_inputs())
+
+
+def test_falling_back_warns_once(monkeypatch, recwarn):
+    monkeypatch.setattr(dispatch, "builds", dict)
+    args = scan_inputs()
+    for _ in range(3):
+        close(ssd.scan(*args)[0], scan_reference(*args)[1])
+    assert ["slower torch path" in str(warning.message) for warning in recwarn] == [True]
+
+
+@pytest.mark.skipif(not extension.builds(), reason="the native extension is not built")
+def test_a_kernel_that_disagrees_is_not_used():
+    kernels = ssd.SSD_SCAN.kernels | {"cpu": lambda *args: tuple(1.1 * x for x in scan_reference(*args))}
+    broken = dispatch.Operator("a scan", kernels, ssd.SSD_SCAN.example)
+    args = scan_inputs()
+    with pytest.warns(UserWarning, match="disagrees"):
+        close(broken(torch.device("cpu"), 8, *args)[1], scan_reference(*args)[1])

@@ -1,0 +1,20 @@
+"""Files written by a release must keep opening. Never regenerate what is in tests/released."""
+
+import pytest
+import torch
+from helpers import ROOT, close
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+RELEASED = sorted((ROOT / "tests" / "released").iterdir())
+
+
+@pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
+@torch.no_grad()
+def test_checkpoints_and_states_still_open(folder):
+    model, expected = AutoModelForCausalLM.from_pretrained(folder), load_file(folder / "expected.safetensors")
+    ids, cache = expected["input_ids"], model.cache_class.load(folder / "state.safetensors")
+    close(model(ids, prefix_lengths=[6]).logits, expected["logits"])
+    close(model(ids[:, 9:], cache=cache.copy()).logits, expected["logits"][:, 9:])
+    continued = model.generate(ids, cache=cache, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    close(continued.logits[0], expected["logits"][:, -1])
