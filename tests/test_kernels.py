@@ -28,9 +28,8 @@ def compare(run, reference, args, device, constants=()):
     results = []
     for function, place in ((run, device), (reference, "cpu")):
         inputs = [None if arg is None else arg.detach().to(place) for arg in args]
-        leaves = [
-            x.requires_grad_() for i, x in enumerate(inputs) if x is not None and x.is_floating_point() and i not in constants
-        ]  # fmt: skip
+        variables = [x for i, x in enumerate(inputs) if x is not None and i not in constants]
+        leaves = [x.requires_grad_() for x in variables if x.is_floating_point()]
         outputs = function(*inputs)
         generator = torch.Generator().manual_seed(1)
         loss = sum((output.cpu() * torch.randn(output.shape, generator=generator)).sum() for output in outputs)
@@ -113,7 +112,8 @@ def test_strided_views_match_their_copies(backend, device):
     def scattered(tensor):
         if tensor is None:
             return None
-        return tensor.to(device).permute(*reversed(range(tensor.dim()))).repeat_interleave(2, 0)[::2].permute(*reversed(range(tensor.dim())))  # fmt: skip
+        backwards = list(reversed(range(tensor.dim())))
+        return tensor.to(device).permute(backwards).repeat_interleave(2, 0)[::2].permute(backwards)
 
     def sliced(tensor):
         if tensor is None or tensor.dim() != 4 or tensor.shape[1] != 30:

@@ -74,7 +74,7 @@ def translate_tensors(
         if head is not None:
             require(
                 torch.equal(head, tensors.setdefault(embedding, head)),
-                f"The config of {source} ties lm_head.weight to {embedding}, but they differ. Untie them in the config.",
+                f"The config of {source} ties lm_head.weight to {embedding}, but they differ. Untie them there.",
             )
     expected = {name: (sum(shapes[part][0] for part in ours), *shapes[ours[0]][1:]) for name, ours in names.items()}
     faults = {
@@ -89,7 +89,7 @@ def translate_tensors(
     }
     listed = "; ".join(f"{kind}: {name_some(found)}" for kind, found in faults.items() if found)
     require(not listed, f"The weights of {source} do not fit its config ({listed}). Use the config saved with them.")
-    translated = {}
+    translated: dict[str, Tensor] = {}
     for name, ours in names.items():
         parts = tensors.pop(name).split([shapes[part][0] for part in ours])
         translated |= {

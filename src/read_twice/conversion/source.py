@@ -77,10 +77,8 @@ def _special_float(content: dict[str, Any]) -> Any:
 
 def _read_weights(path: Path) -> dict[str, Tensor]:
     try:
-        if path.suffix == ".bin":
-            tensors = torch.load(path, map_location="cpu", weights_only=True)
-        else:
-            tensors = load_file(path)
+        is_pickle = path.suffix == ".bin"
+        tensors = torch.load(path, map_location="cpu", weights_only=True) if is_pickle else load_file(path)
     except pickle.UnpicklingError:
         raise OSError(
             f"{path} is damaged, or holds more than tensors and is not safe to load. Download it again, or save its "

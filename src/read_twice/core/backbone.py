@@ -118,7 +118,9 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
                 f"The cache has {cache.batch_size} rows and the input has {batch}; match them with the cache's "
                 "`batch_repeat_interleave` or `batch_select_indices`."
             )
-        if torch.compiler.is_compiling() or cache._owner == id(self) or (self.norm.weight.is_meta and self.is_shape_only):
+        if torch.compiler.is_compiling() or cache._owner == id(self):
+            return
+        if self.norm.weight.is_meta and not hasattr(self.norm, "_hf_hook"):  # shapes only, not offloaded weights
             return
         own = fingerprint(self)
         if cache.is_initialized and cache._fingerprint not in (None, own):
@@ -127,11 +129,6 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
                 "active adapters and decay scale differs. Load the model that wrote it, or read the text again."
             )
         cache._fingerprint, cache._owner = own, id(self)
-
-    @property
-    def is_shape_only(self) -> bool:
-        """Whether meta weights are all there is, as opposed to stand-ins for offloaded ones."""
-        return not hasattr(self.norm, "_hf_hook")
 
     @staticmethod
     def lay_out(

@@ -59,5 +59,5 @@ class ShortConv(nn.Module):
 def output_projection(inputs: int, outputs: int, bias: bool, branches: int) -> nn.Linear:
     """A projection into the residual stream, which starts smaller the more branches add to that stream."""
     projection = nn.Linear(inputs, outputs, bias=bias)
-    projection.init_scale = branches**-0.5  # type: ignore[assignment]
+    projection.init_scale = branches**-0.5
     return projection

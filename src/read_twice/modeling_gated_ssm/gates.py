@@ -38,7 +38,7 @@ def scale_decay(config: Any, blocks: nn.ModuleList, scale: float, layers: Select
     )
     with torch.no_grad():
         for gate in gates:
-            gate.A_log += _like(shift, gate.A_log)
+            gate.A_log.add_(_like(shift, gate.A_log))
     scales = config.decay_scales or [[1.0] * config.num_heads] * config.num_hidden_layers
     config.decay_scales = [
         [old * scale if layer in chosen_layers and head in chosen_heads else old for head, old in enumerate(row)]
