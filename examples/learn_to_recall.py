@@ -66,7 +66,7 @@ def main() -> None:
         answers = model.generate(torch.cat([pairs, asked[:, :1]], dim=1), max_new_tokens=1)[:, -1]
     for row in range(3):
         key, value = asked[row, :2].tolist()
-        print(f"{spell(pairs[row].tolist())} | {spell([key])}? {spell([int(answers[row])])} (expected {spell([value])})")
+        print(f"{spell(pairs[row].tolist())} | {spell([key])}? {spell([int(answers[row])])} (true: {spell([value])})")
     right = int((answers == asked[:, 1]).sum())
     print(f"{right} of {len(answers)} new prompts answered correctly after saving and reloading.")
     if right < 0.95 * len(answers):

@@ -2,31 +2,42 @@
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.conversion.convert import to_mamba2
-from read_twice.conversion.reader import read_foreign
+from read_twice.conversion.reader import read_foreign, translate_config
 from read_twice.core.pretrained import RecurrentPreTrainedModel
 from read_twice.modeling_gated_ssm.cache import GatedSSMCache
 from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM, GatedSSMModel
 from read_twice.modeling_jrt.cache import JRTCache
 from read_twice.modeling_jrt.model import JRTForCausalLM, JRTModel
 from read_twice.prompting.prompt import jrt_prompt
+from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
+from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
+from read_twice.training.memory import memory_lengths
 
 __version__ = "0.1.0"
 __all__ = [
+    "DataCollatorForJRT",
+    "DataCollatorForSFT",
+    "DecayScheduleCallback",
     "GatedSSMCache",
     "GatedSSMConfig",
     "GatedSSMForCausalLM",
     "GatedSSMModel",
     "JRTCache",
+    "JRTCallback",
     "JRTConfig",
     "JRTForCausalLM",
     "JRTModel",
+    "MemoryLengthCallback",
     "jrt_prompt",
+    "memory_lengths",
     "to_mamba2",
 ]
 
+RecurrentConfig.foreign_translator = staticmethod(translate_config)
 RecurrentPreTrainedModel.foreign_reader = staticmethod(read_foreign)
 for _model in (JRTForCausalLM, GatedSSMForCausalLM):
     AutoConfig.register(_model.config_class.model_type, _model.config_class, exist_ok=True)

@@ -4,7 +4,7 @@ import argparse
 
 from transformers import TextStreamer
 
-from read_twice.cli.options import add_model_arguments, open_model, positive, read_text
+from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_model, positive, read_text
 from read_twice.prompting.layouts import LAYOUTS
 from read_twice.prompting.prompt import jrt_prompt
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--context", required=True, metavar="FILE", help="a text file, or - for standard input")
     parser.add_argument("--question", required=True, metavar="TEXT")
-    parser.add_argument("--encoding", default="utf-8-sig", help="of the file (default: UTF-8)")
+    add_encoding_argument(parser)
     parser.add_argument("--repeats", type=positive, default=2, help="times the document is read (default: 2)")
     parser.add_argument("--layout", choices=LAYOUTS, default=LAYOUTS[0])
     parser.add_argument("--cue", metavar="TEXT", help="the start of the answer, for a base model to complete")

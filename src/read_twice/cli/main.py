@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Sequence
 
 from read_twice import __version__
-from read_twice.cli import ask, convert, info
+from read_twice.cli import ask, convert, gates, info, pretrain, sft
 from read_twice.kernels.dispatch import BackendError
 
-COMMANDS = {"ask": ask, "convert": convert, "info": info}
+COMMANDS = {"ask": ask, "convert": convert, "pretrain": pretrain, "sft": sft, "gates": gates, "info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and "trainer_flags" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.trainer_flags = unknown
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)

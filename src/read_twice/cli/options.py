@@ -26,6 +26,18 @@ def _device(text: str) -> torch.device:
         raise argparse.ArgumentTypeError(f"{text!r} is not a device of this machine; try cpu") from None
 
 
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an encoding; try utf-16 or cp1252") from None
+    return text
+
+
+def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", type=_encoding, default="utf-8-sig", help="of text files (default: UTF-8)")
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or hub id")
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
@@ -46,8 +58,6 @@ def read_text(name: str, encoding: str) -> str:
     try:
         with open(sys.stdin.fileno() if name == "-" else name, encoding=encoding, closefd=name != "-") as file:
             text = file.read(MAX_TEXT_BYTES + 1)
-    except LookupError:
-        raise ValueError(f"--encoding {encoding} is not an encoding; try utf-8, utf-16 or cp1252.") from None
     except UnicodeError as error:
         raise ValueError(
             f"{name} is not UTF-8 or the given encoding ({error}). Name its encoding with --encoding."

@@ -1,6 +1,7 @@
 """The fields and checks that both configurations share."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
@@ -39,6 +40,8 @@ class RecurrentConfig(PreTrainedConfig):
     # The fields in a saved state's fingerprint. Adding one would make released states unreadable.
     fingerprint_fields: ClassVar[tuple[str, ...]] = ()
 
+    foreign_translator: ClassVar[Callable[[str, dict[str, Any]], dict[str, Any]] | None] = None  # set by the root
+
     format_version: int = FORMAT_VERSION
     vocab_size: int = 50264
     unpadded_vocab_size: int | None = None
@@ -56,6 +59,13 @@ class RecurrentConfig(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         self.check()
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Also reads the config.json of the official formats."""
+        if cls.foreign_translator is not None:
+            config_dict = cls.foreign_translator(cls.model_type, config_dict)
+        return super().from_dict(config_dict, **kwargs)
 
     def check(self) -> None:
         """Fills in derived fields and raises a ValueError that names the first impossible one.

@@ -8,9 +8,7 @@ from transformers import Mamba2Config, Mamba2ForCausalLM
 
 from read_twice.configuration.base import require
 from read_twice.conversion import mamba2
-from read_twice.conversion.loading import load_tokenizer
-from read_twice.conversion.reader import MODELS, model_type_of, unsupported
-from read_twice.conversion.source import Source
+from read_twice.conversion.loading import load_recurrent_model, load_tokenizer
 from read_twice.core.files import require_free, staged
 
 TARGETS = ("read-twice", "mamba2")
@@ -50,13 +48,7 @@ def convert(
     """Writes `source`, a folder or hub id in any supported format, to a new safetensors folder with its tokenizer."""
     require(to in TARGETS, f"`to` must be one of {', '.join(TARGETS)}, not {to!r}.")
     require_free(destination, "remove it first")
-    files = Source(source)
-    fields = files.read_json("config.json")
-    if fields is None:
-        raise FileNotFoundError(f"{source} has no config.json; give the folder or hub id of a checkpoint.")
-    if (model_type := model_type_of(fields)) is None:
-        raise unsupported(files, fields)
-    model = MODELS[model_type].from_pretrained(source, dtype=dtype)
+    model = load_recurrent_model(source, dtype=dtype)
     try:
         found = load_tokenizer(source, model.config, tokenizer)
     except OSError as error:

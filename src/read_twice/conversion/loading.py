@@ -2,15 +2,30 @@
 
 from typing import Any
 
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from read_twice.conversion.reader import MODELS, has_tokenizer, model_type_of
+from read_twice.conversion.reader import MODELS, has_tokenizer, model_type_of, unsupported
 from read_twice.conversion.source import Source
 
 
 def load_model(name: str, **options: Any) -> Any:
-    fields = Source(name, options).read_json("config.json") or {}
+    source = Source(name, options)
+    fields = source.read_json("config.json") or {}
+    if not fields and (adapter := source.read_json("adapter_config.json")):
+        base = str(adapter.get("base_model_name_or_path"))
+        return PeftModel.from_pretrained(load_recurrent_model(base, **options), name).merge_and_unload()
     return MODELS.get(model_type_of(fields) or "", AutoModelForCausalLM).from_pretrained(name, **options)
+
+
+def load_recurrent_model(name: str, **options: Any) -> Any:
+    source = Source(name, options)
+    fields = source.read_json("config.json")
+    if fields is None:
+        raise FileNotFoundError(f"{name} has no config.json; give the folder or hub id of a whole checkpoint.")
+    if (model_type := model_type_of(fields)) is None:
+        raise unsupported(source, fields)
+    return MODELS[model_type].from_pretrained(name, **options)
 
 
 def tokenizer_source(name: str, config: Any) -> str | None:

@@ -1,5 +1,6 @@
 """Recognises a checkpoint's format, and turns a foreign one into arguments for `from_pretrained`."""
 
+import copy
 from typing import Any
 
 import torch
@@ -32,6 +33,12 @@ def unsupported(source: Source, fields: dict[str, Any]) -> ValueError:
 
 def has_tokenizer(source: Source) -> bool:
     return any(source.find(filename) for filename in TOKENIZER_FILES)
+
+
+def translate_config(model_type: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a foreign config.json as ours; any others as they are."""
+    is_foreign = fields.get("model_type") != model_type and FORMATS[model_type].recognises(fields)
+    return FORMATS[model_type].translate(fields).config.to_dict() if is_foreign else fields
 
 
 def read_foreign(config_class: type[RecurrentConfig], name: str, options: dict[str, Any]) -> dict[str, Any] | None:
@@ -68,7 +75,8 @@ def read_foreign(config_class: type[RecurrentConfig], name: str, options: dict[s
 
 def _with_overrides(config: RecurrentConfig, options: dict[str, Any]) -> Any:
     """Moves the options that name config fields into the config, as transformers does."""
-    require(options.get("config") is None, "A foreign checkpoint brings its own config; pass changes as keywords.")
+    if (given := options.get("config")) is not None:
+        config = copy.deepcopy(given) if isinstance(given, RecurrentConfig) else type(config).from_pretrained(given)
     for key in [key for key in options if key != "dtype" and key in config.to_dict()]:
         setattr(config, key, options.pop(key))
     config.check()

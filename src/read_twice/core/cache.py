@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +11,9 @@ from torch.utils import _pytree as pytree
 from transformers import Cache
 
 from read_twice.core.history import History
+from read_twice.core.plan import ReadingPlan
 from read_twice.core.state_file import read_state, write_state
 from read_twice.kernels.spans import States
-
-if TYPE_CHECKING:
-    from read_twice.core.reading import ReadingPlan
 
 CacheT = TypeVar("CacheT", bound="RecurrentCache")
 

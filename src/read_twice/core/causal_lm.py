@@ -9,11 +9,11 @@ from torch.nn import functional as F
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from read_twice.configuration.base import RecurrentConfig
+from read_twice.core.adapters import CarriesSettings
 from read_twice.core.backbone import RecurrentBackbone, real_tokens, the_input
 from read_twice.core.cache import RecurrentCache
 from read_twice.core.generation import RecurrentGenerationMixin
 from read_twice.core.layout import Layout
-from read_twice.core.pretrained import RecurrentPreTrainedModel
 from read_twice.core.reading import PromptReader
 from read_twice.core.versions import CACHE_NAME, either_cache
 
@@ -28,7 +28,7 @@ class RecurrentLMOutput(CausalLMOutputWithPast):
     mlm_loss: Tensor | None = None
 
 
-class RecurrentCausalLM(RecurrentPreTrainedModel, RecurrentGenerationMixin):
+class RecurrentCausalLM(CarriesSettings, RecurrentGenerationMixin):
     backbone_class: ClassVar[type[RecurrentBackbone]]
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
@@ -36,6 +36,7 @@ class RecurrentCausalLM(RecurrentPreTrainedModel, RecurrentGenerationMixin):
         super().__init__(config)
         self.model = self.backbone_class(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self._prepare_for_adapters()
         self.post_init()
 
     def forward(

@@ -14,7 +14,7 @@ from transformers import (
 
 from read_twice.configuration.base import require, require_integer
 from read_twice.core.cache import RecurrentCache
-from read_twice.core.reading import ReadingPlan
+from read_twice.core.plan import ReadingPlan
 from read_twice.core.versions import CACHE_NAME, either_cache
 
 STRATEGIES = ("none", "left_pad", "read_twice", "iterative")

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from safetensors import SafetensorError, safe_open
 from torch import nn
-from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.core.cache import RecurrentCache
+from read_twice.core.hub import SelfContained
 
 # Given a config class, a folder or hub id and `from_pretrained`'s options, returns the options that load another
 # format's checkpoint (`config`, `state_dict`, `generation_config`), or None for a checkpoint of ours.
@@ -23,7 +23,7 @@ def name_some(names: Any) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-class RecurrentPreTrainedModel(PreTrainedModel):
+class RecurrentPreTrainedModel(SelfContained):
     """The base of every model class."""
 
     cache_class: ClassVar[type[RecurrentCache]]

@@ -1,13 +1,12 @@
 """Gate control: the lever of "On the Importance of Gating" (arXiv 2609.16540)."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from read_twice.configuration.base import require, require_positive
+from read_twice.configuration.base import require
 from read_twice.modeling_gated_ssm.mixer import GateBias
 
 Selection = int | Iterable[int] | None
@@ -21,32 +20,48 @@ def _indices(name: str, selection: Selection, count: int) -> list[int]:
         chosen and all(-count <= index < count for index in chosen),
         f"`{name}` must name at least one of the {count} {name}, counting from 0, not {chosen}.",
     )
-    return sorted({index % count for index in chosen})
+    return chosen
 
 
-def scale_decay(config: Any, blocks: nn.ModuleList, scale: float, layers: Selection, heads: Selection) -> None:
-    require_positive("scale", scale)
-    chosen_layers = _indices("layers", layers, config.num_hidden_layers)
-    chosen_heads = _indices("heads", heads, config.num_heads)
-    shift = torch.zeros(config.num_heads)
-    shift[chosen_heads] = math.log(scale)
-    # PEFT keeps a frozen gate and a trained copy; both move, so the scale holds with the adapter on or off.
-    gates = [module for index in chosen_layers for module in blocks[index].modules() if isinstance(module, GateBias)]
+def select(config: Any, layers: Selection, heads: Selection) -> Tensor:
+    """Flags of shape [layers, heads]."""
+    chosen = torch.zeros(config.num_hidden_layers, config.num_heads, dtype=torch.bool, device="cpu")
+    rows = torch.tensor(_indices("layers", layers, config.num_hidden_layers), device="cpu")
+    chosen[rows[:, None], _indices("heads", heads, config.num_heads)] = True
+    return chosen
+
+
+def recorded_scales(config: Any) -> Tensor:
+    scales = config.decay_scales or [[1.0] * config.num_heads] * config.num_hidden_layers
+    return torch.tensor(scales, dtype=torch.float64, device="cpu")
+
+
+def set_scales(backbone: Any, scales: Tensor, with_adapter_copies: bool = True) -> None:
+    """Moves A_log so that the recorded scales become `scales`, of shape [layers, heads].
+
+    PEFT keeps a frozen gate beside the copy that it trains. Moving both keeps the scale with the adapter on or off.
+    """
+    shifts = (scales / recorded_scales(backbone.config)).log().float()
+    require(bool(shifts.isfinite().all()), "The decay scale has left the range of a float; use a milder one.")
+    moves = [
+        (module.A_log, shift)
+        for block, shift in zip(backbone.layers, shifts, strict=True)
+        for name, module in block.named_modules()
+        if isinstance(module, GateBias) and (with_adapter_copies or "modules_to_save" not in name)
+    ]
+    if not shifts.any():
+        return
     require(
-        not any(gate.A_log.is_meta for gate in gates),
+        not any(parameter.is_meta for parameter, _ in moves),
         "Some gates are offloaded. Scale the decay and save the model before loading it with a `device_map`.",
     )
     with torch.no_grad():
-        for gate in gates:
-            gate.A_log.add_(_like(shift, gate.A_log))
-    scales = config.decay_scales or [[1.0] * config.num_heads] * config.num_hidden_layers
-    config.decay_scales = [
-        [old * scale if layer in chosen_layers and head in chosen_heads else old for head, old in enumerate(row)]
-        for layer, row in enumerate(scales)
-    ]
+        for parameter, shift in moves:
+            parameter.add_(_like(shift, parameter))
+    backbone.config.decay_scales = scales.tolist()
 
 
-def _like(values: torch.Tensor, parameter: Any) -> torch.Tensor:
+def _like(values: Tensor, parameter: Any) -> Tensor:
     """The values on the parameter's device and, under FSDP2, sharded as it is."""
     if not hasattr(parameter, "device_mesh"):
         return values.to(parameter.device)

@@ -1,16 +1,21 @@
 """Mamba-2 with gate control: the block, the backbone and the language model."""
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from read_twice.configuration.base import require_positive
 from read_twice.configuration.gated_ssm import GatedSSMConfig
+from read_twice.core.adapters import register_lora_targets
 from read_twice.core.backbone import RecurrentBackbone
 from read_twice.core.causal_lm import RecurrentCausalLM
 from read_twice.core.layers import RMSNorm
 from read_twice.core.layout import Layout
 from read_twice.modeling_gated_ssm.cache import GatedSSMCache
-from read_twice.modeling_gated_ssm.gates import Selection, scale_decay
+from read_twice.modeling_gated_ssm.gates import Selection, recorded_scales, select, set_scales
 from read_twice.modeling_gated_ssm.mixer import SSMMixer
+
+register_lora_targets(GatedSSMConfig.model_type, r".*\.mixer\.(in|out)_proj")
 
 
 class GatedSSMBlock(GradientCheckpointingLayer):
@@ -38,6 +43,7 @@ class GatedSSMModel(RecurrentBackbone):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(GatedSSMBlock(config) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
+        self.stored_scales = config.decay_scales  # those of the checkpoint that an adapter names as its base
         self.post_init()
 
     def scale_decay(self, scale: float, layers: Selection = None, heads: Selection = None) -> None:
@@ -45,7 +51,9 @@ class GatedSSMModel(RecurrentBackbone):
 
         Below 1 the model forgets more slowly. Calls compound, and `config.decay_scales` records the product.
         """
-        scale_decay(self.config, self.layers, scale, layers, heads)
+        require_positive("scale", scale)
+        scales = recorded_scales(self.config)
+        set_scales(self, torch.where(select(self.config, layers, heads), scales * scale, scales))
 
 
 class GatedSSMForCausalLM(RecurrentCausalLM):
@@ -58,3 +66,14 @@ class GatedSSMForCausalLM(RecurrentCausalLM):
     def scale_decay(self, scale: float, layers: Selection = None, heads: Selection = None) -> None:
         """See `GatedSSMModel.scale_decay`."""
         self.model.scale_decay(scale, layers, heads)
+        self._carry_settings()
+
+    def _needs_settings_carried(self) -> bool:
+        return self.config.decay_scales != self.model.stored_scales
+
+    def _settings(self) -> list[float]:
+        return recorded_scales(self.config).flatten().tolist()
+
+    def _adopt_settings(self, values: list[float]) -> None:
+        scales = torch.tensor(values, dtype=torch.float64, device="cpu").view(self.config.num_hidden_layers, -1)
+        set_scales(self.model, scales, with_adapter_copies=False)  # those are saved already scaled

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from read_twice.configuration.jrt import JRTConfig
+from read_twice.core.adapters import register_lora_targets
 from read_twice.core.backbone import RecurrentBackbone, newest_columns
 from read_twice.core.cache import RecurrentCache
 from read_twice.core.causal_lm import IGNORE, RecurrentCausalLM
@@ -17,6 +18,8 @@ from read_twice.kernels.dispatch import warn_once
 from read_twice.modeling_jrt.cache import JRTCache
 from read_twice.modeling_jrt.mixers import MIXERS
 from read_twice.modeling_jrt.prefix import capped, check, in_prefix, named_prefix, set_prefix, unsupervised_start
+
+register_lora_targets(JRTConfig.model_type, r".*\.(mixer|mlp)\.\w+_proj")
 
 
 class SwiGLU(nn.Module):
@@ -60,6 +63,7 @@ class JRTModel(RecurrentBackbone):
     def __init__(self, config: JRTConfig) -> None:
         super().__init__(config)
         self.has_encoder = config.has_encoder
+        self.trained_without_padding = False
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(JRTBlock(config, index) for index in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -88,6 +92,8 @@ class JRTModel(RecurrentBackbone):
             return
         if lengths is not None:
             set_prefix(layout, lengths, limit)
+            if self.training and torch.is_grad_enabled() and official_mask is None and limit is not None:
+                self.trained_without_padding = self.trained_without_padding or bool((lengths < limit).any())
         elif self.training:
             raise ValueError(
                 "A JRT model in training mode got no prefix, so its encoder would not train. Batch with "
@@ -110,6 +116,35 @@ class JRTForCausalLM(RecurrentCausalLM):
     config_class = JRTConfig
     cache_class = JRTCache
     backbone_class = JRTModel
+
+    def _settle_strategy(self) -> None:
+        """A model that has been trained on short, unpadded prompts must not be given padded ones."""
+        if self.model.trained_without_padding and self._left_pads:
+            self.generation_config.prefix_strategy = "none"
+        self.model.trained_without_padding = False
+
+    @property
+    def _left_pads(self) -> bool:
+        return getattr(self.generation_config, "prefix_strategy", None) == "left_pad"
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """See `RecurrentGenerationMixin.generate`."""
+        self._settle_strategy()
+        return super().generate(*args, **kwargs)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        self._settle_strategy()
+        super().save_pretrained(*args, **kwargs)
+
+    def _needs_settings_carried(self) -> bool:
+        return self._left_pads
+
+    def _settings(self) -> list[float]:
+        self._settle_strategy()
+        return [float(self._left_pads)]
+
+    def _adopt_settings(self, values: list[float]) -> None:
+        self.generation_config.prefix_strategy = "left_pad" if values[0] else "none"
 
     def _prefix_for_loss(
         self,
@@ -158,14 +193,14 @@ class JRTForCausalLM(RecurrentCausalLM):
             return super()._losses(logits, targets, None, options)
         log_probs = logits.float().log_softmax(-1).flatten(0, 1)
         kinds = [kind.flatten().to(logits.device) for kind in (targets, mlm_targets)]
-        ntp_sum, mlm_sum = (F.nll_loss(log_probs, kind, ignore_index=IGNORE, reduction="sum") for kind in kinds)
+        ntp_each, mlm_each = (F.nll_loss(log_probs, kind, ignore_index=IGNORE, reduction="none") for kind in kinds)
         ntp_count, mlm_count = ((kind != IGNORE).sum().clamp(min=1) for kind in kinds)
-        ntp, mlm, weight = ntp_sum / ntp_count, mlm_sum / mlm_count, self.config.mlm_weight
+        ntp, mlm, weight = ntp_each.sum() / ntp_count, mlm_each.sum() / mlm_count, self.config.mlm_weight
         loss = (ntp + weight * mlm) / (1 + weight)
         if (total := options.get("num_items_in_batch")) is not None:
-            # Trainer counts an update's next-token targets but not its masked ones. The collator's expected ratio of
-            # the two stands in, so that the loss is a sum over tokens however the update is split into batches.
-            ratio = options.get("mlm_ratio")
-            ratio = mlm_count / ntp_count if ratio is None else ratio.flatten()[0].to(logits.device)
-            loss = (ntp_sum + weight * mlm_sum / ratio) / (1 + weight) / torch.as_tensor(total).to(logits.device)
+            # Trainer counts an update's next-token targets but not its masked ones. The collator's weights, supervised
+            # tokens for each masked one, stand in, so the loss is a sum over tokens however the update is split.
+            weights = options.get("mlm_weights")
+            weighted = mlm * ntp_count if weights is None else (mlm_each * weights.flatten().to(logits.device)).sum()
+            loss = (ntp_each.sum() + weight * weighted) / (1 + weight) / torch.as_tensor(total).to(logits.device)
         return {"loss": loss, "ntp_loss": ntp.detach(), "mlm_loss": mlm.detach()}

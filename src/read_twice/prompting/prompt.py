@@ -7,7 +7,7 @@ import torch
 from transformers import BatchEncoding
 
 from read_twice.configuration.base import require, require_integer
-from read_twice.prompting.encoding import FramedEncoder
+from read_twice.prompting.encoding import TextGuard
 from read_twice.prompting.layouts import LAYOUTS, prompt_text
 
 MAX_REPEATS = 1000
@@ -51,7 +51,14 @@ def jrt_prompt(
     chat = has_template if chat is None else chat
     require(has_template or not chat, "`chat=True` needs a tokenizer with a chat template; pass `chat=False`.")
     require(chat or system is None, "`system` needs a chat template; put the instruction in the question instead.")
-    encode = FramedEncoder(tokenizer, chat, system)
+    guard = TextGuard(tokenizer)
+
+    def encode(text: str) -> list[int]:
+        if not chat:
+            return guard.start_tokens + guard.encode(guard.hide(text))
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        messages = guard.hide([*messages, {"role": "user", "content": text}])
+        return guard.encode(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
 
     def build(document: str, asked: str, start: str | None) -> list[int]:
         def with_context(size: int) -> list[int]:

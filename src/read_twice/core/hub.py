@@ -1,0 +1,118 @@
+"""Makes saved folders and Hub repositories self-contained: code, tokenizer and model card."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData, file_exists
+from transformers import AutoTokenizer, PreTrainedModel
+from transformers.utils import cached_file
+
+from read_twice.core.remote_code import PACKAGE, auto_map, remote_files
+
+TOKENIZER_FILE = "tokenizer_config.json"
+DESCRIPTIONS = {
+    "jrt": "[Just Read Twice](https://arxiv.org/abs/2407.05483) architecture",
+    "gated_ssm": "Mamba-2 architecture, with the gate control of [this study](https://arxiv.org/abs/2609.16540)",
+}
+CARD = """\
+---
+{data}
+---
+
+# {name}
+
+A recurrent language model of {parameters:,} parameters that generates in constant memory. It has the
+{description}.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained({repo_id!r}, trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained({repo_id!r}, trust_remote_code=True)
+inputs = tokenizer("The capital of France is", return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))
+```
+
+The code in this repository needs only transformers and torch. With the `read-twice` package installed, run
+`import read_twice` first: that adds native CPU kernels, and makes `trust_remote_code` unnecessary.
+"""
+
+
+class SelfContained(PreTrainedModel):
+    """Saving and uploading."""
+
+    @classmethod
+    def _auto_classes(cls) -> dict[str, type]:
+        """Our own classes, even if the model is of a subclass that the user or FSDP made."""
+        own: Any = next(base for base in cls.__mro__ if base.__module__.startswith(f"{PACKAGE}."))
+        head = {"AutoModelForCausalLM": own} if hasattr(own, "backbone_class") else {}
+        return {"AutoConfig": own.config_class, "AutoModel": getattr(own, "backbone_class", own)} | head
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As in transformers, plus the modelling code, so that the folder loads where this package is absent."""
+        folder = Path(save_directory)
+        if folder.is_file():
+            raise NotADirectoryError(f"{folder} is a file; give a folder to save the model in.")
+        is_original = __name__.startswith(f"{PACKAGE}.")  # the generated copy is saved by transformers itself
+        if is_original and not getattr(self, "_hf_peft_config_loaded", False):
+            self.config.auto_map = auto_map(self._auto_classes())
+            if args[0] if args else kwargs.get("is_main_process", True):
+                folder.mkdir(parents=True, exist_ok=True)
+                for name, source in remote_files(self._auto_classes()).items():
+                    (folder / name).write_text(source, "utf-8")
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    def push_to_hub(self, repo_id: str, *args: Any, tokenizer: Any = None, **kwargs: Any) -> Any:
+        """Uploads the weights, code, generation config, a tokenizer and a model card in one commit.
+
+        Without `tokenizer`, the one that the model was loaded beside goes along, unless the repository has one.
+        """
+        self.__dict__["_tokenizer_to_push"] = tokenizer
+        try:
+            return super().push_to_hub(repo_id, *args, **kwargs)
+        finally:
+            del self.__dict__["_tokenizer_to_push"]
+
+    def _upload_modified_files(
+        self, working_dir: str, repo_id: str, files_timestamps: dict[str, float], **kwargs: Any
+    ) -> Any:
+        """Both `push_to_hub` and `save_pretrained(push_to_hub=True)` end here."""
+        folder = Path(working_dir)
+
+        def in_repository(filename: str) -> bool:
+            return file_exists(repo_id, filename, revision=kwargs.get("revision"), token=kwargs.get("token"))
+
+        tokenizer = self.__dict__.get("_tokenizer_to_push")
+        if tokenizer is None and not in_repository(TOKENIZER_FILE):
+            tokenizer = _find_tokenizer(folder, self.name_or_path, self.config.tokenizer_id)
+        written = {Path(path).name for path in tokenizer.save_pretrained(folder)} if tokenizer is not None else set()
+        if not in_repository("README.md"):
+            _model_card(self, repo_id, ModelCard.load(folder / "README.md").data.tags).save(folder / "README.md")
+        unchanged = {n: t for n, t in files_timestamps.items() if n not in written and not n.startswith(f"{PACKAGE}_")}
+        return super()._upload_modified_files(working_dir, repo_id, unchanged, **kwargs)
+
+
+def _find_tokenizer(folder: Path, origin: str, tokenizer_id: str | None) -> Any:
+    for source in filter(None, (str(folder), origin, tokenizer_id)):
+        try:
+            if source == tokenizer_id or cached_file(source, TOKENIZER_FILE):
+                return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except OSError:
+            continue
+    warnings.warn("No tokenizer was found to upload; pass `tokenizer=` to `push_to_hub`.", stacklevel=2)
+    return None
+
+
+def _model_card(model: Any, repo_id: str, tags: list[str] | None) -> ModelCard:
+    tags = list(dict.fromkeys(["read-twice", model.config.model_type, "custom_code", *(tags or ())]))
+    return ModelCard(
+        CARD.format(
+            data=ModelCardData(library_name="transformers", pipeline_tag="text-generation", tags=tags).to_yaml(),
+            name=repo_id.rpartition("/")[2],
+            repo_id=repo_id,
+            parameters=model.num_parameters(),
+            description=DESCRIPTIONS[model.config.model_type],
+        )
+    )

@@ -1,0 +1,1 @@
+"""Collators, callbacks and data for transformers' Trainer."""

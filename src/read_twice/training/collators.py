@@ -1,0 +1,131 @@
+"""Collators for pretraining and for supervised fine-tuning. Both serve JRT, Based and GatedSSM models alike."""
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from read_twice.configuration.base import is_number, require, require_integer
+from read_twice.core.causal_lm import IGNORE
+from read_twice.training.chats import AnswerEncoder
+from read_twice.training.examples import NO_COLUMNS, Example, collate, documents
+
+Features = Sequence[Mapping[str, Any]]
+
+
+class DataCollatorForJRT:
+    """The paper's objective: masked tokens in a prefix, and next tokens after it. Records need `input_ids`.
+
+    Args:
+        config: the model's config. A model without an encoder gets plain next-token batches.
+        prefix_length: the paper's fixed prefix. By default each document draws its own, uniformly from 1 to
+            `config.encoder_length` or its length less one, so that the model learns prompts of any length.
+        mlm_probability: the share of the prefix that is masked.
+        packing: joins the batch into one row instead of padding it.
+        seed: draws depend on this, `epoch` and the document alone, so batching, processes and resuming change nothing.
+
+    A record whose `labels` leave its start unsupervised keeps that start as its prefix, unmasked.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        prefix_length: int | None = None,
+        mlm_probability: float = 0.15,
+        packing: bool = False,
+        seed: int = 0,
+    ) -> None:
+        require(is_number(mlm_probability) and 0 <= mlm_probability < 1, "`mlm_probability` must be in [0, 1).")
+        self.has_encoder = getattr(config, "has_encoder", False)
+        self.limit = config.encoder_length if self.has_encoder else None
+        self.mask_token_id = getattr(config, "mask_token_id", None)
+        self.mlm_probability = mlm_probability if self.has_encoder else 0.0
+        require(
+            self.mask_token_id is not None or not self.mlm_probability,
+            "Masking needs `mask_token_id` in the config: a row of the vocabulary that the tokenizer never produces. "
+            "Set it, or pass `mlm_probability=0`.",
+        )
+        if prefix_length is not None:
+            require_integer("prefix_length", prefix_length)
+            require(
+                self.limit is None or prefix_length <= self.limit,
+                f"`prefix_length` ({prefix_length}) exceeds the model's `encoder_length` ({self.limit}).",
+            )
+        self.prefix_length, self.packing, self.seed, self.epoch = prefix_length, packing, seed, 0
+
+    def __call__(self, features: Features) -> dict[str, Tensor]:
+        require(all("input_ids" in feature for feature in features), "Records need `input_ids`; tokenize them first.")
+        return collate([self._example(*part) for feature in features for part in documents(feature)], self.packing)
+
+    def _example(self, ids: Tensor, supervised: Tensor | None) -> Example:
+        if supervised is not None and not supervised[1:].all():
+            return Example(ids, ids.masked_fill(~supervised, IGNORE), int((supervised.cumsum(0) == 0).sum()))
+        longest = min(len(ids) - 1, self.prefix_length or self.limit or len(ids))
+        if not self.has_encoder or longest < 1:
+            return Example.supervised_from(ids, longest if self.prefix_length else 0)
+
+        seed = zlib.crc32(ids.numpy().tobytes(), zlib.crc32(f"{self.seed} {self.epoch}".encode()))
+        generator = torch.Generator().manual_seed(seed)
+        prefix = longest if self.prefix_length else int(torch.randint(1, longest + 1, (), generator=generator))
+        example = Example.supervised_from(ids, prefix)
+        if self.mlm_probability:
+            masked = torch.zeros_like(ids, dtype=torch.bool)
+            masked[torch.randperm(prefix, generator=generator)[: round(self.mlm_probability * prefix)]] = True
+            example.input_ids = ids.masked_fill(masked, self.mask_token_id or 0)
+            # Supervised tokens for each masked one, on average over this document's possible prefixes.
+            prefixes = torch.arange(longest if self.prefix_length else 1, longest + 1, dtype=torch.float64)
+            weight = (len(ids) - prefixes).sum() / (self.mlm_probability * prefixes).round().sum().clamp(min=1)
+            example.extra = {"mlm_targets": ids.masked_fill(~masked, IGNORE), "mlm_weights": masked * weight.float()}
+        return example
+
+
+class DataCollatorForSFT:
+    """Supervises answers only, and makes each answer's prompt its prefix.
+
+    Records hold `messages`, or `prompt` and `completion` (texts or lists of messages), or `input_ids` with `labels`,
+    `completion_mask` or `assistant_masks`. A chat gives one example for each answer. Nothing is truncated.
+
+    Args:
+        tokenizer: the model's tokenizer.
+        packing: joins the batch into one row instead of padding it.
+        left_pad_for: a JRT config, to pad short prompts to its `encoder_length` as `prefix_strategy="left_pad"` does.
+            Without it, training turns that strategy off.
+    """
+
+    def __init__(self, tokenizer: Any, packing: bool = False, left_pad_for: Any = None) -> None:
+        require(
+            left_pad_for is None
+            or None not in (getattr(left_pad_for, name, None) for name in ("encoder_length", "prefix_pad_token_id")),
+            "Left padding needs a JRT config with `encoder_length` and `prefix_pad_token_id`.",
+        )
+        self.tokenizer, self.packing, self.left_pad_for = tokenizer, packing, left_pad_for
+        self.encode = AnswerEncoder(tokenizer)
+
+    def __call__(self, features: Features) -> dict[str, Tensor]:
+        examples: list[Example] = []
+        for feature in features:
+            examples += _tokenized_answers(feature) if "input_ids" in feature else self.encode(feature)
+        return collate(examples if self.left_pad_for is None else list(map(self._left_padded, examples)), self.packing)
+
+    def _left_padded(self, example: Example) -> Example:
+        pads = max(0, self.left_pad_for.encoder_length - example.prefix)
+        ids = F.pad(example.input_ids, (pads, 0), value=self.left_pad_for.prefix_pad_token_id)
+        labels = F.pad(example.labels, (pads, 0), value=IGNORE)
+        return Example(ids, labels, pads + example.prefix, {"official_mask": torch.arange(len(ids)) >= pads})
+
+
+def _tokenized_answers(feature: Mapping[str, Any]) -> Iterator[Example]:
+    """One example for each unbroken run of supervised tokens."""
+    for ids, supervised in documents(feature):
+        if supervised is None or supervised.all():
+            raise ValueError(
+                "A tokenized record does not say where its answer is, so it has no prefix. Give it `labels` of -100 on "
+                "the prompt (with TRL: `completion_only_loss` or `assistant_only_loss`), or pass the raw records. "
+                + NO_COLUMNS
+            )
+        edges = F.pad(supervised.long(), (1, 1)).diff().nonzero().reshape(-1, 2).tolist()
+        for start, end in edges or [[len(ids), len(ids)]]:
+            yield Example.supervised_from(ids[:end], start)

@@ -1,0 +1,108 @@
+"""Checks and tokenizes every record before training starts."""
+
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import Tensor
+from torch.utils.data import Dataset
+from transformers import PreTrainedTokenizerFast
+
+from read_twice.configuration.base import require
+from read_twice.training.chats import AnswerEncoder
+from read_twice.training.examples import Example
+
+END_OF_TEXT = "<|endoftext|>"
+MAX_TOKENS = 2**32  # held in memory, four bytes each
+
+Records = Iterable[tuple[str, dict[str, Any]]]
+
+
+class TokenizedSet(Dataset[dict[str, Tensor]]):
+    """Examples in one flat array. One with an unsupervised start carries its labels."""
+
+    def __init__(self) -> None:
+        self.tokens, self.ends, self.starts = array("i"), array("q", [0]), array("q")
+
+    def add(self, ids: list[int], supervised_from: int = 0) -> None:
+        require(
+            len(self.tokens) + len(ids) <= MAX_TOKENS,
+            f"The data has more than {MAX_TOKENS:,} tokens; stream it to Trainer with one of our collators instead.",
+        )
+        self.tokens.extend(ids)
+        self.ends.append(len(self.tokens))
+        self.starts.append(supervised_from)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        start = self.starts[index]
+        ids = torch.tensor(self.tokens[self.ends[index] : self.ends[index + 1]].tolist())
+        return {"input_ids": ids} | ({"labels": Example.supervised_from(ids, start).labels} if start else {})
+
+
+def texts(records: Records, column: str) -> Iterator[str]:
+    for place, record in records:
+        require(column in record, f"{place}: no `{column}` among {', '.join(record)}. Name it with --text-column.")
+        text = record[column]
+        require(isinstance(text, str), f"{place}: `{column}` must be text, not {text!r:.40}.")
+        _require_encodable(text, place)
+        if text.strip():
+            yield text
+
+
+def _require_encodable(text: str, place: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise ValueError(f"{place}: the text holds half of a surrogate pair, such as a cut emoji. Remove it.") from None
+
+
+def train_tokenizer(documents: Iterable[str], size: int) -> PreTrainedTokenizerFast:
+    """A byte-level BPE of at most `size` tokens."""
+    require(size > 256, f"A tokenizer needs more than the 256 bytes; ask for more than {size} tokens.")
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(documents, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT)
+
+
+def blocks(documents: Iterable[str], tokenizer: Any, size: int, supervised_from: int = 0) -> TokenizedSet:
+    """The documents joined by end-of-text tokens and cut into blocks, as in the paper. A shorter rest is dropped."""
+    result, documents = TokenizedSet(), iter(documents)
+    end, waiting = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], []
+    while batch := list(itertools.islice(documents, 256)):
+        for ids in tokenizer(batch, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]:
+            waiting += ids + end
+        whole = len(waiting) // size * size
+        for start in range(0, whole, size):
+            result.add(waiting[start : start + size], supervised_from)
+        waiting = waiting[whole:]
+    require(len(result), f"The text has {len(waiting)} tokens, less than one block of {size}. Lower --block-size.")
+    return result
+
+
+def answers(records: Records, tokenizer: Any, max_length: int) -> tuple[TokenizedSet, list[str]]:
+    """The examples that fit, and the places of the records with an answer that `max_length` would cut."""
+    result, too_long, encode = TokenizedSet(), [], AnswerEncoder(tokenizer)
+    for place, record in records:
+        try:
+            examples = encode(record)
+        except (ValueError, TypeError, TemplateError, RecursionError) as error:
+            raise ValueError(f"{place}: {error}") from None
+        fitting = [example for example in examples if len(example.input_ids) <= max_length]
+        too_long += [place] if len(fitting) < len(examples) else []
+        for example in fitting:
+            result.add(example.input_ids.tolist(), example.prefix)
+    require(len(result) or not too_long, f"Every answer ends after {max_length} tokens; raise --max-length.")
+    require(len(result), "The data holds no records.")
+    return result, too_long

@@ -1,0 +1,62 @@
+"""How long each Mamba-2 head remembers, measured on real tokens."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from read_twice.configuration.base import require
+from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
+
+CHUNK = 1024
+
+
+def gated_model(model: nn.Module) -> GatedSSMForCausalLM:
+    """The GatedSSM model inside whatever wraps it."""
+    found = next((module for module in model.modules() if isinstance(module, GatedSSMForCausalLM)), None)
+    require(found is not None, f"Only a GatedSSM (Mamba-2) has forget gates; this is a {type(model).__name__}.")
+    return found  # type: ignore[return-value]
+
+
+class DecayMeter:
+    """Averages each head's decay over the real tokens of the forward passes made until `close`."""
+
+    def __init__(self, model: nn.Module, training_only: bool = False) -> None:
+        mixers = [block.mixer for block in gated_model(model).model.layers]
+        self.training_only = training_only
+        self.totals: dict[int, tuple[Tensor, Tensor]] = {}
+        self.handles = [mixer.register_forward_pre_hook(self._note_layout) for mixer in mixers]
+        self.handles += [mixer.gate_bias.register_forward_hook(partial(self._add, i)) for i, mixer in enumerate(mixers)]
+
+    def _note_layout(self, mixer: nn.Module, args: tuple[Any, ...]) -> None:
+        self.real = args[1].real
+
+    def _add(self, layer: int, gate: nn.Module, args: Any, output: tuple[Tensor, Tensor]) -> None:
+        if gate.training or not self.training_only:
+            step, rate = (tensor.detach() for tensor in output)
+            decay, count = self.totals.get(layer, (0.0, 0))
+            real = self.real.to(step.device)
+            self.totals[layer] = (decay + (step * real[..., None]).sum((0, 1)) * rate, count + real.sum())
+
+    def read(self) -> Tensor:
+        """Memory lengths [layers, heads] since the last reading: the tokens over which a state fades to 1/e."""
+        totals, self.totals = self.totals, {}
+        return torch.stack([(count / decay).cpu() for _, (decay, count) in sorted(totals.items())])
+
+    def close(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+
+@torch.no_grad()
+def memory_lengths(model: nn.Module, input_ids: Tensor) -> Tensor:
+    """Each head's effective memory length in tokens, 1 / mean(dt exp(A_log)), as a tensor [layers, heads]."""
+    inner, meter = gated_model(model), DecayMeter(model)
+    try:
+        cache = inner.cache_class()
+        for piece in input_ids.to(inner.device).split(CHUNK, dim=1):
+            inner.model(piece, cache=cache)
+        return meter.read()
+    finally:
+        meter.close()

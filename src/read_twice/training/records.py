@@ -1,0 +1,152 @@
+"""Reads training records from a local file or a hub data set, each with the place it came from."""
+
+import csv
+import gzip
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+MAX_RECORD = 256 * 2**20  # characters
+HEADER_SEARCH = 20  # rows of a table that may come before its header
+
+Located = Iterator[tuple[str, dict[str, Any]]]
+
+
+def read_records(source: str, columns: Sequence[str], encoding: str = "utf-8-sig", split: str = "train") -> Located:
+    """Yields ("file:line", record), with keys in lower case. A table's header is the row naming one of `columns`."""
+    path = Path(source)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in READERS or (path.is_file() and suffix != ".parquet"):
+        if suffix not in READERS:
+            raise ValueError(f"{source} is not a known kind of file; use {', '.join(READERS)} or .parquet.")
+        found = _from_file(path, suffix, columns, encoding)
+    else:
+        found = _from_datasets(source, split)
+    for place, record in found:
+        if not isinstance(record, dict):
+            raise ValueError(f"{place}: a record must be a JSON object, not a {type(record).__name__}.")
+        yield place, {str(key).strip().lower(): value for key, value in record.items()}
+
+
+def _from_file(path: Path, suffix: str, columns: Sequence[str], encoding: str) -> Iterator[tuple[str, Any]]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding=encoding) as file:
+            for line, record in READERS[suffix](file, str(path), columns):
+                yield f"{path}:{line}", record
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not UTF-8 or the given encoding ({error}). Name it with --encoding.") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is truncated or is not gzip ({error}). Copy or download it again.") from None
+
+
+def _bounded(text: str, place: str) -> str:
+    if len(text) > MAX_RECORD:
+        raise ValueError(f"{place}: more than {MAX_RECORD:,} characters in one piece; use shorter JSON lines.")
+    if "\0" in text:
+        raise ValueError(f"{place}: NUL characters, so the file is binary or UTF-16. Name that with --encoding.")
+    return text
+
+
+def _lines(file: TextIO, name: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
+        yield number, _bounded(line, f"{name}:{number}")
+
+
+def _decode(text: str, start: int, place: str) -> tuple[Any, int]:
+    try:
+        return json.JSONDecoder().raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place}: not valid JSON ({error.msg}, column {error.colno}). Mend this record.") from None
+    except RecursionError:
+        raise ValueError(f"{place}: the JSON is nested too deeply to be a record.") from None
+
+
+def _json_lines(file: TextIO, name: str, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in _lines(file, name):
+        if line := line.strip():
+            record, end = _decode(line, 0, f"{name}:{number}")
+            if end < len(line):
+                raise ValueError(f"{name}:{number}: text follows the record; put one JSON object on each line.")
+            yield number, record
+
+
+def _json_values(file: TextIO, name: str, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
+    """A list of records, or records one after another, laid out in any way."""
+    text = _bounded(file.read(MAX_RECORD + 1), name).rstrip()
+    is_list = text.lstrip().startswith("[")
+    if is_list and not text.endswith("]"):
+        raise ValueError(f"{name}: the list is never closed, so the file is truncated. Copy or download it again.")
+    gap = re.compile(r"\s*,?\s*")
+    position, stop = (text.index("[") + 1, len(text) - 1) if is_list else (0, len(text))
+    line, counted = 1, 0
+    while (position := gap.match(text, position).end()) < stop:  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, position), position
+        record, position = _decode(text, position, f"{name}:{line}")
+        yield line, record
+
+
+def _plain_text(file: TextIO, name: str, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
+    yield 1, {"text": _bounded(file.read(MAX_RECORD + 1), name)}
+
+
+def _table(file: TextIO, name: str, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(MAX_RECORD)
+    lines = _lines(file, name)
+    for skipped, line in itertools.islice(lines, HEADER_SEARCH):
+        for separator in ",;\t|":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            header = [cell.strip().lower() for cell in cells]
+            if set(header) & set(columns):
+                yield from _rows((text for _, text in lines), header, separator, name, skipped)
+                return
+    raise ValueError(f"{name}: none of the first {HEADER_SEARCH} rows is a header naming {' or '.join(columns)}.")
+
+
+def _rows(
+    lines: Iterable[str], header: list[str], separator: str, name: str, skipped: int
+) -> Iterator[tuple[int, Any]]:
+    named = [cell for cell in header if cell]
+    if len(set(named)) < len(named):
+        raise ValueError(f"{name}:{skipped}: the header names a column twice; rename one.")
+    reader = csv.reader(lines, delimiter=separator, strict=True)
+    line = skipped + 1
+    try:
+        for row in reader:
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise ValueError(f"{name}:{line}: more cells than the header has; quote text that holds {separator!r}.")
+            if any(cell.strip() for cell in row):
+                yield line, dict(zip(header, row, strict=False))
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{name}:{line}: the row cannot be read ({error}). Check its quotes.") from None
+
+
+def _from_datasets(source: str, split: str) -> Iterator[tuple[str, Any]]:
+    """A Parquet file, a data set's folder, or a hub id with an optional ":config"."""
+    try:
+        from datasets import load_dataset
+    except ImportError:
+        raise ValueError(f"{source} is not a local text file, and reading it needs `pip install datasets`.") from None
+    if source.lower().endswith(".parquet"):
+        rows = load_dataset("parquet", data_files=source, split="train")
+    else:
+        name, _, config = (source, "", "") if Path(source).exists() else source.partition(":")
+        rows = load_dataset(name, config or None, split=split)
+    for number, row in enumerate(rows, 1):
+        yield f"{source}, row {number}", row
+
+
+READERS = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json_values,
+    ".csv": _table,
+    ".tsv": _table,
+    ".txt": _plain_text,
+    ".md": _plain_text,
+}

@@ -1,0 +1,30 @@
+"""Trains each model for two steps under `accelerate launch`: distributed_worker.py ddp|fsdp2 FOLDER."""
+
+import sys
+from pathlib import Path
+
+import torch
+from training_helpers import logged, trainable, trainer_for
+
+from read_twice import DecayScheduleCallback
+
+
+def train(kind, folder, **options):
+    callbacks = [DecayScheduleCallback(0.1)] if kind == "ssm" else []
+    trainer = trainer_for(trainable(kind), folder, callbacks=callbacks, **options)
+    trainer.train()
+    return trainer
+
+
+if __name__ == "__main__":
+    mode, folder = sys.argv[1], Path(sys.argv[2])
+    for kind in ("jrt", "ssm"):
+        options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
+        if mode == "fsdp2":
+            options |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}
+        trainer = train(kind, folder / kind, ddp_find_unused_parameters=False, **options)
+        assert trainer.accelerator.num_processes == 2
+        assert all(hasattr(p, "device_mesh") == (mode == "fsdp2") for p in trainer.model.parameters())
+        trainer.save_model()
+        if trainer.is_world_process_zero():
+            torch.save(logged(trainer), folder / f"{kind}.pt")

@@ -1,0 +1,73 @@
+"""Enough of the Hugging Face Hub, on loopback, for the real client to push and download."""
+
+import base64
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+
+    def commit_of(self, repository):
+        return digest(repr(sorted(self.repositories[repository].items())).encode())
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, content, status=200, headers=()):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in [("Content-Length", len(body)), *headers]:
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_POST(self):
+        hub, path = self.server, urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if path == "/api/validate-yaml":
+            return self.reply({})
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            name = f"{request['organization']}/{request['name']}"
+            hub.repositories.setdefault(name, {})
+            return self.reply({"url": f"{hub.url}/{name}"})
+        name, action = re.fullmatch(r"/api/models/(.+)/(preupload|commit)/main", path).groups()
+        if action == "preupload":
+            files = json.loads(body)["files"]
+            return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                hub.repositories[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+        commit = hub.commit_of(name)
+        return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{commit}", "commitOid": commit})
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        is_api, name, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)/?(.*)", path).groups()
+        if name not in hub.repositories:
+            return self.reply({}, 404, [("X-Error-Code", "RepoNotFound")])
+        files, commit = hub.repositories[name], hub.commit_of(name)
+        action, _, filename = [*rest.split("/", 2), "", ""][:3]
+        if is_api and action != "tree":
+            return self.reply({"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+        if is_api and not filename:
+            return self.reply([{"type": "file", "path": p, "size": len(c), "oid": digest(c)} for p, c in files.items()])
+        if filename not in files:
+            return self.reply({}, 404, [("X-Error-Code", "EntryNotFound"), ("X-Repo-Commit", commit)])
+        return self.reply(files[filename], 200, [("ETag", f'"{digest(files[filename])}"'), ("X-Repo-Commit", commit)])
+
+    do_HEAD = do_GET

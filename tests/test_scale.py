@@ -1,0 +1,84 @@
+"""Several processes, offloading, and runs that are killed."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from distributed_worker import train
+from helpers import ROOT, cache_of, close, tokens
+from training_helpers import logged, same_weights, write_jsonl
+from transformers import AutoModelForCausalLM
+
+from read_twice.cli.main import main
+
+
+def launch(*arguments, launcher=()):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # Without MPI, accelerate starts several processes only through its multi-GPU launcher; they then use gloo.
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", *launcher]
+    command += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port), *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr[-6000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["ddp", "fsdp2"])
+def test_two_processes_match_one(mode, tmp_path):
+    launch(ROOT / "tests" / "distributed_worker.py", mode, tmp_path)
+    for kind in ("jrt", "ssm"):
+        single = train(kind, tmp_path / "single")
+        close(torch.load(tmp_path / f"{kind}.pt", weights_only=True), logged(single))
+        same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / kind), single.model, 1e-4)
+
+
+def pretrain_command(tmp_path, name, *extra):
+    data = write_jsonl(tmp_path / "text.jsonl", [{"text": f"{n} squared is {n * n}."} for n in range(150)])
+    return [
+        "pretrain", "jrt", "--data", data, "--output_dir", str(tmp_path / name), "--train-tokenizer", "300",
+        "--block-size", "32", "--set", "hidden_size=16", "num_hidden_layers=3", "--use_cpu", *extra,
+    ]  # fmt: skip
+
+
+@pytest.mark.slow
+def test_the_command_runs_under_accelerate(tmp_path):
+    steps = ["--max_steps", "2", "--per_device_train_batch_size"]
+    launch("-m", "read_twice", *pretrain_command(tmp_path, "two", *steps, "4"))
+    assert main(pretrain_command(tmp_path, "one", *steps, "8")) == 0
+    two, one = (json.loads((tmp_path / name / "train_results.json").read_text()) for name in ("two", "one"))
+    assert two["train_loss"] == pytest.approx(one["train_loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    options = ["--max_steps", "60", "--save_steps", "7"]
+    command = [sys.executable, "-m", "read_twice", *pretrain_command(tmp_path, "killed", *options)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "killed" / "checkpoint-21").exists():
+            time.sleep(0.002)
+        process.kill()  # most often while that checkpoint is half written
+    assert process.returncode != 0 and (tmp_path / "killed" / "checkpoint-14").exists()
+    assert main(pretrain_command(tmp_path, "killed", *options, "--resume")) == 0
+    assert main(pretrain_command(tmp_path, "whole", *options)) == 0
+    same_weights(*(AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("killed", "whole")), 1e-6)
+
+
+@torch.no_grad()
+def test_offloading_to_disk(model, tmp_path):
+    model.save_pretrained(tmp_path / "model")
+    places = {f"model.layers.{index}": "disk" for index in range(model.config.num_hidden_layers)}
+    places |= {"model.embed_tokens": "cpu", "model.norm": "disk", "lm_head": "cpu"}
+    offloaded = type(model).from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path / "offload")
+    assert offloaded.model.norm.weight.is_meta
+    ids = tokens(1, 6).repeat(1, 2)
+    expected = model.generate(ids, max_new_tokens=6)
+    assert torch.equal(offloaded.generate(ids, max_new_tokens=6, prompt_lookup_num_tokens=3), expected)
+    cache = cache_of(offloaded(ids, prefix_lengths=[12]))
+    assert torch.equal(model.generate(ids, cache=cache, max_new_tokens=6), expected)

@@ -1,0 +1,57 @@
+"""Small data sets and Trainers for the training tests."""
+
+import json
+
+import torch
+from helpers import byte_tokenizer, close, text_model, tiny, tokens
+from transformers import Trainer, TrainingArguments
+
+from read_twice import DataCollatorForJRT
+
+DOCUMENTS = [{"input_ids": tokens(length, seed=length).tolist()} for length in (30, 9, 21, 14, 5, 27, 18, 12)]
+PAIRS = [{"prompt": f"{n} and {'o' * n}:", "completion": f" {n + 1}{'!' * (n % 3)}"} for n in range(8)]
+CHAT = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Yo"},
+    {"role": "user", "content": "Bye <|end|>"},
+    {"role": "assistant", "content": "Ok"},
+]
+QUIET = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
+
+
+def trainable(kind):
+    return tiny(kind, initializer_range=0.1, **{"mask_token_id": 63} if kind == "jrt" else {})
+
+
+def trainer_for(model, folder, collator=None, callbacks=None, data=DOCUMENTS, **options):
+    """Plain SGD, under which equal gradients give equal weights."""
+    defaults = {
+        "max_steps": 2,
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "max_grad_norm": 0,
+        "per_device_train_batch_size": 8,
+    }
+    arguments = TrainingArguments(str(folder), **QUIET | defaults | options)
+    collator = collator or DataCollatorForJRT(model.config)
+    return Trainer(model, arguments, collator, data, data, callbacks=callbacks)
+
+
+def logged(trainer, key="loss"):
+    return torch.tensor([entry[key] for entry in trainer.state.log_history if key in entry])
+
+
+def same_weights(model, other, tolerance=1e-5):
+    for found, expected in zip(model.parameters(), other.parameters(), strict=True):
+        close(found, expected, tolerance)
+
+
+def saved_text_model(kind, folder):
+    text_model(kind, initializer_range=0.1).save_pretrained(folder)
+    byte_tokenizer(chat=True).save_pretrained(folder)
+    return str(folder)
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
+    return str(path)
