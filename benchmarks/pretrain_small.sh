@@ -5,7 +5,7 @@ set -euo pipefail
 case "$1" in
   jrt) shape="num_hidden_layers=5 num_attention_heads=3" steps=1100 ;;
   based) shape="num_hidden_layers=5 num_attention_heads=3 intermediate_size=400" steps=1100 ;;
-  gated-ssm) shape="num_hidden_layers=8 state_size=64" steps=SSMSTEPS ;;
+  gated-ssm) shape="num_hidden_layers=8 state_size=64" steps=630 ;;
   *) echo "choose jrt, based or gated-ssm" >&2; exit 2 ;;
 esac
 # shellcheck disable=SC2086  # $shape is several words

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
 from training_helpers import logged, trainable, trainer_for
 
 from read_twice import DecayScheduleCallback
@@ -16,8 +18,21 @@ def train(kind, folder, **options):
     return trainer
 
 
+def allow_fsdp_on_cpus():
+    """accelerate turns FSDP on for accelerators only. Everything after that switch works on CPUs, over gloo."""
+    initialise = AcceleratorState.__init__
+
+    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = with_fsdp
+
+
 if __name__ == "__main__":
     mode, folder = sys.argv[1], Path(sys.argv[2])
+    allow_fsdp_on_cpus()
     for kind in ("jrt", "ssm"):
         options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
         if mode == "fsdp2":

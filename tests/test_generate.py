@@ -236,7 +236,9 @@ def test_options_live_in_the_generation_config(tmp_path):
     assert torch.equal(model.generate(ROWS[1][None], config), expected)
     model.generation_config.prompt_repeats, model.generation_config.prefix_strategy = 2, "left_pad"
     model.save_pretrained(tmp_path)
-    assert torch.equal(type(model).from_pretrained(tmp_path).generate(ROWS[1][None], max_new_tokens=6), expected)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert (loaded.generation_config.prompt_repeats, loaded.generation_config.prefix_strategy) == (2, "left_pad")
+    assert torch.equal(loaded.generate(ROWS[1][None], max_new_tokens=6), expected)
 
 
 @pytest.mark.parametrize(

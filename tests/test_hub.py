@@ -12,7 +12,7 @@ from training_helpers import saved_text_model
 
 pytestmark = pytest.mark.slow
 PRELUDE = """
-import os, sys, torch, huggingface_hub
+import os, sys, torch, huggingface_hub.constants
 assert huggingface_hub.constants.ENDPOINT == os.environ["HF_ENDPOINT"]
 assert os.environ["HF_ENDPOINT"].startswith("http://127.0.0.1:")
 """

@@ -39,19 +39,22 @@ def test_two_processes_match_one(mode, tmp_path):
         same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / kind), single.model, 1e-4)
 
 
-def pretrain_command(tmp_path, name, *extra):
-    data = write_jsonl(tmp_path / "text.jsonl", [{"text": f"{n} squared is {n * n}."} for n in range(150)])
+def pretrain_command(tmp_path, name, *extra, count=40):
+    """Each text is one block."""
+    data = write_jsonl(
+        tmp_path / "text.jsonl", [{"text": f"{n} squared is {n * n}".ljust(31, ".")} for n in range(count)]
+    )
     return [
-        "pretrain", "jrt", "--data", data, "--output_dir", str(tmp_path / name), "--train-tokenizer", "300",
+        "pretrain", "jrt", "--data", data, "--output_dir", str(tmp_path / name), "--train-tokenizer", "257",
         "--block-size", "32", "--set", "hidden_size=16", "num_hidden_layers=3", "--use_cpu", *extra,
     ]  # fmt: skip
 
 
 @pytest.mark.slow
 def test_the_command_runs_under_accelerate(tmp_path):
-    steps = ["--max_steps", "2", "--per_device_train_batch_size"]
-    launch("-m", "read_twice", *pretrain_command(tmp_path, "two", *steps, "4"))
-    assert main(pretrain_command(tmp_path, "one", *steps, "8")) == 0
+    steps = ["--max_steps", "2", "--logging_steps", "1", "--per_device_train_batch_size"]
+    launch("-m", "read_twice", *pretrain_command(tmp_path, "two", *steps, "4", count=8))
+    assert main(pretrain_command(tmp_path, "one", *steps, "8", count=8)) == 0
     two, one = (json.loads((tmp_path / name / "train_results.json").read_text()) for name in ("two", "one"))
     assert two["train_loss"] == pytest.approx(one["train_loss"], rel=1e-4)
 

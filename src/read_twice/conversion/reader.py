@@ -86,7 +86,6 @@ def _with_overrides(config: RecurrentConfig, options: dict[str, Any]) -> Any:
 def _generation_config(source: Source, translation: Translation) -> GenerationConfig:
     saved = source.read_json("generation_config.json")
     generation = GenerationConfig.from_dict(saved) if saved else GenerationConfig.from_model_config(translation.config)
-    generation._from_model_config = False
     for name, value in translation.generation.items():
         setattr(generation, name, getattr(generation, name, value))
     return generation

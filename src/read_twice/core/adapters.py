@@ -38,6 +38,8 @@ class AdapterSettings(nn.Module):
 class CarriesSettings(RecurrentPreTrainedModel):
     """The base of the language models, which provide the three methods below."""
 
+    _loading_adapter = False
+
     def _needs_settings_carried(self) -> bool:
         raise NotImplementedError
 
@@ -89,7 +91,11 @@ class CarriesSettings(RecurrentPreTrainedModel):
 
     def load_adapter(self, peft_model_id: str | None = None, adapter_name: str | None = None, **kwargs: Any) -> Any:
         """transformers' own way to load an adapter, which bypasses `load_state_dict`."""
-        info = super().load_adapter(peft_model_id, adapter_name, **kwargs)
+        self._loading_adapter = True
+        try:
+            info = super().load_adapter(peft_model_id, adapter_name, **kwargs)
+        finally:
+            self._loading_adapter = False
         copies = getattr(self.get_submodule(NAME), "modules_to_save", {})
         if (adapter_name or "default") in copies:
             self._adopt_record(copies[adapter_name or "default"].record)
@@ -97,7 +103,8 @@ class CarriesSettings(RecurrentPreTrainedModel):
 
 
 def _before_saving(model: CarriesSettings, *_: Any) -> None:
-    model._write_records()
+    if not model._loading_adapter:  # `load_adapter` lists the tensors after it has filled the record
+        model._write_records()
 
 
 def _before_loading(model: CarriesSettings, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:

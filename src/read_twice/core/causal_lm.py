@@ -39,6 +39,11 @@ class RecurrentCausalLM(CarriesSettings, RecurrentGenerationMixin):
         self._prepare_for_adapters()
         self.post_init()
 
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        # transformers drops options that it does not know, such as ours, from a file that has this flag.
+        self.generation_config._from_model_config = False
+        super().save_pretrained(*args, **kwargs)
+
     def forward(
         self,
         input_ids: Tensor | None = None,

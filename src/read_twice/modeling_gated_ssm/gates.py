@@ -67,4 +67,4 @@ def _like(values: Tensor, parameter: Any) -> Tensor:
         return values.to(parameter.device)
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(values, parameter.device_mesh, parameter.placements)
+    return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
