@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from read_twice.kernels.prefix_attention.triton_launch import attend_triton
-from read_twice.kernels.ssd_scan.triton_launch import scan_triton
+from read_twice.kernels.prefix_attention.triton_launch import attend_triton, attend_triton_backward
+from read_twice.kernels.ssd_scan.triton_launch import scan_triton, scan_triton_backward
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
 
@@ -48,12 +48,19 @@ def launches(dtype, width, lengths):
 
     JITFunction.run = record
     for length in lengths:
-        for decay in (False, True):
-            q, k, v, *rest = attention_inputs(length, 1, 16, 16, width, decay=decay)
-            attend_triton(q.to(dtype), k.to(dtype), v.to(dtype), *rest)
-        attend_triton(None, k.to(dtype), v.to(dtype), *rest[:2], None, None)
-        x, dt, rate, b, c, *rest = scan_inputs(length, 1, 24, 1, 128, width)
-        scan_triton(x.to(dtype), dt, rate, b.to(dtype), c.to(dtype), *rest)
+        for varied in (False, True):  # the plain case, then with spans and decay
+            spans = [[0, 0, length]] if varied and length > 1 else None
+            q, k, v, *rest = attention_inputs(length, 1, 16, 16, width, spans, decay=varied)
+            for queries in (q.to(dtype), None):
+                args = queries, k.to(dtype), v.to(dtype), *rest
+                outputs = attend_triton(*args)
+                if length > 1:
+                    attend_triton_backward(args, *outputs)
+            x, dt, rate, b, c, *rest = scan_inputs(length, 1, 24, 1, 128, width, spans)
+            args = x.to(dtype), dt, rate, b.to(dtype), c.to(dtype), *rest
+            outputs = scan_triton(*args)
+            if length > 1:
+                scan_triton_backward(args, *outputs)
     return list(found.values())
 
 

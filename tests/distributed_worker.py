@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from training_helpers import logged, trainable, trainer_for
 
 from read_twice import DecayScheduleCallback
@@ -26,6 +26,7 @@ def allow_fsdp_on_cpus():
         initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = with_fsdp
 

@@ -169,4 +169,4 @@ def test_a_kernel_that_disagrees_is_not_used():
     broken = dispatch.Operator("a scan", kernels, ssd.SSD_SCAN.example)
     args = scan_inputs()
     with pytest.warns(UserWarning, match="disagrees"):
-        close(broken(torch.device("cpu"), 8, *args)[1], scan_reference(*args)[1])
+        close(broken(args[0], 8, *args)[1], scan_reference(*args)[1])

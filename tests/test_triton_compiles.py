@@ -22,11 +22,11 @@ def test_kernels_compile_once_for_all_lengths(capability, dtype, width):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, ROOT / "tests" / "compile_triton.py", str(capability), dtype, str(width)]
     reports = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
-    assert len({report["kernel"] for report in reports}) == 6
+    assert len({report["kernel"] for report in reports}) == 10
     for report in reports:
         assert report["shared"] <= SHARED_MEMORY[capability], report
-        assert report["tensor_cores"] or "step" in report["kernel"], report
-        assert report["stack"] == 0 or capability != 90, report
+        assert report["tensor_cores"] or "step" in report["kernel"] or "state_gradients" in report["kernel"], report
+        assert report["stack"] == 0 or capability != 90 or "gradients" in report["kernel"], report
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU with 10 GB free")

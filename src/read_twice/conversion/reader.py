@@ -86,6 +86,7 @@ def _with_overrides(config: RecurrentConfig, options: dict[str, Any]) -> Any:
 def _generation_config(source: Source, translation: Translation) -> GenerationConfig:
     saved = source.read_json("generation_config.json")
     generation = GenerationConfig.from_dict(saved) if saved else GenerationConfig.from_model_config(translation.config)
+    generation._from_model_config = False  # or transformers would drop our options from it
     for name, value in translation.generation.items():
         setattr(generation, name, getattr(generation, name, value))
     return generation

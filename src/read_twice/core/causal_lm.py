@@ -13,6 +13,7 @@ from read_twice.core.adapters import CarriesSettings
 from read_twice.core.backbone import RecurrentBackbone, real_tokens, the_input
 from read_twice.core.cache import RecurrentCache
 from read_twice.core.generation import RecurrentGenerationMixin
+from read_twice.core.layers import project
 from read_twice.core.layout import Layout
 from read_twice.core.reading import PromptReader
 from read_twice.core.versions import CACHE_NAME, either_cache
@@ -74,7 +75,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentGenerationMixin):
             mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
             reader = PromptReader(self.model, cache, plan, bool(output_hidden_states))
             hidden, all_hidden = reader.read(tokens, mask, drafts=int(logits_to_keep) - 1)
-            logits = self.lm_head(hidden)
+            logits = project(self.lm_head, hidden)
         else:
             prefix = {"prefix_lengths": prefix_lengths, "prefix_mask": prefix_mask}
             targets = None
@@ -98,7 +99,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentGenerationMixin):
             )
             cache, all_hidden = output.get(CACHE_NAME), output.hidden_states
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = self.lm_head(output.last_hidden_state[:, kept])
+            logits = project(self.lm_head, output.last_hidden_state[:, kept])
             if targets is not None:
                 masked = None if mlm_targets is None else mlm_targets[:, kept]
                 losses = self._losses(logits, targets[:, kept].contiguous(), masked, kwargs)

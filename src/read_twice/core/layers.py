@@ -2,10 +2,28 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+from torch.nn.modules import module as all_modules
 from transformers import initialization as init
 
 from read_twice.core.layout import Layout
+from read_twice.kernels.layer_ops.op import conv, linear, norm
+
+
+def is_stock(module: nn.Module, kind: type) -> bool:
+    """Whether calling the module would run `kind.forward` and nothing else: no adapter, hook or offloading."""
+    return (
+        type(module) is kind
+        and "forward" not in module.__dict__
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks)
+    )
+
+
+def project(module: nn.Module, x: Tensor) -> Tensor:
+    """module(x), by the native kernel if that skips nothing. Quantisers only recognise `nn.Linear` itself."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not x.is_cpu or not is_stock(module, nn.Linear):
+        return module(x)
+    return linear(x, module.weight, module.bias)  # type: ignore[arg-type]
 
 
 class RMSNorm(nn.Module):
@@ -20,10 +38,8 @@ class RMSNorm(nn.Module):
         init.ones_(self.weight)
 
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
-        x = x.float() if gate is None else x.float() * F.silu(gate.float())
-        x = x.unflatten(-1, (self.groups, -1))
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
-        return (x.flatten(-2) * self.weight).to(self.weight.dtype)
+        weight = self.weight
+        return norm(x, gate, weight, self.eps, self.groups).to(weight.dtype)
 
 
 class ShortConv(nn.Module):
@@ -32,7 +48,8 @@ class ShortConv(nn.Module):
     def __init__(self, channels: int, kernel: int, bias: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(channels, 1, kernel))
-        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(torch.empty(channels)) if bias else None)
         self.memory = kernel - 1
 
     def initialise(self) -> None:
@@ -42,18 +59,11 @@ class ShortConv(nn.Module):
             init.zeros_(self.bias)
 
     def forward(self, x: Tensor, tail: Tensor | None, layout: Layout) -> tuple[Tensor, Tensor]:
-        """Returns the output, and the tail followed by `x`, from which `layout.tail` takes the next state."""
-        batch, length, channels = x.shape
-        before = x.new_zeros(batch, self.memory, channels) if tail is None else tail
-        joined = torch.cat([before.float(), x.float()], dim=1)
-        taps = self.weight[:, 0].T.float().contiguous()
-        output = joined[:, self.memory :] * taps[-1]
-        for distance in range(1, self.memory + 1):
-            earlier = joined[:, self.memory - distance :][:, :length]
-            if layout.packed:
-                earlier = earlier * (layout.positions >= distance).to(x.device)[..., None]
-            output = torch.addcmul(output, earlier, taps[-1 - distance])
-        return F.silu(output if self.bias is None else output + self.bias).to(x.dtype), joined
+        """Returns the output and the tail that it started from."""
+        if tail is None:
+            tail = x.new_zeros(x.shape[0], self.memory, x.shape[2])
+        positions = layout.positions.to(x.device) if layout.packed else None
+        return conv(x, tail, self.weight, self.bias, positions).to(x.dtype), tail
 
 
 def output_projection(inputs: int, outputs: int, bias: bool, branches: int) -> nn.Linear:

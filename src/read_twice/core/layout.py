@@ -115,11 +115,15 @@ class Layout:
             return tensor
         return take(torch.cat([before[:, None].to(tensor), tensor], dim=1), self.mask.cumsum(1))
 
-    def tail(self, joined: Tensor, size: int) -> Tensor:
-        """The last `size` real entries of `joined`, which is `size` earlier entries and then this call's."""
-        if self.lengths is None:
-            return joined[:, self.length : self.length + size].to(torch.float32, copy=True)
-        return take(joined, self.lengths[:, None] + torch.arange(size, device=self.lengths.device)).float()
+    def tail(self, before: Tensor, x: Tensor) -> Tensor:
+        """The last real entries of `before` followed by `x`, as many as `before` has, in float32."""
+        size = before.shape[1]
+        if self.lengths is not None:
+            columns = self.lengths[:, None] + torch.arange(size, device=self.lengths.device)
+            return take(torch.cat([before.float(), x.float()], dim=1), columns)
+        if torch.compiler.is_compiling():  # one graph for every length
+            return torch.cat([before.float(), x.float()], dim=1).narrow(1, self.length, size).clone()
+        return torch.cat([before[:, self.length :].float(), x[:, max(0, self.length - size) :].float()], dim=1)
 
     def shortened(self, columns: int) -> "Layout":
         """The layout had the caller sent only the first `columns` columns."""

@@ -37,8 +37,8 @@ def packed(tensor: Tensor) -> Tensor:
 
 
 def strided(tensor: Tensor) -> Tensor:
-    """Like `packed` for [batch, length, heads, width], but a slice of a wider projection is not copied."""
-    usable = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.stride(3) == 1
+    """Like `packed` for [batch, length, ...], but a slice of a wider projection is not copied."""
+    usable = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.stride(-1) == 1
     return tensor if usable else packed(tensor)
 
 

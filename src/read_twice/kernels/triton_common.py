@@ -14,35 +14,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from read_twice.kernels.spans import row_spans
-
 TILE = tl.constexpr(64)
-CHUNK = tl.constexpr(256)
+CHUNK = 256
 
 
 def padded(width: int) -> int:
     return max(16, triton.next_power_of_2(width))
 
 
-def arithmetic(dtype: torch.dtype) -> tuple[torch.dtype, dict[str, Any]]:
-    """The type of stored chunk states, and the constants that choose how matrix products are computed.
+class Launch:
+    """What every launch derives from its values [batch, length, heads, width], its state and its spans."""
 
-    Long sums overflow float16, and the interpreter computes bfloat16 wrongly, so both go through float32.
-    """
-    narrow = dtype == torch.bfloat16 and os.environ.get("TRITON_INTERPRET") != "1"
-    precision = "ieee" if torch.version.hip else "tf32x3"
-    return (torch.bfloat16 if narrow else torch.float32), {"MODE": "bf16" if narrow else precision}
+    def __init__(self, values: Tensor, state: Tensor, spans: Tensor | None) -> None:
+        self.batch, self.length = values.shape[:2]
+        self.sequences, self.tasks = state.shape[0], state.shape[0] * state.shape[1]
+        self.is_whole, self.is_step = spans is None, spans is None and self.length == 1
+        self.spans = None if spans is None else spans.to(values.device, torch.int64).contiguous()
+        self.tile_grid = (self.tasks * triton.cdiv(self.length, TILE.value),)
+        # Long sums overflow float16, and the interpreter computes bfloat16 wrongly, so both go through float32.
+        narrow = values.dtype == torch.bfloat16 and os.environ.get("TRITON_INTERPRET") != "1"
+        self.stored = torch.bfloat16 if narrow else torch.float32
+        self.mode = "bf16" if narrow else "ieee" if torch.version.hip else "tf32x3"
 
+    def new_tokens(self, like: Tensor) -> Tensor:
+        return like.new_empty(like.shape) if self.is_whole else like.new_zeros(like.shape)
 
-def explicit_spans(spans: Tensor | None, like: Tensor) -> Tensor:
-    if spans is None:
-        return row_spans(torch.full(like.shape[:1], like.shape[1], device=like.device))
-    return spans.to(like.device, torch.int64).contiguous()
-
-
-def chunk_slots(like: Tensor, sequences: int) -> int:
-    """How many chunk states `locate` can address, whatever the spans are."""
-    return like.shape[0] * like.shape[1] // CHUNK.value + sequences + 1
+    def new_slots(self, state: Tensor, every: int, dtype: torch.dtype) -> Tensor:
+        """Room for as many stored states as `locate` can address, whatever the spans are."""
+        return state.new_empty((self.batch * self.length // every + self.sequences + 1, *state.shape[1:]), dtype=dtype)
 
 
 def token_major(tensor: Tensor) -> Tensor:
@@ -58,13 +57,19 @@ def on_device(tensor: Tensor) -> AbstractContextManager[Any]:
 
 
 @triton.jit
-def locate(SPANS: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def locate(
+    SPANS: tl.tensor, sequence: tl.tensor, length: tl.tensor, EVERY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A sequence's first token in the flattened batch, its length, and the slot of its first chunk state.
 
     Slots are distinct because spans are in order and each sequence adds at most one partial chunk.
     """
-    first = tl.load(SPANS + 3 * sequence) * length + tl.load(SPANS + 3 * sequence + 1)
-    return first, tl.load(SPANS + 3 * sequence + 2).to(tl.int32), first // CHUNK + sequence
+    if SPANS is None:
+        first, size = sequence * length, length
+    else:
+        first = tl.load(SPANS + 3 * sequence) * length + tl.load(SPANS + 3 * sequence + 1)
+        size = tl.load(SPANS + 3 * sequence + 2).to(tl.int32)
+    return first, size, first // EVERY + sequence
 
 
 @triton.jit

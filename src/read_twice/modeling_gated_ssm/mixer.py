@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
 
-from read_twice.core.layers import RMSNorm, ShortConv, output_projection
+from read_twice.core.layers import RMSNorm, ShortConv, output_projection, project
 from read_twice.core.layout import Layout
 from read_twice.kernels.spans import States
 from read_twice.kernels.ssd_scan.op import scan
@@ -23,7 +23,7 @@ class GateBias(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.time_step_limit = config, config.time_step_limit
         self.A_log = nn.Parameter(torch.empty(config.num_heads, dtype=torch.float32))
         self.dt_bias = nn.Parameter(torch.empty(config.num_heads, dtype=torch.float32))
 
@@ -37,8 +37,8 @@ class GateBias(nn.Module):
     def forward(self, dt: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's step size and each head's decay rate, in float32."""
         step = F.softplus(dt.float() + self.dt_bias)
-        if self.config.time_step_limit is not None:
-            step = step.clamp(*self.config.time_step_limit)
+        if self.time_step_limit is not None:
+            step = step.clamp(*self.time_step_limit)
         return step, self.A_log.float().exp()
 
 
@@ -60,8 +60,8 @@ class SSMMixer(nn.Module):
         init.ones_(self.D)
 
     def forward(self, x: Tensor, layout: Layout, state: States) -> tuple[Tensor, States]:
-        z, u, dt = self.in_proj(x).split(self.projected_parts, dim=-1)
-        u, joined = self.conv1d(u, state[0] if state else None, layout)
+        z, inputs, dt = project(self.in_proj, x).split(self.projected_parts, dim=-1)
+        u, tail = self.conv1d(inputs, state[0] if state else None, layout)
         values, b, c = u.split(self.conv_parts, dim=-1)
         values = values.unflatten(-1, (self.heads, -1))
         b, c = b.unflatten(-1, (self.groups, -1)), c.unflatten(-1, (self.groups, -1))
@@ -72,8 +72,8 @@ class SSMMixer(nn.Module):
 
         def run(part: Layout) -> "tuple[Tensor, States]":
             output, end = scan(values, step, rate, b, c, skip, start, part.spans_on(values))
-            return output, (part.tail(joined, self.conv1d.memory), end)
+            return output, (part.tail(tail, inputs), end)
 
         layout.on_rewind(lambda part: run(part)[1])
         output, state = run(layout)
-        return self.out_proj(self.norm(output.flatten(2), z)), state
+        return project(self.out_proj, self.norm(output.flatten(2), z)), state

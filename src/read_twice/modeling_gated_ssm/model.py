@@ -12,6 +12,7 @@ from read_twice.core.causal_lm import RecurrentCausalLM
 from read_twice.core.layers import RMSNorm
 from read_twice.core.layout import Layout
 from read_twice.modeling_gated_ssm.cache import GatedSSMCache
+from read_twice.modeling_gated_ssm.fused_step import fused_step
 from read_twice.modeling_gated_ssm.gates import Selection, recorded_scales, select, set_scales
 from read_twice.modeling_gated_ssm.mixer import SSMMixer
 
@@ -26,6 +27,8 @@ class GatedSSMBlock(GradientCheckpointingLayer):
         self.mixer = SSMMixer(config)
 
     def forward(self, hidden: Tensor, layout: Layout, *state: Tensor) -> tuple[Tensor, ...]:
+        if (fused := fused_step(self, hidden, layout, state)) is not None:
+            return fused
         mixed, state = self.mixer(self.norm(hidden), layout, state)
         return (hidden.float() if self.residual_in_fp32 else hidden) + mixed, *state
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from read_twice.core.layers import ShortConv, output_projection
+from read_twice.core.layers import ShortConv, output_projection, project
 from read_twice.core.layout import Layout
 from read_twice.kernels.prefix_attention.op import State, absorb, attend, empty_state
 from read_twice.kernels.spans import States
-from read_twice.modeling_jrt.window import attend_window, join_window, rotate
+from read_twice.modeling_jrt.window import attend_window, rotate
 
 
 class GatedConv(nn.Module):
-    """out_proj(silu(conv(u)) * g), where u and g are the halves of in_proj(x)."""
+    """project(out_proj, silu(conv(u)) * g), where u and g are the halves of project(in_proj, x)."""
 
     def __init__(self, config: Any, layer: SimpleNamespace) -> None:
         super().__init__()
@@ -24,14 +24,14 @@ class GatedConv(nn.Module):
         self.out_proj = output_projection(layer.conv_size, config.hidden_size, layer.conv_bias, branches)
 
     def forward(self, x: Tensor, layout: Layout, state: States) -> tuple[Tensor, States]:
-        u, gate = self.in_proj(x).chunk(2, dim=-1)
-        mixed, joined = self.conv(u, state[0] if state else None, layout)
+        u, gate = project(self.in_proj, x).chunk(2, dim=-1)
+        mixed, tail = self.conv(u, state[0] if state else None, layout)
 
         def state_after(part: Layout) -> States:
-            return (part.tail(joined, self.conv.memory),)
+            return (part.tail(tail, u),)
 
         layout.on_rewind(state_after)
-        return self.out_proj(mixed * gate), state_after(layout)
+        return project(self.out_proj, mixed * gate), state_after(layout)
 
 
 class SlidingAttention(nn.Module):
@@ -49,15 +49,15 @@ class SlidingAttention(nn.Module):
         self.o_proj = output_projection(size, config.hidden_size, config.attention_out_bias, branches)
 
     def forward(self, x: Tensor, layout: Layout, state: States) -> tuple[Tensor, States]:
-        q, k, v = (project(x).unflatten(-1, (self.heads, -1)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (project(p, x).unflatten(-1, (self.heads, -1)) for p in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rotate(q, k, layout.positions, self.rotary_dim, self.rope_theta)
-        keys, values = join_window(k, v, state, self.memory)
+        keys, values = state or (t.new_zeros(t.shape[0], self.memory, *t.shape[2:]) for t in (k, v))
 
         def state_after(part: Layout) -> States:
-            return part.tail(keys, self.memory), part.tail(values, self.memory)
+            return part.tail(keys, k), part.tail(values, v)
 
         layout.on_rewind(state_after)
-        return self.o_proj(attend_window(q, keys, values, layout, self.memory).flatten(2)), state_after(layout)
+        return project(self.o_proj, attend_window(q, k, v, keys, values, layout).flatten(2)), state_after(layout)
 
 
 class PrefixLinearAttention(nn.Module):
@@ -79,10 +79,10 @@ class PrefixLinearAttention(nn.Module):
         self.o_proj = output_projection(value_size, config.hidden_size, False, 2 * config.num_hidden_layers)
 
     def _project(self, k_proj: nn.Module, v_proj: nn.Module, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-        k = k_proj(x)
+        k = project(k_proj, x)
         if layout.key_mask is not None and self.use_official_mask:
             k = k * layout.key_mask[:, : x.shape[1], None].to(x.device)
-        return k.unflatten(-1, (self.heads, -1)), v_proj(x).unflatten(-1, (self.heads, -1))
+        return k.unflatten(-1, (self.heads, -1)), project(v_proj, x).unflatten(-1, (self.heads, -1))
 
     def _starting_state(self, x: Tensor, k: Tensor, v: Tensor, layout: Layout) -> State:
         state = empty_state(layout.sequences, self.heads, k.shape[-1], v.shape[-1], x.device)
@@ -92,15 +92,15 @@ class PrefixLinearAttention(nn.Module):
         return absorb(*encoded, state, layout.prefix.to(x.device))
 
     def forward(self, x: Tensor, layout: Layout, state: States) -> tuple[Tensor, States]:
-        q = self.q_proj(x).unflatten(-1, (self.heads, -1))
+        q = project(self.q_proj, x).unflatten(-1, (self.heads, -1))
         k, v = self._project(self.k_proj, self.v_proj, x, layout)
         start = (state[0].float(), state[1].float()) if state else self._starting_state(x, k, v, layout)
         decay = None if self.log_decay is None else torch.tensor(self.log_decay, dtype=torch.float32, device=x.device)
         layout.on_rewind(lambda part: absorb(k, v, start, part.spans_on(v), decay))
         output, end = attend(q, k, v, start, layout.spans_on(v), decay)
         if decay is not None:
-            output = output * self.decay_proj(x)[..., None]
-        return self.o_proj(output.flatten(2)), end
+            output = output * project(self.decay_proj, x)[..., None]
+        return project(self.o_proj, output.flatten(2)), end
 
 
 MIXERS = {"conv": GatedConv, "sliding_attention": SlidingAttention, "linear_attention": PrefixLinearAttention}

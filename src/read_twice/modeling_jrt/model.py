@@ -12,7 +12,7 @@ from read_twice.core.adapters import register_lora_targets
 from read_twice.core.backbone import RecurrentBackbone, newest_columns
 from read_twice.core.cache import RecurrentCache
 from read_twice.core.causal_lm import IGNORE, RecurrentCausalLM
-from read_twice.core.layers import RMSNorm, output_projection
+from read_twice.core.layers import RMSNorm, output_projection, project
 from read_twice.core.layout import Layout
 from read_twice.kernels.dispatch import warn_once
 from read_twice.modeling_jrt.cache import JRTCache
@@ -31,7 +31,7 @@ class SwiGLU(nn.Module):
         self.down_proj = output_projection(inner, hidden, config.mlp_out_bias, 2 * config.num_hidden_layers)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return project(self.down_proj, F.silu(project(self.gate_proj, x)) * project(self.up_proj, x))
 
 
 class JRTBlock(GradientCheckpointingLayer):

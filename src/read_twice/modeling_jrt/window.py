@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from read_twice.core.layout import Layout
-from read_twice.kernels.spans import States
 
 BLOCK = 64  # queries that share one span of keys
 
@@ -27,18 +26,17 @@ def rotate(q: Tensor, k: Tensor, positions: Tensor, width: int, theta: float) ->
     return turn(q), turn(k)
 
 
-def join_window(k: Tensor, v: Tensor, state: States, memory: int) -> tuple[Tensor, Tensor]:
-    """The `memory` cached keys and values, oldest first, followed by the new ones."""
-    keys, values = state or (x.new_zeros(x.shape[0], memory, *x.shape[2:]) for x in (k, v))
-    return torch.cat([keys.to(k.dtype), k], dim=1), torch.cat([values.to(v.dtype), v], dim=1)
+def attend_window(q: Tensor, k: Tensor, v: Tensor, past_keys: Tensor, past_values: Tensor, layout: Layout) -> Tensor:
+    """Each query attends to its own token and to as many earlier ones of its document as `past_keys` has room for.
 
-
-def attend_window(q: Tensor, keys: Tensor, values: Tensor, layout: Layout, memory: int) -> Tensor:
-    """Each query attends to its own token and at most `memory` earlier ones of its document.
-
-    Tensors are [batch, tokens, heads, width], and the keys and values come from `join_window`. Queries go in blocks,
-    so time and memory are linear in the length.
+    Tensors are [batch, tokens, heads, width], oldest token first. Queries go in blocks, so time and memory are linear
+    in the length.
     """
+    dtype = torch.float32 if q.is_cpu else q.dtype  # narrow types are very slow on most CPUs
+    memory, q = past_keys.shape[1], q.to(dtype)
+    keys, values = (
+        torch.cat([past.to(dtype), new.to(dtype)], dim=1) for past, new in ((past_keys, k), (past_values, v))
+    )
     batch, length, heads, _ = q.shape
     reach = layout.positions.to(q.device).clamp(max=memory)
     block = 1 if length == 1 else BLOCK
@@ -57,4 +55,4 @@ def attend_window(q: Tensor, keys: Tensor, values: Tensor, layout: Layout, memor
     visible = (distance >= 0) & (distance <= reach.unfold(1, block, block).flatten(0, 1)[:, None, :, None])
     span = memory + block
     output = F.scaled_dot_product_attention(blocks(q, block), blocks(keys, span), blocks(values, span), visible)
-    return output.transpose(1, 2).reshape(batch, -1, heads, values.shape[-1])[:, :length]
+    return output.transpose(1, 2).reshape(batch, -1, heads, values.shape[-1])[:, :length].to(v.dtype)

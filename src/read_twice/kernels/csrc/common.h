@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <new>
+#include <vector>
 #if defined(__SSE__)
 #include <xmmintrin.h>
 #endif
@@ -38,10 +39,25 @@ inline Vec& at(float* p) { return *reinterpret_cast<Vec*>(p); }
 inline const Vec& at(const float* p) { return *reinterpret_cast<const Vec*>(p); }
 inline Index round_up(Index n) { return (n + LANES - 1) / LANES * LANES; }
 
+// The first `count` lanes, so that one loop serves a width that is no multiple of LANES.
+inline Vec load(const float* p, Index count) {
+    if (count >= LANES) return at(p);
+    Vec v{};
+    std::memcpy(&v, p, count * sizeof(float));
+    return v;
+}
+
+inline void store(float* p, Vec v, Index count) {
+    if (count >= LANES) at(p) = v;
+    else std::memcpy(p, &v, count * sizeof(float));
+}
+
 inline float total(Vec v) {
-    float sum = 0;
-    for (Index i = 0; i < LANES; i++) sum += v[i];
-    return sum;
+    typedef float Four __attribute__((vector_size(16)));
+    Four parts[LANES / 4];
+    std::memcpy(parts, &v, sizeof v);
+    for (Index i = 1; i < LANES / 4; i++) parts[0] += parts[i];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
 // A tensor [batch, length, heads, width] whose last axis is contiguous.

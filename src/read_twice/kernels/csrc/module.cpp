@@ -1,9 +1,13 @@
 // The Python face of the CPU kernels. It uses no torch headers, so one build serves every torch release.
 // Arguments are raw addresses and sizes: the callers in each operator's native.py check them first.
 #include <Python.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include "prefix_attention.h"
-#include "ssd_scan.h"
+#include "ssd_backward.h"
+#include "ssm_step.h"
 
 namespace {
 
@@ -34,6 +38,16 @@ class Arguments {
         return item && Arguments(item).read(field.data, field.batch_stride, field.token_stride, field.head_stride);
     }
 
+    bool read_one(double& field) {
+        PyObject* item = PyTuple_GetItem(tuple_, next_++);
+        return item && ((field = PyFloat_AsDouble(item)) != -1 || !PyErr_Occurred());
+    }
+
+    bool read_one(Weights& field) {
+        PyObject* item = PyTuple_GetItem(tuple_, next_++);
+        return item && Arguments(item).read(field.data, field.kind);
+    }
+
     PyObject* tuple_;
     Py_ssize_t next_ = 0;
 };
@@ -41,7 +55,11 @@ class Arguments {
 template <typename Kernel>
 PyObject* launch(const Kernel& kernel) {
     PyThreadState* thread = PyEval_SaveThread();
-    const bool ok = kernel.run();
+    bool ok = false;
+    try {
+        ok = kernel.run();
+    } catch (const std::bad_alloc&) {
+    }
     PyEval_RestoreThread(thread);
     return ok ? Py_BuildValue("") : PyErr_NoMemory();
 }
@@ -58,6 +76,52 @@ PyObject* ssd_scan(PyObject*, PyObject* args) {
     const bool ok = Arguments(args).read(p.x, p.dt, p.b, p.c, p.out, p.rate, p.skip, p.state, p.new_state, p.spans,
                                          p.sequences, p.length, p.heads, p.groups, p.size, p.width, p.threads);
     return ok ? launch(p) : nullptr;
+}
+
+PyObject* ssd_backward(PyObject*, PyObject* args) {
+    SsdBackward p;
+    const bool ok = Arguments(args).read(p.x, p.dt, p.b, p.c, p.d_out, p.d_x, p.d_scalars, p.d_b, p.d_c, p.rate, p.skip,
+                                         p.state, p.d_final, p.d_state, p.spans, p.sequences, p.length, p.heads,
+                                         p.groups, p.size, p.width, p.blocks, p.threads);
+    return ok ? launch(p) : nullptr;
+}
+
+PyObject* linear(PyObject*, PyObject* args) {
+    Linear p;
+    const bool ok = Arguments(args).read(p.x, p.weight, p.bias, p.out, p.rows, p.inputs, p.outputs, p.threads);
+    return ok ? launch(p) : nullptr;
+}
+
+PyObject* norm(PyObject*, PyObject* args) {
+    Norm p;
+    const bool ok =
+        Arguments(args).read(p.x, p.gate, p.weight, p.out, p.batch, p.length, p.width, p.groups, p.threads, p.eps);
+    return ok ? launch(p) : nullptr;
+}
+
+PyObject* conv(PyObject*, PyObject* args) {
+    Conv p;
+    const bool ok = Arguments(args).read(p.x, p.tail, p.weight, p.bias, p.positions, p.out, p.batch, p.length,
+                                         p.channels, p.kernel, p.threads);
+    return ok ? launch(p) : nullptr;
+}
+
+PyObject* ssm_step(PyObject*, PyObject* args) {
+    SsmStep p;
+    const bool ok = Arguments(args).read(
+        p.hidden, p.tail, p.state, p.out, p.new_tail, p.new_state, p.norm, p.in_weight, p.in_bias, p.conv_weight,
+        p.conv_bias, p.a_log, p.dt_bias, p.skip, p.gated_norm, p.out_weight, p.out_bias, p.batch, p.width, p.heads,
+        p.head_dim, p.groups, p.size, p.kernel, p.threads, p.eps, p.gated_eps, p.min_step, p.max_step);
+    return ok ? launch(p) : nullptr;
+}
+
+PyObject* has_bfloat16(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+    unsigned a = 0, b, c, d;
+    return PyBool_FromLong(__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1));  // AVX512_BF16
+#else
+    return PyBool_FromLong(0);
+#endif
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -79,6 +143,12 @@ PyObject* is_multithreaded(PyObject*, PyObject*) {
 PyMethodDef methods[] = {
     {"prefix_attention", prefix_attention, METH_VARARGS, nullptr},
     {"ssd_scan", ssd_scan, METH_VARARGS, nullptr},
+    {"ssd_backward", ssd_backward, METH_VARARGS, nullptr},
+    {"linear", linear, METH_VARARGS, nullptr},
+    {"norm", norm, METH_VARARGS, nullptr},
+    {"conv", conv, METH_VARARGS, nullptr},
+    {"ssm_step", ssm_step, METH_VARARGS, nullptr},
+    {"has_bfloat16", has_bfloat16, METH_NOARGS, "Whether this processor multiplies bfloat16 itself."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The wider builds that this processor runs, widest first."},
     {"is_multithreaded", is_multithreaded, METH_NOARGS, "Whether this build has OpenMP."},
     {nullptr, nullptr, 0, nullptr},

@@ -6,10 +6,12 @@ Shapes: q and k are [batch, length, heads, f]; v is [batch, length, heads, width
 sums [sequences, heads, features, width] and the norms [sequences, heads, features]. No input is written to.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from read_twice.kernels.dispatch import Operator, in_full_precision, needs_gradient, operator_name
+from read_twice.kernels.dispatch import Operator, example_tensors, in_full_precision, needs_gradient, operator_name
 from read_twice.kernels.prefix_attention.chunked import attend_chunked
 from read_twice.kernels.prefix_attention.features import feature_count
 from read_twice.kernels.prefix_attention.native import attend_native
@@ -54,7 +56,7 @@ def _run(
     )
     args = q, k, v, sums, norms, log_decay, spans
     if not torch.compiler.is_compiling():
-        return PREFIX_ATTENTION(v.device, width, *args)
+        return PREFIX_ATTENTION(v, width, *args)
     if needs_gradient(*args):
         return in_full_precision(attend_chunked, v.device, *args)
     return tuple(_opaque(*args))
@@ -65,7 +67,7 @@ def _opaque(
     q: Tensor | None, k: Tensor, v: Tensor, sums: Tensor, norms: Tensor, log_decay: Tensor | None, spans: Tensor | None
 ) -> list[Tensor]:
     """What `torch.compile` and `torch.export` see: one node, for any length and back end."""
-    outputs = PREFIX_ATTENTION(v.device, v.shape[-1], q, k, v, sums, norms, log_decay, spans)
+    outputs = PREFIX_ATTENTION(v, v.shape[-1], q, k, v, sums, norms, log_decay, spans)
     return [output.contiguous() for output in outputs]
 
 
@@ -80,15 +82,24 @@ def _attend_triton(*args: Tensor) -> tuple[Tensor, ...]:
     return attend_triton(*args)
 
 
-def _example(device: torch.device, length: int) -> tuple[Tensor | None, ...]:
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(1, length, 2, 16), (1, length, 2, 16), (1, length, 2, 64), (1, 2, 153, 64), (1, 2, 153)]
-    tensors = [torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
-    return *(tensor.to(device) for tensor in tensors), None, None
+def _attend_triton_backward(*args: Any) -> tuple[Tensor | None, ...]:
+    from read_twice.kernels.prefix_attention.triton_launch import attend_triton_backward
+
+    return attend_triton_backward(*args)
+
+
+def _example(device: torch.device, dtype: torch.dtype, length: int) -> tuple[Tensor | None, ...]:
+    q, k, v = (((1, length, 1, width), dtype, False) for width in (16, 16, 64))
+    *tensors, norms = example_tensors(
+        device, q, k, v, ((1, 1, 153, 64), torch.float32, False), ((1, 1, 153), torch.float32, True)
+    )
+    norms[..., 0] += 10  # as in a real state, every total stays positive
+    return *tensors, norms, None, None
 
 
 PREFIX_ATTENTION = Operator(
     "prefix linear attention",
     {"reference": attend_reference, "torch": attend_chunked, "cpu": attend_native, "triton": _attend_triton},
     _example,
+    {"triton": _attend_triton_backward},
 )

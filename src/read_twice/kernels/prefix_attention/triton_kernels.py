@@ -3,19 +3,25 @@
 import triton
 import triton.language as tl
 
-from read_twice.kernels.triton_common import CHUNK, TILE, dot, load_tile, locate, store_tile
+from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, store_tile
 
 BLOCK = tl.constexpr(32)  # features at a time
 
 
 @triton.jit
-def _component(
+def picker(x: tl.tensor, INDEX: tl.tensor, features: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A 0/1 matrix and a row, such that x @ matrix + row picks columns of [1, x]. Features past COUNT are zero."""
+    index = tl.load(INDEX + features, mask=features < COUNT, other=-1).to(tl.int32)[None, :]
+    return tl.where(tl.arange(0, x.shape[1])[:, None] + 1 == index, 1.0, 0.0), tl.where(index == 0, 1.0, 0.0)
+
+
+@triton.jit
+def component(
     x: tl.tensor, INDEX: tl.tensor, features: tl.tensor, COUNT: tl.constexpr, MODE: tl.constexpr
 ) -> tl.tensor:
-    """Picks columns of [1, x] with a 0/1 matrix, which is quicker than a gather. Features past COUNT are zero."""
-    index = tl.load(INDEX + features, mask=features < COUNT, other=-1).to(tl.int32)
-    picker = tl.where(tl.arange(0, x.shape[1])[:, None] + 1 == index[None, :], 1.0, 0.0)
-    return dot(x, picker, MODE) + tl.where(index == 0, 1.0, 0.0)[None, :]
+    """One factor of each feature, by a matrix product, which needs no gather."""
+    matrix, row = picker(x, INDEX, features, COUNT)
+    return dot(x, matrix, MODE) + row
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -24,12 +30,12 @@ def states_kernel(
     CHUNK_SUMS: tl.tensor, CHUNK_NORMS: tl.tensor, FIRST: tl.tensor, SECOND: tl.tensor, LOG_DECAY: tl.tensor,
     SPANS: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, DIM_TILE: tl.constexpr,
-    WIDTH_TILE: tl.constexpr, MODE: tl.constexpr,
+    WIDTH_TILE: tl.constexpr, EVERY: tl.constexpr, MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each sequence, head and block of features. CHUNK_SUMS is None when no outputs are wanted."""
     task = tl.program_id(0).to(tl.int64)
     head = task % HEADS
-    first, size, slot = locate(SPANS, task // HEADS, length)
+    first, size, slot = locate(SPANS, task // HEADS, length, EVERY)
     features = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     used, dims, columns = features < COUNT, tl.arange(0, DIM_TILE), tl.arange(0, WIDTH_TILE)
     sums = load_tile(SUMS + task * COUNT * WIDTH, WIDTH, features, used, columns, WIDTH)
@@ -37,15 +43,15 @@ def states_kernel(
 
     for start in range(0, size, TILE):
         if CHUNK_SUMS is not None:  # noqa: SIM102 (only the outer test is known at compile time)
-            if start % CHUNK.value == 0:
-                place = ((slot + start // CHUNK.value) * HEADS + head) * COUNT
+            if start % EVERY == 0:
+                place = ((slot + start // EVERY) * HEADS + head) * COUNT
                 store_tile(CHUNK_SUMS + place * WIDTH, WIDTH, features, used, columns, WIDTH, sums)
                 tl.store(CHUNK_NORMS + place + features, norms, mask=used)
         tokens = start + tl.arange(0, TILE)
         real = tokens < size
         k = load_tile(K + head * DIM, k_stride, first + tokens, real, dims, DIM)
         v = load_tile(V + head * WIDTH, v_stride, first + tokens, real, columns, WIDTH)
-        keys = _component(k, FIRST, features, COUNT, MODE) * _component(k, SECOND, features, COUNT, MODE)
+        keys = component(k, FIRST, features, COUNT, MODE) * component(k, SECOND, features, COUNT, MODE)
         keys = tl.where(real[:, None], keys, 0.0)
         norms += tl.sum(keys, axis=0)
         if LOG_DECAY is not None:
@@ -60,17 +66,18 @@ def states_kernel(
 
 @triton.jit(do_not_specialize=["length"])
 def outputs_kernel(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OUT: tl.tensor, CHUNK_SUMS: tl.tensor, CHUNK_NORMS: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, OUT: tl.tensor, TOTALS: tl.tensor, CHUNK_SUMS: tl.tensor,
+    CHUNK_NORMS: tl.tensor,
     FIRST: tl.tensor, SECOND: tl.tensor, WEIGHT: tl.tensor, LOG_DECAY: tl.tensor, SPANS: tl.tensor,
     q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, DIM_TILE: tl.constexpr,
-    WIDTH_TILE: tl.constexpr, MODE: tl.constexpr,
+    WIDTH_TILE: tl.constexpr, EVERY: tl.constexpr, MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each sequence, head and tile of queries."""
     tiles = tl.cdiv(length, TILE)
     task, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * TILE
     head = task % HEADS
-    first, size, slot = locate(SPANS, task // HEADS, length)
+    first, size, slot = locate(SPANS, task // HEADS, length, EVERY)
     if start >= size:
         return
     tokens, dims, columns = start + tl.arange(0, TILE), tl.arange(0, DIM_TILE), tl.arange(0, WIDTH_TILE)
@@ -78,16 +85,16 @@ def outputs_kernel(
     output = tl.zeros((TILE, WIDTH_TILE), tl.float32)
     total = tl.zeros((TILE,), tl.float32)
 
-    place = ((slot + start // CHUNK.value) * HEADS + head) * COUNT
+    place = ((slot + start // EVERY) * HEADS + head) * COUNT
     for block in range(0, COUNT, BLOCK):
         features = block + tl.arange(0, BLOCK)
         used = features < COUNT
-        queries = _component(q, FIRST, features, COUNT, MODE) * _component(q, SECOND, features, COUNT, MODE)
+        queries = component(q, FIRST, features, COUNT, MODE) * component(q, SECOND, features, COUNT, MODE)
         queries *= tl.load(WEIGHT + features, mask=used, other=0.0)[None, :]
         total += tl.sum(queries * tl.load(CHUNK_NORMS + place + features, mask=used, other=0.0)[None, :], axis=1)
         output += dot(queries, load_tile(CHUNK_SUMS + place * WIDTH, WIDTH, features, used, columns, WIDTH), MODE)
 
-    chunk_start = start // CHUNK * CHUNK
+    chunk_start = start // EVERY * EVERY
     if LOG_DECAY is not None:
         output *= tl.exp(tl.load(LOG_DECAY + head) * (tokens - chunk_start + 1))[:, None]
     for key_start in range(chunk_start, start + 1, TILE):
@@ -102,6 +109,8 @@ def outputs_kernel(
             scores *= tl.exp(tl.load(LOG_DECAY + head) * tl.maximum(distance, 0))
         output += dot(scores, v, MODE)
 
+    if TOTALS is not None:
+        tl.store(TOTALS + (first + tokens) * HEADS + head, total, mask=tokens < size)
     store_tile(
         OUT + head * WIDTH, HEADS * WIDTH, first + tokens, tokens < size, columns, WIDTH, output / total[:, None]
     )

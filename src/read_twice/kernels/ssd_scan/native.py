@@ -1,9 +1,13 @@
-"""Calls csrc/ssd_scan.h."""
+"""Calls csrc/ssd_scan.h and csrc/ssd_backward.h."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from read_twice.kernels.extension import address, checked_spans, describe, load, packed, strided
+from read_twice.kernels.ssd_scan.gradients import finish
 
 
 def scan_native(
@@ -21,3 +25,21 @@ def scan_native(
         *(state.shape[0], length, heads, b.shape[2], b.shape[3], width, torch.get_num_threads()),
     )
     return new_state, output.to(x.dtype)
+
+
+def scan_native_backward(args: Sequence[Any], d_final: Tensor, d_output: Tensor) -> tuple[Tensor | None, ...]:
+    x, dt, rate, b, c, skip, state, spans = args
+    (batch, length, heads, width), (groups, size) = x.shape, b.shape[2:]
+    spans, threads = checked_spans(spans, batch, length), torch.get_num_threads()
+    x, b, c, d_output = map(strided, (x, b, c, d_output))
+    dt, rate, skip, state, d_final = map(packed, (dt, rate, skip, state, d_final))
+    blocks = min(heads // groups, -(-threads // (state.shape[0] * groups)))  # of heads, so that every thread has work
+    d_x, scalars, d_state = x.new_zeros(x.shape), x.new_zeros(batch, length, heads, 3), torch.empty_like(state)
+    d_b, d_c = x.new_zeros(2, batch, length, groups * blocks, size)
+    load().ssd_backward(
+        *map(describe, (x, dt, b, c, d_output, d_x, scalars, d_b, d_c)),
+        *map(address, (rate, skip, state, d_final, d_state, spans)),
+        *(state.shape[0], length, heads, groups, size, width, blocks, threads),
+    )
+    d_b, d_c = (tensor.unflatten(2, (groups, blocks)).sum(3) for tensor in (d_b, d_c))
+    return finish(dt, rate, d_x, scalars, d_b, d_c, d_state)

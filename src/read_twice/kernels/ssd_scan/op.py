@@ -1,12 +1,14 @@
 """The entry point of the Mamba-2 scan."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from read_twice.kernels.dispatch import Operator, in_full_precision, needs_gradient, operator_name
+from read_twice.kernels.dispatch import Operator, example_tensors, in_full_precision, needs_gradient, operator_name
 from read_twice.kernels.spans import check_shapes
 from read_twice.kernels.ssd_scan.chunked import scan_chunked
-from read_twice.kernels.ssd_scan.native import scan_native
+from read_twice.kernels.ssd_scan.native import scan_native, scan_native_backward
 from read_twice.kernels.ssd_scan.reference import scan_reference
 
 
@@ -35,7 +37,7 @@ def scan(
     )
     args = x, dt, rate, b, c, skip, state, spans
     if not torch.compiler.is_compiling():
-        state, output = SSD_SCAN(x.device, max(size, width), *args)
+        state, output = SSD_SCAN(x, max(size, width), *args)
     elif needs_gradient(*args):
         state, output = in_full_precision(scan_chunked, x.device, *args)
     else:
@@ -48,7 +50,7 @@ def _opaque(
     x: Tensor, dt: Tensor, rate: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Tensor, spans: Tensor | None
 ) -> list[Tensor]:
     """What `torch.compile` and `torch.export` see: one node, for any length and back end."""
-    outputs = SSD_SCAN(x.device, max(state.shape[2:]), x, dt, rate, b, c, skip, state, spans)
+    outputs = SSD_SCAN(x, max(state.shape[2:]), x, dt, rate, b, c, skip, state, spans)
     return [output.contiguous() for output in outputs]
 
 
@@ -64,15 +66,21 @@ def _scan_triton(*args: Tensor) -> tuple[Tensor, ...]:
     return scan_triton(*args)
 
 
-def _example(device: torch.device, length: int) -> tuple[Tensor | None, ...]:
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(1, length, 2, 64), (1, length, 2), (2,), (1, length, 1, 128), (1, length, 1, 128), (2,), (1, 2, 128, 64)]
-    tensors = [torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
-    return *(tensor.to(device) for tensor in tensors), None
+def _scan_triton_backward(*args: Any) -> tuple[Tensor | None, ...]:
+    from read_twice.kernels.ssd_scan.triton_launch import scan_triton_backward
+
+    return scan_triton_backward(*args)
+
+
+def _example(device: torch.device, dtype: torch.dtype, length: int) -> tuple[Tensor | None, ...]:
+    x, b = (((1, length, 1, width), dtype, False) for width in (64, 128))
+    dt, rate, state = ((shape, torch.float32, True) for shape in ((1, length, 1), (1,), (1, 1, 128, 64)))
+    return *example_tensors(device, x, dt, rate, b, b, rate, state), None
 
 
 SSD_SCAN = Operator(
     "the Mamba-2 scan",
     {"reference": scan_reference, "torch": scan_chunked, "cpu": scan_native, "triton": _scan_triton},
     _example,
+    {"cpu": scan_native_backward, "triton": _scan_triton_backward},
 )

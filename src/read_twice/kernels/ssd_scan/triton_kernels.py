@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from read_twice.kernels.triton_common import CHUNK, TILE, dot, load_tile, locate, store_tile
+from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, store_tile
 
 BLOCK = tl.constexpr(32)  # state rows at a time
 LOG_FLOOR = tl.constexpr(-30.0)  # as in chunked.py
 
 
 @triton.jit
-def _steps(
+def tile_steps(
     DT: tl.tensor, rate: tl.tensor, tokens: tl.tensor, real: tl.tensor, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's step sizes, its running log decay, and the log decay of the whole tile."""
@@ -25,22 +25,22 @@ def states_kernel(
     X: tl.tensor, DT: tl.tensor, RATE: tl.tensor, B: tl.tensor, STATE: tl.tensor, NEW_STATE: tl.tensor,
     CHUNK_STATES: tl.tensor, SPANS: tl.tensor, x_stride: tl.tensor, b_stride: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, WIDTH_TILE: tl.constexpr,
-    MODE: tl.constexpr,
+    EVERY: tl.constexpr, MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each sequence, head and block of state rows."""
     task = tl.program_id(0).to(tl.int64)
     head = task % HEADS
-    first, size, slot = locate(SPANS, task // HEADS, length)
+    first, size, slot = locate(SPANS, task // HEADS, length, EVERY)
     rows, columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, WIDTH_TILE)
     rate = tl.load(RATE + head)
     state = load_tile(STATE + task * SIZE * WIDTH, WIDTH, rows, rows < SIZE, columns, WIDTH)
 
     for start in range(0, size, TILE):
-        if start % CHUNK.value == 0:
-            place = ((slot + start // CHUNK.value) * HEADS + head) * SIZE * WIDTH
+        if start % EVERY == 0:
+            place = ((slot + start // EVERY) * HEADS + head) * SIZE * WIDTH
             store_tile(CHUNK_STATES + place, WIDTH, rows, rows < SIZE, columns, WIDTH, state)
         tokens = start + tl.arange(0, TILE)
-        dt, elapsed, total = _steps(DT + head, rate, first + tokens, tokens < size, HEADS)
+        dt, elapsed, total = tile_steps(DT + head, rate, first + tokens, tokens < size, HEADS)
         x = load_tile(X + head * WIDTH, x_stride, first + tokens, tokens < size, columns, WIDTH)
         b = load_tile(B + head // PER_GROUP * SIZE, b_stride, first + tokens, tokens < size, rows, SIZE)
         keys = b.to(tl.float32) * (dt * tl.exp(total - elapsed))[:, None]
@@ -54,13 +54,13 @@ def outputs_kernel(
     X: tl.tensor, DT: tl.tensor, RATE: tl.tensor, B: tl.tensor, C: tl.tensor, SKIP: tl.tensor, OUT: tl.tensor,
     CHUNK_STATES: tl.tensor, SPANS: tl.tensor, x_stride: tl.tensor, b_stride: tl.tensor, c_stride: tl.tensor,
     length: tl.tensor, HEADS: tl.constexpr, PER_GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    WIDTH_TILE: tl.constexpr, MODE: tl.constexpr,
+    WIDTH_TILE: tl.constexpr, EVERY: tl.constexpr, MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each sequence, head and tile of queries."""
     tiles = tl.cdiv(length, TILE)
     task, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * TILE
     head = task % HEADS
-    first, size, slot = locate(SPANS, task // HEADS, length)
+    first, size, slot = locate(SPANS, task // HEADS, length, EVERY)
     if start >= size:
         return
     tokens, columns, group = start + tl.arange(0, TILE), tl.arange(0, WIDTH_TILE), head // PER_GROUP
@@ -70,9 +70,9 @@ def outputs_kernel(
 
     # Walks back from the queries' own tile. `elapsed` is the log decay from the start of the keys' tile to each query.
     elapsed = tl.zeros((TILE,), tl.float32)
-    for back in range(0, start % CHUNK + 1, TILE):
+    for back in range(0, start % EVERY + 1, TILE):
         keys = tokens - back
-        dt, key_elapsed, total = _steps(DT + head, rate, first + keys, keys < size, HEADS)
+        dt, key_elapsed, total = tile_steps(DT + head, rate, first + keys, keys < size, HEADS)
         elapsed += tl.where(back == 0, key_elapsed, total)
         scores = tl.zeros((TILE, TILE), tl.float32)
         for block in range(0, SIZE, BLOCK):
@@ -84,7 +84,7 @@ def outputs_kernel(
         values = load_tile(X + head * WIDTH, x_stride, first + keys, keys < size, columns, WIDTH)
         output += dot(tl.where(tokens[:, None] >= keys[None, :], scores, 0.0), values, MODE)
 
-    place = ((slot + start // CHUNK.value) * HEADS + head) * SIZE * WIDTH
+    place = ((slot + start // EVERY) * HEADS + head) * SIZE * WIDTH
     for block in range(0, SIZE, BLOCK):
         rows = block + tl.arange(0, BLOCK)
         c = load_tile(C + group * SIZE, c_stride, first + tokens, tokens < size, rows, SIZE)

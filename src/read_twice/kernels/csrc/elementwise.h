@@ -1,0 +1,81 @@
+// The norm and the short convolution, each in one pass; layer_ops/plain.py says what they compute.
+#pragma once
+
+#include "linear.h"
+
+namespace {
+
+// x / (1 + e^-x), with e^r from its Taylor series on |r| <= ln(2) / 2: within 2e-7 of exact.
+inline Vec silu(Vec x) {
+    const Ints low = x > 87.0f, high = x < -87.0f;
+    const Vec z = (Vec)(((Ints)-x & ~(low | high)) | ((Ints)(Vec{} - 87.0f) & low) | ((Ints)(Vec{} + 87.0f) & high));
+    const Ints power = __builtin_convertvector(z * 1.44269504f + 127.5f, Ints);  // the biased exponent, rounded
+    const Vec n = __builtin_convertvector(power - 127, Vec), r = z - n * 0.693359375f + n * 2.12194440e-4f;
+    Vec series = Vec{} + 1.0f / 720;
+    for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+    return x / (1 + series * (Vec)(power << 23));
+}
+
+constexpr Index ROWS_PER_TASK = 32;
+
+struct Norm {
+    Tokens x, gate;  // the gate may be null
+    Weights weight;
+    float* out;
+    Index batch, length, width, groups, threads;
+    double eps;
+
+    bool run() const {
+        const Index rows = batch * length, size = width / groups;
+        Scratch scale(width);
+        weight.read(scale, width);
+        return run_tasks((rows + ROWS_PER_TASK - 1) / ROWS_PER_TASK, threads, [&](Index task) {
+            for (Index r = task * ROWS_PER_TASK; r < std::min(rows, (task + 1) * ROWS_PER_TASK); r++)
+                for (Index start = 0; start < width; start += size) {
+                    const float* from = x(r / length, r % length, 0) + start;
+                    const float* gates = gate.data ? gate(r / length, r % length, 0) + start : nullptr;
+                    float* to = out + r * width + start;
+                    Vec squares{};
+                    for (Index j = 0; j < size; j += LANES) {
+                        Vec v = load(from + j, size - j);
+                        if (gates) v *= silu(load(gates + j, size - j));
+                        squares += v * v;
+                        store(to + j, v, size - j);
+                    }
+                    const float inverse = 1 / std::sqrt(total(squares) / size + float(eps));
+                    for (Index j = 0; j < size; j++) to[j] *= inverse * scale[start + j];
+                }
+        });
+    }
+};
+
+struct Conv {
+    Tokens x, tail;
+    Weights weight, bias;
+    const Index* positions;  // null unless rows are packed
+    float* out;
+    Index batch, length, channels, kernel, threads;
+
+    bool run() const {
+        const Index rows = batch * length, wide = round_up(channels);
+        Scratch taps((kernel + 1) * wide);  // row d weighs the input d tokens back; the last row is the bias
+        for (Index d = 0; d < kernel; d++) weight.read(taps + d * wide, channels, kernel - 1 - d, kernel);
+        if (bias.data) bias.read(taps + kernel * wide, channels);
+        return run_tasks((rows + ROWS_PER_TASK - 1) / ROWS_PER_TASK, threads, [&](Index task) {
+            std::vector<const float*> inputs(kernel);
+            for (Index r = task * ROWS_PER_TASK; r < std::min(rows, (task + 1) * ROWS_PER_TASK); r++) {
+                const Index row = r / length, t = r % length;
+                const Index reach = positions ? std::min(kernel - 1, positions[r]) + 1 : kernel;
+                for (Index d = 0; d < reach; d++)
+                    inputs[d] = d <= t ? x(row, t - d, 0) : tail(row, kernel - 1 + t - d, 0);
+                for (Index j = 0; j < channels; j += LANES) {
+                    Vec sum = at(taps + kernel * wide + j);
+                    for (Index d = 0; d < reach; d++) sum += load(inputs[d] + j, channels - j) * at(taps + d * wide + j);
+                    store(out + r * channels + j, silu(sum), channels - j);
+                }
+            }
+        });
+    }
+};
+
+}  // namespace

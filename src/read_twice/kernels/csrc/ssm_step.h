@@ -1,0 +1,52 @@
+// A whole Mamba-2 block for one token a row, so that a decode step costs Python one call a layer.
+#pragma once
+
+#include "elementwise.h"
+#include "ssd_scan.h"
+
+namespace {
+
+struct SsmStep {
+    float *hidden, *tail, *state, *out, *new_tail, *new_state;
+    Weights norm, in_weight, in_bias, conv_weight, conv_bias, a_log, dt_bias, skip, gated_norm, out_weight, out_bias;
+    Index batch, width, heads, head_dim, groups, size, kernel, threads;
+    double eps, gated_eps, min_step, max_step;
+
+    bool run() const {
+        const Index inner = heads * head_dim, channels = inner + 2 * groups * size, all = inner + channels + heads;
+        const Index memory = kernel - 1;
+        Scratch normed(batch * width), projected(batch * all), mixed(batch * channels), y(batch * inner);
+        Scratch gated(batch * inner), rates(heads), skips(heads);
+        const auto rows = [](float* data, Index stride, Index head = 0) { return Tokens{data, stride, 0, head}; };
+
+        bool ok = Norm{rows(hidden, width), {}, norm, normed, batch, 1, width, 1, threads, eps}.run();
+        ok = ok && Linear{normed, in_weight, in_bias, projected, batch, width, all, threads}.run();
+        const Tokens u = rows(projected + inner, all), dt = rows(projected + inner + channels, all, 1);
+        const Tokens earlier{tail, memory * channels, channels, 0};
+        ok = ok && Conv{u, earlier, conv_weight, conv_bias, nullptr, mixed, batch, 1, channels, kernel, threads}.run();
+
+        for (Index r = 0; r < batch; r++) {
+            for (Index t = 0; t < memory; t++)
+                std::copy_n(t + 1 < memory ? earlier(r, t + 1, 0) : u(r, 0, 0), channels,
+                            new_tail + (r * memory + t) * channels);
+            for (Index h = 0; h < heads; h++) {
+                const float raw = *dt(r, 0, h) + dt_bias[h], step = raw > 20 ? raw : std::log1p(std::exp(raw));
+                *dt(r, 0, h) = std::clamp(step, float(min_step), float(max_step));
+            }
+        }
+        for (Index h = 0; h < heads; h++) rates[h] = std::exp(a_log[h]);
+        skip.read(skips, heads);
+
+        const Tokens x = rows(mixed, channels, head_dim), b = rows(mixed + inner, channels, size);
+        const Tokens c = rows(mixed + inner + groups * size, channels, size);
+        ok = ok && SsdScan{x, dt, b, c, rows(y, inner, head_dim), rates, skips, state, new_state, nullptr,
+                           batch, 1, heads, groups, size, head_dim, threads}.run();
+        ok = ok && Norm{rows(y, inner), rows(projected, all), gated_norm, gated, batch, 1, inner, groups, threads,
+                        gated_eps}.run();
+        ok = ok && Linear{gated, out_weight, out_bias, out, batch, inner, width, threads}.run();
+        for (Index i = 0; ok && i < batch * width; i++) out[i] += hidden[i];
+        return ok;
+    }
+};
+
+}  // namespace

@@ -1,0 +1,1 @@
+"""Projections, norms and short convolutions: plain torch, and fused for the CPU."""

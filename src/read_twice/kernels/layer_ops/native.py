@@ -1,0 +1,91 @@
+"""Calls csrc/linear.h, csrc/elementwise.h and csrc/ssm_step.h."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from read_twice.kernels.extension import address, describe, load, packed, strided
+from read_twice.kernels.spans import check_shapes
+
+MAX_STREAMED_ROWS = 16  # up to here a projection is bound by reading its weights; beyond, torch's matrix product wins
+KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+def readable(tensor: Tensor | None) -> bool:
+    """Whether native code can read a parameter in place: it is not quantised, sharded, offloaded or strided."""
+    return tensor is None or (
+        type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.dtype in KINDS and tensor.is_contiguous()
+    )
+
+
+def _weights(tensor: Tensor | None, size: int) -> tuple[int, int]:
+    """A `Weights` in csrc/linear.h."""
+    if tensor is None:
+        return 0, 0
+    if tensor.numel() != size or not readable(tensor):
+        raise ValueError(f"A parameter of shape {tuple(tensor.shape)} should be {size} contiguous floats on the CPU.")
+    return tensor.data_ptr(), KINDS[tensor.dtype]
+
+
+def linear_native(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    x, outputs = packed(x), weight.shape[0]
+    inputs = x.shape[-1]
+    output = x.new_empty((*x.shape[:-1], outputs))
+    load().linear(
+        *(x.data_ptr(), _weights(weight, outputs * inputs), _weights(bias, outputs), output.data_ptr()),
+        *(x.numel() // inputs, inputs, outputs, torch.get_num_threads()),
+    )
+    return output
+
+
+def norm_native(eps: float, groups: int, x: Tensor, gate: Tensor | None, weight: Tensor) -> tuple[Tensor]:
+    check_shapes(gate=(gate, x.shape), x=(x, (*x.shape[:2], x.shape[2] // groups * groups)))
+    x, gate = strided(x), None if gate is None else strided(gate)
+    output = x.new_empty(x.shape)
+    load().norm(
+        *(describe(x), describe(gate), _weights(weight, x.shape[2]), output.data_ptr()),
+        *(*x.shape, groups, torch.get_num_threads(), eps),
+    )
+    return (output,)
+
+
+def conv_native(
+    x: Tensor, tail: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None
+) -> tuple[Tensor]:
+    (batch, length, channels), kernel = x.shape, weight.shape[-1]
+    check_shapes(tail=(tail, (batch, kernel - 1, channels)), positions=(positions, (batch, length)))
+    x, tail = strided(x), strided(tail)
+    positions = None if positions is None else positions.to("cpu", torch.int64).contiguous()
+    output = x.new_empty(x.shape)
+    load().conv(
+        *(describe(x), describe(tail), _weights(weight, channels * kernel), _weights(bias, channels)),
+        *(address(positions), output.data_ptr(), batch, length, channels, kernel, torch.get_num_threads()),
+    )
+    return (output,)
+
+
+def ssm_step_native(
+    hidden: Tensor,
+    tail: Tensor,
+    state: Tensor,
+    parameters: Sequence[Tensor | None],
+    groups: int,
+    numbers: Sequence[float],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One token through a Mamba-2 block. `parameters` and `numbers` are in the order of `SsmStep`'s fields."""
+    hidden, tail, state = packed(hidden), packed(tail), packed(state)
+    (batch, heads, size, head_dim), width, kernel = state.shape, hidden.shape[-1], tail.shape[1] + 1
+    inner = heads * head_dim
+    channels = inner + 2 * groups * size
+    projected = inner + channels + heads
+    if hidden.shape != (batch, 1, width) or tail.shape != (batch, kernel - 1, channels) or heads % groups:
+        raise ValueError(f"The state of shapes {tuple(tail.shape)} and {tuple(state.shape)} does not fit this layer.")
+    sizes = (width, projected * width, projected, channels * kernel, channels, heads, heads, heads, inner)
+    results = torch.empty_like(hidden), torch.empty_like(tail), torch.empty_like(state)
+    load().ssm_step(
+        *map(address, (hidden, tail, state, *results)),
+        *map(_weights, parameters, (*sizes, width * inner, width)),
+        *(batch, width, heads, head_dim, groups, size, kernel, torch.get_num_threads(), *numbers),
+    )
+    return results

@@ -1,0 +1,74 @@
+"""Entry points for a layer's small steps. They run natively wherever the sequence operators do."""
+
+import functools
+import os
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from read_twice.kernels.dispatch import VARIABLE, differentiable, warn_once
+from read_twice.kernels.extension import builds, load
+from read_twice.kernels.layer_ops.native import MAX_STREAMED_ROWS, conv_native, linear_native, norm_native, readable
+from read_twice.kernels.layer_ops.plain import conv_plain, norm_plain
+
+
+@functools.cache
+def _agrees_with_torch() -> bool:
+    generator = torch.Generator().manual_seed(0)
+    shapes = (2, 5, 70), (2, 5, 70), (70,), (70, 1, 6), (9, 70)
+    x, other, vector, taps, matrix = (
+        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes
+    )
+    norm_args, conv_args = (1e-5, 2, x, other, vector), (x, other, taps, vector, None)
+    with torch.autocast("cpu", enabled=False):
+        pairs = [
+            (*norm_native(*norm_args), *norm_plain(*norm_args)),
+            (*conv_native(*conv_args), *conv_plain(*conv_args)),
+        ]
+        pairs += [
+            (linear_native(x, w, None), F.linear(x, w.float())) for w in (matrix, matrix.bfloat16(), matrix.half())
+        ]
+    if not (agrees := all((found - expected).norm() <= 1e-2 * expected.norm() for found, expected in pairs)):
+        warn_once("The native norm, convolution or projection disagrees with torch, so the slower torch path runs.")
+    return agrees
+
+
+def runs_natively(x: Tensor, *parameters: Tensor | None) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and type(x) is Tensor
+        and os.environ.get(VARIABLE, "") in ("", "cpu")
+        and all(map(readable, parameters))
+        and bool(builds())
+        and _agrees_with_torch()
+    )
+
+
+def is_plain_inference() -> bool:
+    return not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def norm(x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, groups: int) -> Tensor:
+    if x.dim() != 3 or not runs_natively(x, weight):
+        return norm_plain(eps, groups, x, gate, weight)[0]
+    fast, plain = functools.partial(norm_native, eps, groups), functools.partial(norm_plain, eps, groups)
+    return differentiable(fast, plain, None, x, gate, weight)[0]
+
+
+def conv(x: Tensor, tail: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None) -> Tensor:
+    if not runs_natively(x, weight, bias):
+        return conv_plain(x, tail, weight, bias, positions)[0]
+    return differentiable(conv_native, conv_plain, None, x, tail, weight, bias, positions)[0]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (runs_natively(x, weight, bias) and is_plain_inference() and x.dtype == weight.dtype):
+        return F.linear(x, weight, bias)
+    if 0 < x.numel() <= MAX_STREAMED_ROWS * x.shape[-1]:
+        return linear_native(x, weight, bias).to(x.dtype)
+    if x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and load().has_bfloat16()):
+        return F.linear(x, weight, bias)
+    # Without instructions for them, torch multiplies narrow types ten times slower than it widens them.
+    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
