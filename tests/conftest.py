@@ -1,4 +1,8 @@
+import importlib.util
 import os
+import shutil
+import subprocess
+import sysconfig
 
 import pytest
 import torch
@@ -9,7 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
-from helpers import KINDS, tiny
+from helpers import KINDS, ROOT, tiny
 
 from read_twice.kernels import dispatch, extension
 
@@ -46,3 +50,15 @@ def model(request):
 def fresh_start():
     torch.manual_seed(0)
     dispatch.warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def wide_build(tmp_path_factory):
+    """The CPU kernels with AVX-512's vector and tile sizes, in instructions that any processor runs."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    library, source = tmp_path_factory.mktemp("wide") / "wide.so", ROOT / "src/read_twice/kernels/csrc/module.cpp"
+    flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-Wall", "-Werror", "-Wno-psabi", "-Wno-unknown-pragmas"]
+    defines = ["-DVECTOR_LANES=16", "-DMODULE_INIT=PyInit_wide", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run(["g++", *flags, *defines, source, "-o", library], check=True)
+    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("wide", library))

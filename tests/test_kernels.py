@@ -170,3 +170,20 @@ def test_a_kernel_that_disagrees_is_not_used():
     args = scan_inputs()
     with pytest.warns(UserWarning, match="disagrees"):
         close(broken(args[0], 8, *args)[1], scan_reference(*args)[1])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
+def test_a_backward_kernel_that_disagrees_is_not_used(backend, device):
+    def doubled(*args):
+        return [None if grad is None else 2 * grad for grad in ssd.SSD_SCAN.backwards[backend](*args)]
+
+    broken = dispatch.Operator("a scan", ssd.SSD_SCAN.kernels, ssd.SSD_SCAN.example, {backend: doubled})
+    with pytest.warns(UserWarning, match="gradients disagree"):
+        compare(lambda *args: broken(args[0], 8, *args), scan_reference, scan_inputs(), device)
+
+
+def test_first_use_under_inference_mode_does_not_break_training(backend, device):
+    args = [None if arg is None else arg.to(device) for arg in attention_inputs(dim=5)]
+    with torch.inference_mode():
+        run_attention(*args)
+    compare(run_attention, attend_reference, attention_inputs(dim=5), device)

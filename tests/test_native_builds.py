@@ -1,13 +1,8 @@
 """Every instruction set that this processor runs, and AVX-512's tile sizes on one that does not."""
 
-import importlib.util
-import shutil
-import subprocess
-import sysconfig
-
 import pytest
 import torch
-from helpers import ROOT, close
+from helpers import close
 from kernel_cases import ATTENTION_CASES, SCAN_CASES, attention_inputs, scan_inputs
 
 from read_twice.kernels import extension
@@ -21,6 +16,12 @@ def check_build(module, monkeypatch):
     for operator, args in cases + [(SSD_SCAN, scan_inputs(**case)) for case in SCAN_CASES]:
         for found, expected in zip(operator.kernels["cpu"](*args), operator.kernels["reference"](*args), strict=True):
             close(found, expected)
+        if "cpu" in operator.backwards:
+            seeds = [torch.randn_like(output) for output in operator.kernels["cpu"](*args)]
+            leaves = [arg.clone().requires_grad_() for arg in args[:-1]]
+            gradients = torch.autograd.grad(operator.kernels["torch"](*leaves, args[-1]), leaves, seeds)
+            for found, expected in zip(operator.backwards["cpu"](args, *seeds)[:-1], gradients, strict=True):
+                close(found, expected)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -30,11 +31,5 @@ def test_each_build_matches_the_reference(name, threads, monkeypatch):
     check_build(extension.builds()[name], monkeypatch)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-def test_sixteen_lanes_match_the_reference(tmp_path, monkeypatch):
-    library, source = tmp_path / "wide.so", ROOT / "src/read_twice/kernels/csrc/module.cpp"
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-Wall", "-Werror", "-Wno-psabi", "-Wno-unknown-pragmas"]
-    defines = ["-DVECTOR_LANES=16", "-DMODULE_INIT=PyInit_wide", f"-I{sysconfig.get_path('include')}"]
-    subprocess.run(["g++", *flags, *defines, source, "-o", library], check=True)
-    spec = importlib.util.spec_from_file_location("wide", library)
-    check_build(importlib.util.module_from_spec(spec), monkeypatch)
+def test_sixteen_lanes_match_the_reference(wide_build, monkeypatch):
+    check_build(wide_build, monkeypatch)

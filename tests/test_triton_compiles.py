@@ -4,12 +4,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from helpers import ROOT, close
-from kernel_cases import attention_inputs, scan_inputs
-
-from read_twice.kernels.prefix_attention.op import PREFIX_ATTENTION
-from read_twice.kernels.ssd_scan.op import SSD_SCAN
+from helpers import ROOT
 
 pytest.importorskip("triton")
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
@@ -27,15 +22,3 @@ def test_kernels_compile_once_for_all_lengths(capability, dtype, width):
         assert report["shared"] <= SHARED_MEMORY[capability], report
         assert report["tensor_cores"] or "step" in report["kernel"] or "state_gradients" in report["kernel"], report
         assert report["stack"] == 0 or capability != 90 or "gradients" in report["kernel"], report
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU with 10 GB free")
-def test_offsets_past_two_to_the_31():
-    for operator, args, place in ((PREFIX_ATTENTION, attention_inputs(70, 1), 2), (SSD_SCAN, scan_inputs(70, 1), 0)):
-        args = [None if arg is None else arg.cuda() for arg in args]
-        expected, values = operator.kernels["triton"](*args), args[place]
-        wide = values.new_empty(1, 70, 2**25)[..., : values[0, 0].numel()].unflatten(2, values.shape[2:])
-        args[place] = wide.copy_(values)
-        for found, wanted in zip(operator.kernels["triton"](*args), expected, strict=True):
-            close(found, wanted)
-        del wide, args

@@ -144,9 +144,9 @@ def operator_name(name: str) -> str:
 
 
 def differentiable(
-    fast: Kernel, plain: Kernel, backward: Callable[..., Any] | None, *args: Tensor | None
+    fast: Kernel, plain: Kernel, backward: Callable[..., Any], *args: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """Runs `fast`, keeping only its inputs. Gradients come from `backward`, or else from running `plain` again."""
+    """Runs `fast`, keeping only its inputs. Where `backward` gives None, `plain` runs again to give the gradients."""
     return _Fast.apply(fast, plain, backward, *args) if needs_gradient(*args) else fast(*args)
 
 
@@ -173,7 +173,7 @@ class _Fast(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         args = ctx.saved_tensors
-        found = ctx.fused(args, *grads) if ctx.fused else None
+        found = ctx.fused(args, *grads)
         return None, None, None, *(found or _recompute(ctx.plain, args, ctx.needs_input_grad[3:], grads))
 
 

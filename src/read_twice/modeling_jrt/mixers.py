@@ -1,5 +1,6 @@
 """The three sequence mixers. Each maps (x, layout, state) to (output, state); an empty state is a fresh start."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -67,6 +68,7 @@ class PrefixLinearAttention(nn.Module):
         super().__init__()
         self.heads, self.log_decay = layer.linear_num_heads, layer.linear_log_decay
         self.use_encoder, self.use_official_mask = layer.use_encoder, layer.use_encoder and layer.use_official_mask
+        self._decay: Tensor | None = None
         key_size, value_size = self.heads * layer.feature_dim, self.heads * layer.linear_head_dim
         self.q_proj = nn.Linear(config.hidden_size, key_size, bias=False)
         self.k_proj = nn.Linear(config.hidden_size, key_size, bias=False)
@@ -77,6 +79,16 @@ class PrefixLinearAttention(nn.Module):
         if self.log_decay is not None:
             self.decay_proj = nn.Linear(config.hidden_size, self.heads, bias=False)
         self.o_proj = output_projection(value_size, config.hidden_size, False, 2 * config.num_hidden_layers)
+
+    def _decay_on(self, device: torch.device) -> Tensor:
+        """Kept between calls, because a copy to a GPU waits for it. A buffer would be rounded with the weights."""
+        if self._decay is not None and self._decay.device == device:
+            return self._decay
+        with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
+            decay = torch.tensor(self.log_decay, dtype=torch.float32, device=device)
+        if not torch.compiler.is_compiling():
+            self._decay = decay
+        return decay
 
     def _project(self, k_proj: nn.Module, v_proj: nn.Module, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         k = project(k_proj, x)
@@ -95,7 +107,7 @@ class PrefixLinearAttention(nn.Module):
         q = project(self.q_proj, x).unflatten(-1, (self.heads, -1))
         k, v = self._project(self.k_proj, self.v_proj, x, layout)
         start = (state[0].float(), state[1].float()) if state else self._starting_state(x, k, v, layout)
-        decay = None if self.log_decay is None else torch.tensor(self.log_decay, dtype=torch.float32, device=x.device)
+        decay = None if self.log_decay is None else self._decay_on(x.device)
         layout.on_rewind(lambda part: absorb(k, v, start, part.spans_on(v), decay))
         output, end = attend(q, k, v, start, layout.spans_on(v), decay)
         if decay is not None:

@@ -23,7 +23,7 @@ class DecayMeter:
     """Averages each head's decay over the real tokens of the forward passes made until `close`."""
 
     def __init__(self, model: nn.Module, training_only: bool = False) -> None:
-        mixers = [block.mixer for block in gated_model(model).model.layers]
+        mixers: list[Any] = [block.mixer for block in gated_model(model).model.layers]
         self.training_only = training_only
         self.totals: dict[int, tuple[Tensor, Tensor]] = {}
         self.handles = [mixer.register_forward_pre_hook(self._note_layout) for mixer in mixers]

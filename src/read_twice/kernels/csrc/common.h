@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <new>
+#include <numeric>
 #include <vector>
 #if defined(__SSE__)
 #include <xmmintrin.h>
@@ -22,6 +23,9 @@
 #define VECTOR_LANES 4
 #endif
 #endif
+
+// Inlined products see their strides as constants, which frees registers.
+#define INLINE inline __attribute__((always_inline))
 
 // Internal linkage, so that the loader never gives one build another build's instructions.
 namespace {
@@ -69,6 +73,11 @@ struct Tokens {
     }
 };
 
+// One head's tokens lie too far apart for the processor to see them coming. Addresses past the end are harmless.
+inline void prefetch(const Tokens& tokens, Index row, Index token, Index head, Index width) {
+    for (Index j = 0; tokens.data && j < width; j += 16) __builtin_prefetch(tokens(row, token, head) + j, 0, 2);
+}
+
 struct Span {
     Index row, start, length;
 };
@@ -90,7 +99,9 @@ class Scratch {
 };
 
 inline void copy_rows(float* to, Index to_stride, const float* from, Index from_stride, Index rows, Index width) {
-    for (Index r = 0; r < rows; r++) std::memcpy(to + r * to_stride, from + r * from_stride, width * sizeof(float));
+    for (Index r = 0; r < rows; r++)
+        for (Index j = 0; j < width; j += LANES)
+            store(to + r * to_stride + j, load(from + r * from_stride + j, width - j), width - j);
 }
 
 // The left operand of a product, read one number at a time, so it can be transposed for free.
@@ -100,12 +111,13 @@ struct Matrix {
 };
 
 template <Index ROWS, Index VECTORS>
-inline void product_tile(float* c, Index ldc, float keep, Matrix a, const float* b, Index ldb, Index depth) {
+INLINE void product_tile(float* c, Index ldc, float keep, Matrix a, const float* b, Index ldb, Index depth) {
     Vec sums[ROWS][VECTORS];
 #pragma GCC unroll 6
     for (Index i = 0; i < ROWS; i++)
 #pragma GCC unroll 4
         for (Index j = 0; j < VECTORS; j++) sums[i][j] = keep == 0 ? Vec{} : at(c + i * ldc + j * LANES) * keep;
+#pragma GCC unroll 4
     for (Index k = 0; k < depth; k++) {
         Vec right[VECTORS];
 #pragma GCC unroll 4
@@ -124,7 +136,7 @@ inline void product_tile(float* c, Index ldc, float keep, Matrix a, const float*
 }
 
 template <Index ROWS>
-inline void product_rows(float* c, float keep, Matrix a, const float* b, Index columns, Index depth) {
+INLINE void product_rows(float* c, float keep, Matrix a, const float* b, Index columns, Index depth) {
     Index j = 0;
     for (; j + TILE_VECTORS * LANES <= columns; j += TILE_VECTORS * LANES)
         product_tile<ROWS, TILE_VECTORS>(c + j, columns, keep, a, b + j, columns, depth);
@@ -133,7 +145,7 @@ inline void product_rows(float* c, float keep, Matrix a, const float* b, Index c
 
 // c = keep * c + a b, where c is [rows, columns], b is [depth, columns] and `columns` is a multiple of LANES.
 // With `causal`, a is lower triangular and its zeros are mostly skipped.
-inline void product(float* c, float keep, Matrix a, const float* b, Index rows, Index columns, Index depth,
+INLINE void product(float* c, float keep, Matrix a, const float* b, Index rows, Index columns, Index depth,
                     bool causal = false) {
     for (Index i = 0; i < rows;) {
         const Index left = rows - i, step = left >= TILE_ROWS ? TILE_ROWS : left >= 3 ? 3 : left;

@@ -5,16 +5,18 @@
 
 namespace {
 
-// x / (1 + e^-x), with e^r from its Taylor series on |r| <= ln(2) / 2: within 2e-7 of exact.
-inline Vec silu(Vec x) {
+// 1 / (1 + e^-x), with e^r from its Taylor series on |r| <= ln(2) / 2: within 2e-7 of exact.
+inline Vec sigmoid(Vec x) {
     const Ints low = x > 87.0f, high = x < -87.0f;
     const Vec z = (Vec)(((Ints)-x & ~(low | high)) | ((Ints)(Vec{} - 87.0f) & low) | ((Ints)(Vec{} + 87.0f) & high));
     const Ints power = __builtin_convertvector(z * 1.44269504f + 127.5f, Ints);  // the biased exponent, rounded
     const Vec n = __builtin_convertvector(power - 127, Vec), r = z - n * 0.693359375f + n * 2.12194440e-4f;
     Vec series = Vec{} + 1.0f / 720;
     for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
-    return x / (1 + series * (Vec)(power << 23));
+    return 1 / (1 + series * (Vec)(power << 23));
 }
+
+inline Vec silu(Vec x) { return x * sigmoid(x); }
 
 constexpr Index ROWS_PER_TASK = 32;
 
@@ -56,23 +58,37 @@ struct Conv {
     float* out;
     Index batch, length, channels, kernel, threads;
 
+    // Fills [kernel + 1, round_up(channels)]: row d weighs the input d tokens back, and the last row is the bias.
+    void read_taps(float* taps) const {
+        for (Index d = 0; d < kernel; d++) weight.read(taps + d * round_up(channels), channels, kernel - 1 - d, kernel);
+        if (bias.data) bias.read(taps + kernel * round_up(channels), channels);
+    }
+
+    // Points inputs[d] at the input d tokens before flat token r, and returns how many its document has.
+    Index find_inputs(const float** inputs, Index r) const {
+        const Index row = r / length, t = r % length;
+        const Index reach = positions ? std::clamp(positions[r], Index(0), kernel - 1) + 1 : kernel;
+        for (Index d = 0; d < reach; d++) inputs[d] = d <= t ? x(row, t - d, 0) : tail(row, kernel - 1 + t - d, 0);
+        return reach;
+    }
+
+    Vec convolve(const float* const* inputs, Index reach, const float* taps, Index j) const {
+        const Index wide = round_up(channels);
+        Vec sum = at(taps + kernel * wide + j);
+        for (Index d = 0; d < reach; d++) sum += load(inputs[d] + j, channels - j) * at(taps + d * wide + j);
+        return sum;
+    }
+
     bool run() const {
-        const Index rows = batch * length, wide = round_up(channels);
-        Scratch taps((kernel + 1) * wide);  // row d weighs the input d tokens back; the last row is the bias
-        for (Index d = 0; d < kernel; d++) weight.read(taps + d * wide, channels, kernel - 1 - d, kernel);
-        if (bias.data) bias.read(taps + kernel * wide, channels);
+        const Index rows = batch * length;
+        Scratch taps((kernel + 1) * round_up(channels));
+        read_taps(taps);
         return run_tasks((rows + ROWS_PER_TASK - 1) / ROWS_PER_TASK, threads, [&](Index task) {
             std::vector<const float*> inputs(kernel);
             for (Index r = task * ROWS_PER_TASK; r < std::min(rows, (task + 1) * ROWS_PER_TASK); r++) {
-                const Index row = r / length, t = r % length;
-                const Index reach = positions ? std::min(kernel - 1, positions[r]) + 1 : kernel;
-                for (Index d = 0; d < reach; d++)
-                    inputs[d] = d <= t ? x(row, t - d, 0) : tail(row, kernel - 1 + t - d, 0);
-                for (Index j = 0; j < channels; j += LANES) {
-                    Vec sum = at(taps + kernel * wide + j);
-                    for (Index d = 0; d < reach; d++) sum += load(inputs[d] + j, channels - j) * at(taps + d * wide + j);
-                    store(out + r * channels + j, silu(sum), channels - j);
-                }
+                const Index reach = find_inputs(inputs.data(), r);
+                for (Index j = 0; j < channels; j += LANES)
+                    store(out + r * channels + j, silu(convolve(inputs.data(), reach, taps, j)), channels - j);
             }
         });
     }

@@ -5,10 +5,6 @@
 
 namespace {
 
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 1024
-#define PREFETCH_HINT 3
-#endif
 enum Kind : Index { FLOAT32, BFLOAT16, FLOAT16 };
 
 typedef uint32_t Bits __attribute__((vector_size(LANES * 4), aligned(2), may_alias));
@@ -56,6 +52,7 @@ struct Linear {
     float* out;
     Index rows, inputs, outputs, threads;
 
+    static constexpr Index MAX_ROWS = 12;     // beyond this, matmul.h is faster
     static constexpr Index STEP = 2 * LANES;  // inputs at a time: one vector of narrow weights
     static constexpr Index BAND = 4;          // rows of W at a time
 
@@ -77,7 +74,8 @@ struct Linear {
         const Index tasks = outputs * inputs < (1 << 15) ? 1 : threads;
         return run_tasks(tasks, threads, [&](Index task) {
             // Each row of a band walks its own quarter of the task's weights: long streams suit the prefetcher.
-            const Index first = outputs * task / tasks, last = outputs * (task + 1) / tasks, gap = (last - first) / BAND;
+            const Index first = outputs * task / tasks, last = outputs * (task + 1) / tasks;
+            const Index gap = (last - first) / BAND;
             for (Index n = first; n < first + gap; n++) band<KIND, BAND>(ordered, n, gap);
             for (Index n = first + gap * BAND; n < last; n++) band<KIND, 1>(ordered, n, 0);
         });
@@ -101,7 +99,7 @@ struct Linear {
 #pragma GCC unroll 4
             for (Index i = 0; i < HEIGHT; i++) {
                 const char* place = base + (i * gap * inputs + k) * BYTES;
-                __builtin_prefetch(place + PREFETCH_BYTES, 0, PREFETCH_HINT);
+                __builtin_prefetch(place + 512, 0, 0);  // read once, so kept out of the larger caches
                 Vec first, second;
                 if (KIND == FLOAT32) {
                     first = at(reinterpret_cast<const float*>(place));

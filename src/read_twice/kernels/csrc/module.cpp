@@ -5,6 +5,8 @@
 #include <cpuid.h>
 #endif
 
+#include "elementwise_backward.h"
+#include "matmul.h"
 #include "prefix_attention.h"
 #include "ssd_backward.h"
 #include "ssm_step.h"
@@ -87,23 +89,24 @@ PyObject* ssd_backward(PyObject*, PyObject* args) {
 }
 
 PyObject* linear(PyObject*, PyObject* args) {
-    Linear p;
+    Projection p;
     const bool ok = Arguments(args).read(p.x, p.weight, p.bias, p.out, p.rows, p.inputs, p.outputs, p.threads);
     return ok ? launch(p) : nullptr;
 }
 
+// Given places for the gradients, these two run backward.
 PyObject* norm(PyObject*, PyObject* args) {
-    Norm p;
-    const bool ok =
-        Arguments(args).read(p.x, p.gate, p.weight, p.out, p.batch, p.length, p.width, p.groups, p.threads, p.eps);
-    return ok ? launch(p) : nullptr;
+    NormBackward p;
+    const bool ok = Arguments(args).read(p.x, p.gate, p.weight, p.out, p.batch, p.length, p.width, p.groups, p.threads,
+                                         p.eps, p.d_x, p.d_gate, p.d_weight);
+    return !ok ? nullptr : p.d_x ? launch(p) : launch<Norm>(p);
 }
 
 PyObject* conv(PyObject*, PyObject* args) {
-    Conv p;
+    ConvBackward p;
     const bool ok = Arguments(args).read(p.x, p.tail, p.weight, p.bias, p.positions, p.out, p.batch, p.length,
-                                         p.channels, p.kernel, p.threads);
-    return ok ? launch(p) : nullptr;
+                                         p.channels, p.kernel, p.threads, p.d_joined, p.d_taps);
+    return !ok ? nullptr : p.d_joined ? launch(p) : launch<Conv>(p);
 }
 
 PyObject* ssm_step(PyObject*, PyObject* args) {

@@ -108,14 +108,24 @@ struct PrefixAttention {
                 for (Index t = 0; t < size; t++) {
                     const float inverse = 1 / lanes[t / LANES][t % LANES];
                     float* to = out(span.row, first + t, head);
-                    for (Index j = 0; j < width; j++) to[j] = result[t * wide + j] * inverse;
+                    for (Index j = 0; j < width; j += LANES)
+                        store(to + j, at(result + t * wide + j) * inverse, width - j);
                 }
             }
 
             if (log_decay)
                 for (Index s = 0; s < size; s++)
                     for (Index j = 0; j < wide; j += LANES) at(values + s * wide + j) *= fade[CHUNK + size - 1 - s];
-            product(state, fade[CHUNK + size], {keys, CHUNK, 1}, values, count, wide, size);
+            // The next chunk's tokens are fetched a few at a time, between bands of the update.
+            const Index band = 2 * TILE_ROWS;
+            for (Index f = 0, t = first + CHUNK; f < count; f += band) {
+                for (Index stop = first + CHUNK + CHUNK * std::min(count, f + band) / count; t < stop; t++) {
+                    for (const Tokens* tokens : {&q, &k}) prefetch(*tokens, span.row, t, head, dim);
+                    for (const Tokens* tokens : {&v, &out}) prefetch(*tokens, span.row, t, head, width);
+                }
+                product(state + f * wide, fade[CHUNK + size], {keys + f * CHUNK, CHUNK, 1}, values,
+                        std::min(band, count - f), wide, size);
+            }
             for (Index f = 0; f < count; f++) {
                 Vec sum{};
                 for (Index t = 0; t < CHUNK; t += LANES) sum += at(keys + f * CHUNK + t);

@@ -50,7 +50,8 @@ struct SsdBackward {
                 kept *= std::exp(-step * rate[head]);
             }
             std::copy_n(states, size * wide, states + size * wide);
-            product(states + size * wide, kept, {b(span.row, first, group), 1, b.token_stride}, values, size, wide, CHUNK);
+            const Matrix keys{b(span.row, first, group), 1, b.token_stride};
+            product(states + size * wide, kept, keys, values, size, wide, CHUNK);
         }
     }
 
@@ -63,7 +64,8 @@ struct SsdBackward {
 
     void walk_back(const float* states, float* sums, Index sequence, Span span, Index group, Index head) const {
         const Index wide = round_up(width), offset = (sequence * heads + head) * size * width;
-        Scratch d_end(size * wide), grads(CHUNK * wide), result(CHUNK * wide), x_t(width * CHUNK), grads_t(width * CHUNK);
+        Scratch d_end(size * wide), grads(CHUNK * wide), result(CHUNK * wide);
+        Scratch x_t(width * CHUNK), grads_t(width * CHUNK);
         Scratch b_t(size * CHUNK), c_t(size * CHUNK), part(size * CHUNK);
         Scratch scores(CHUNK * CHUNK), pairs(CHUNK * CHUNK), pairs_t(CHUNK * CHUNK), through(CHUNK * CHUNK);
         copy_rows(d_end, wide, d_final + offset, width, size, width);

@@ -72,6 +72,9 @@ struct SsdScan {
                 for (Index t = 0; t < tokens; t++) {
                     const float step = *dt(span.row, first + t, head), decay = std::exp(-step * rate[head]);
                     kept *= decay;
+                    prefetch(out, span.row, first + t, head, width);
+                    const bool is_last = head + 1 == first_head + count;
+                    prefetch(x, span.row, first + t + (is_last ? CHUNK : 0), is_last ? first_head : head + 1, width);
                     for (Index s = 0; s < CHUNK; s += LANES) at(weights + s) *= decay;
                     weights[t] = step;
                     for (Index s = 0; s < CHUNK; s += LANES)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "elementwise.h"
+#include "matmul.h"
 #include "ssd_scan.h"
 
 namespace {
@@ -20,7 +21,7 @@ struct SsmStep {
         const auto rows = [](float* data, Index stride, Index head = 0) { return Tokens{data, stride, 0, head}; };
 
         bool ok = Norm{rows(hidden, width), {}, norm, normed, batch, 1, width, 1, threads, eps}.run();
-        ok = ok && Linear{normed, in_weight, in_bias, projected, batch, width, all, threads}.run();
+        ok = ok && Projection{{normed, in_weight, in_bias, projected, batch, width, all, threads}}.run();
         const Tokens u = rows(projected + inner, all), dt = rows(projected + inner + channels, all, 1);
         const Tokens earlier{tail, memory * channels, channels, 0};
         ok = ok && Conv{u, earlier, conv_weight, conv_bias, nullptr, mixed, batch, 1, channels, kernel, threads}.run();
@@ -43,7 +44,7 @@ struct SsmStep {
                            batch, 1, heads, groups, size, head_dim, threads}.run();
         ok = ok && Norm{rows(y, inner), rows(projected, all), gated_norm, gated, batch, 1, inner, groups, threads,
                         gated_eps}.run();
-        ok = ok && Linear{gated, out_weight, out_bias, out, batch, inner, width, threads}.run();
+        ok = ok && Projection{{gated, out_weight, out_bias, out, batch, inner, width, threads}}.run();
         for (Index i = 0; ok && i < batch * width; i++) out[i] += hidden[i];
         return ok;
     }

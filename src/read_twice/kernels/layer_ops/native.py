@@ -1,6 +1,7 @@
-"""Calls csrc/linear.h, csrc/elementwise.h and csrc/ssm_step.h."""
+"""Calls the projection, the norm, the convolution and the Mamba-2 step in csrc/."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,30 +40,56 @@ def linear_native(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output
 
 
-def norm_native(eps: float, groups: int, x: Tensor, gate: Tensor | None, weight: Tensor) -> tuple[Tensor]:
-    check_shapes(gate=(gate, x.shape), x=(x, (*x.shape[:2], x.shape[2] // groups * groups)))
+def _norm(eps: float, groups: int, args: Sequence[Any], out: Tensor, *gradients: Tensor | None) -> None:
+    x, gate, weight = args
+    check_shapes(gate=(gate, x.shape), out=(out, (*x.shape[:2], x.shape[2] // groups * groups)))
     x, gate = strided(x), None if gate is None else strided(gate)
-    output = x.new_empty(x.shape)
+    threads = torch.get_num_threads() if gradients[-1] is None else len(gradients[-1])
     load().norm(
-        *(describe(x), describe(gate), _weights(weight, x.shape[2]), output.data_ptr()),
-        *(*x.shape, groups, torch.get_num_threads(), eps),
+        *(describe(x), describe(gate), _weights(weight, x.shape[2]), out.data_ptr()),
+        *(*x.shape, groups, threads, eps, *map(address, gradients)),
     )
+
+
+def _floats(like: Tensor) -> Tensor:
+    return like.new_empty(like.shape, dtype=torch.float32)
+
+
+def norm_native(eps: float, groups: int, *args: Any) -> tuple[Tensor]:
+    _norm(eps, groups, args, output := _floats(args[0]), None, None, None)
     return (output,)
 
 
-def conv_native(
-    x: Tensor, tail: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None
-) -> tuple[Tensor]:
+def norm_native_backward(eps: float, groups: int, args: Sequence[Any], d_output: Tensor) -> tuple[Tensor | None, ...]:
+    d_x, d_gate = _floats(args[0]), None if args[1] is None else _floats(args[1])
+    d_weight = d_x.new_zeros(torch.get_num_threads(), d_x.shape[2])
+    _norm(eps, groups, args, packed(d_output), d_x, d_gate, d_weight)
+    return d_x, d_gate, d_weight.sum(0)
+
+
+def _conv(args: Sequence[Any], out: Tensor, *gradients: Tensor | None) -> None:
+    x, tail, weight, bias, positions = args
     (batch, length, channels), kernel = x.shape, weight.shape[-1]
-    check_shapes(tail=(tail, (batch, kernel - 1, channels)), positions=(positions, (batch, length)))
+    check_shapes(tail=(tail, (batch, kernel - 1, channels)), positions=(positions, (batch, length)), out=(out, x.shape))
     x, tail = strided(x), strided(tail)
     positions = None if positions is None else positions.to("cpu", torch.int64).contiguous()
-    output = x.new_empty(x.shape)
     load().conv(
         *(describe(x), describe(tail), _weights(weight, channels * kernel), _weights(bias, channels)),
-        *(address(positions), output.data_ptr(), batch, length, channels, kernel, torch.get_num_threads()),
+        *(address(positions), out.data_ptr(), *x.shape, kernel, torch.get_num_threads(), *map(address, gradients)),
     )
+
+
+def conv_native(*args: Any) -> tuple[Tensor]:
+    _conv(args, output := _floats(args[0]), None, None)
     return (output,)
+
+
+def conv_native_backward(args: Sequence[Any], d_output: Tensor) -> tuple[Tensor | None, ...]:
+    d_output, (batch, length, channels), memory = packed(d_output), d_output.shape, args[1].shape[1]
+    d_joined, d_taps = d_output.new_zeros(batch, memory + length, channels), d_output.new_zeros(memory + 2, channels)
+    _conv(args, d_output, d_joined, d_taps)
+    d_bias = None if args[3] is None else d_taps[-1]
+    return d_joined[:, memory:], d_joined[:, :memory], d_taps[:-1].flip(0).T[:, None].contiguous(), d_bias, None
 
 
 def ssm_step_native(

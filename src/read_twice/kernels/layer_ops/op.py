@@ -9,7 +9,15 @@ from torch.nn import functional as F
 
 from read_twice.kernels.dispatch import VARIABLE, differentiable, warn_once
 from read_twice.kernels.extension import builds, load
-from read_twice.kernels.layer_ops.native import MAX_STREAMED_ROWS, conv_native, linear_native, norm_native, readable
+from read_twice.kernels.layer_ops.native import (
+    MAX_STREAMED_ROWS,
+    conv_native,
+    conv_native_backward,
+    linear_native,
+    norm_native,
+    norm_native_backward,
+    readable,
+)
 from read_twice.kernels.layer_ops.plain import conv_plain, norm_plain
 
 
@@ -20,15 +28,13 @@ def _agrees_with_torch() -> bool:
     x, other, vector, taps, matrix = (
         torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes
     )
+    many = x.repeat(2, 1, 1)
     norm_args, conv_args = (1e-5, 2, x, other, vector), (x, other, taps, vector, None)
     with torch.autocast("cpu", enabled=False):
-        pairs = [
-            (*norm_native(*norm_args), *norm_plain(*norm_args)),
-            (*conv_native(*conv_args), *conv_plain(*conv_args)),
-        ]
-        pairs += [
-            (linear_native(x, w, None), F.linear(x, w.float())) for w in (matrix, matrix.bfloat16(), matrix.half())
-        ]
+        pairs = [(norm_native(*norm_args)[0], norm_plain(*norm_args)[0])]
+        pairs += [(conv_native(*conv_args)[0], conv_plain(*conv_args)[0])]
+        for weight in (matrix, matrix.bfloat16(), matrix.half()):
+            pairs += [(linear_native(rows, weight, None), F.linear(rows, weight.float())) for rows in (x, many)]
     if not (agrees := all((found - expected).norm() <= 1e-2 * expected.norm() for found, expected in pairs)):
         warn_once("The native norm, convolution or projection disagrees with torch, so the slower torch path runs.")
     return agrees
@@ -54,21 +60,20 @@ def norm(x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, groups: int
     if x.dim() != 3 or not runs_natively(x, weight):
         return norm_plain(eps, groups, x, gate, weight)[0]
     fast, plain = functools.partial(norm_native, eps, groups), functools.partial(norm_plain, eps, groups)
-    return differentiable(fast, plain, None, x, gate, weight)[0]
+    return differentiable(fast, plain, functools.partial(norm_native_backward, eps, groups), x, gate, weight)[0]
 
 
 def conv(x: Tensor, tail: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None) -> Tensor:
     if not runs_natively(x, weight, bias):
         return conv_plain(x, tail, weight, bias, positions)[0]
-    return differentiable(conv_native, conv_plain, None, x, tail, weight, bias, positions)[0]
+    return differentiable(conv_native, conv_plain, conv_native_backward, x, tail, weight, bias, positions)[0]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (runs_natively(x, weight, bias) and is_plain_inference() and x.dtype == weight.dtype):
         return F.linear(x, weight, bias)
-    if 0 < x.numel() <= MAX_STREAMED_ROWS * x.shape[-1]:
-        return linear_native(x, weight, bias).to(x.dtype)
-    if x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and load().has_bfloat16()):
+    # Without instructions for them, torch multiplies narrow types ten times slower than it does float32.
+    torch_is_quick = x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and load().has_bfloat16())
+    if x.numel() == 0 or (torch_is_quick and x.numel() > MAX_STREAMED_ROWS * x.shape[-1]):
         return F.linear(x, weight, bias)
-    # Without instructions for them, torch multiplies narrow types ten times slower than it widens them.
-    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    return linear_native(x, weight, bias).to(x.dtype)

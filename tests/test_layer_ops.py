@@ -1,0 +1,102 @@
+"""The fused CPU steps against plain torch, and that no shortcut skips a hook."""
+
+from unittest import mock
+
+import pytest
+import torch
+from helpers import cache_of, close, tiny, tokens
+from torch.nn import functional as F
+
+from read_twice.kernels import extension
+from read_twice.kernels.layer_ops import native, op, plain
+
+pytestmark = pytest.mark.skipif(not extension.builds(), reason="the native extension is not built")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(params=[*extension.builds(), "16 lanes"])
+def build(request, monkeypatch):
+    module = request.getfixturevalue("wide_build") if request.param == "16 lanes" else extension.builds()[request.param]
+    monkeypatch.setattr(extension, "builds", lambda: {request.param: module})
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_projections(dtype, build):
+    for rows, inputs, outputs in ((1, 768, 131), (3, 37, 5), (12, 64, 600), (13, 37, 5), (150, 3000, 20), (2, 1, 1)):
+        x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs).to(dtype)
+        for scale in (1, 1e-6):  # float16 has subnormal numbers there
+            narrow = (weight * scale).to(dtype)
+            close(native.linear_native(x, narrow, None) / scale, F.linear(x, narrow.float()) / scale, 1e-5)
+        close(native.linear_native(x, narrow, bias), F.linear(x, narrow.float(), bias.float()), 1e-5)
+
+
+def check_both_passes(fast, definition, *args):
+    leaves = [arg.requires_grad_() for arg in args if arg is not None and arg.is_floating_point()]
+    found, (expected,) = fast(*args), definition(*args)
+    assert "Fast" in found.grad_fn.name()
+    close(found, expected, 1e-5)
+    seed = torch.randn_like(expected)
+    for a, b in zip(*(torch.autograd.grad(output, leaves, seed) for output in (found, expected)), strict=True):
+        close(a, b, 1e-4 if b.dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("gated", [False, True])
+def test_norms(dtype, gated, build):
+    for length, width, groups in ((1, 64, 1), (40, 63, 3), (5, 3, 1)):
+        x, gate = (torch.randn(2, length, 2 * width) * 40)[..., :width], torch.randn(2, length, width) * 40
+        check_both_passes(
+            lambda *args, groups=groups: op.norm(*args, 1e-5, groups),
+            lambda *args, groups=groups: plain.norm_plain(1e-5, groups, *args),
+            x.detach(), gate if gated else None, torch.randn(width).to(dtype),
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("packed", [False, True])
+def test_convolutions(dtype, packed, build):
+    for length, channels, kernel in ((1, 64, 4), (40, 37, 3), (2, 5, 6), (7, 9, 1)):
+        x, tail = torch.randn(2, length, channels) * 3, torch.randn(2, kernel - 1, channels)
+        weight, bias = torch.randn(channels, 1, kernel).to(dtype), torch.randn(channels).to(dtype)
+        positions = torch.arange(2 * length).view(2, length) % 6 if packed else None
+        check_both_passes(op.conv, plain.conv_plain, x, tail, weight, None if packed else bias, positions)
+
+
+def test_a_parameter_of_the_wrong_size_never_reaches_native_code():
+    with pytest.raises(ValueError, match="should be 12 contiguous"):
+        native.linear_native(torch.ones(1, 4), torch.ones(3, 5), None)
+
+
+@torch.no_grad()
+def step(model, batch=2):
+    cache = cache_of(model(tokens(batch, 5), prefix_lengths=[5] * batch))
+    return torch.cat([model(tokens(batch, 1, seed=seed), cache=cache).logits for seed in range(3)]).float()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "options", [{}, {"use_bias": True, "use_conv_bias": False, "conv_kernel": 1, "time_step_limit": [0.02, 0.05]}]
+)
+@pytest.mark.parametrize("batch", [1, 14])
+def test_the_fused_mamba_step(dtype, options, batch, build, monkeypatch):
+    model, module = tiny("ssm", **options).to(dtype), extension.load()
+    with mock.patch.object(module, "ssm_step", wraps=module.ssm_step) as fused:
+        found = step(model, batch)
+    assert fused.call_count == 6
+    monkeypatch.setenv("READ_TWICE_BACKEND", "reference")
+    close(found, step(model.float(), batch), 1e-4 if dtype == torch.float32 else 5e-2)
+
+
+def test_no_shortcut_skips_a_hook(model):
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.nn.ModuleList) and "adapter" not in name:
+            for register in (module.register_forward_hook, module.register_forward_pre_hook):
+                hook = mock.Mock(return_value=None)
+                with register(hook):
+                    step(model)
+                assert hook.call_count == (1 if "encoder" in name else 4), name
+    seen = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        step(model)
+    assert seen.count(model.model.layers[0].mixer.in_proj) == 4
