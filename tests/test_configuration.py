@@ -39,9 +39,10 @@ def test_an_impossible_config_names_its_field(kind, field, value):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_config_survives_json(kind, tmp_path):
     config = tiny_config(kind)
+    before = config.to_dict()
     config.save_pretrained(tmp_path)
     loaded = AutoConfig.from_pretrained(tmp_path)
-    assert loaded.to_dict() | {"_name_or_path": ""} == config.to_dict()
+    assert loaded.to_dict() | {"_name_or_path": ""} == config.to_dict() == before
     assert '"format_version": 1' in (tmp_path / "config.json").read_text()
 
 

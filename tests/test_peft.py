@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM
+from transformers.integrations import PeftAdapterMixin
 
 from read_twice import JRTForCausalLM, to_mamba2
 
@@ -94,11 +96,14 @@ def test_a_decay_scale_travels_with_the_adapter(gates, scale_first, tmp_path):
     merged = model.merge_and_unload()
     assert torch.equal(merged.model.layers[0].mixer.gate_bias.A_log, frozen) == (gates is None)
     merged.save_pretrained(tmp_path / "merged")
-    for loaded in (
-        PeftModel.from_pretrained(tiny("ssm"), tmp_path / "adapter"),
-        AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"),
-        AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
-    ):
+    routes = [PeftModel.from_pretrained(tiny("ssm"), tmp_path / "adapter")]
+    routes.append(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"))
+    if "adapter_state_dict_load_map" in inspect.getsource(PeftAdapterMixin.load_adapter):
+        routes.append(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"))
+    else:
+        with pytest.raises(ValueError, match="PeftModel"):
+            AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    for loaded in routes:
         close(logits(loaded), expected)
         assert loaded.config.decay_scales == [[8.0] * 6, [1.0] * 6]
     assert to_mamba2(merged).config.decay_scales == [[8.0] * 6, [1.0] * 6]

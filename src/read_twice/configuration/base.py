@@ -60,6 +60,10 @@ class RecurrentConfig(PreTrainedConfig):
         self.check()
         super().__post_init__(**kwargs)
 
+    def validate(self) -> None:
+        """transformers calls this when saving. Its own version, in 5.17, renames "conv" layers in place."""
+        self.check()
+
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Also reads the config.json of the official formats."""

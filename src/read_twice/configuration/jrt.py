@@ -80,6 +80,12 @@ class JRTConfig(RecurrentConfig):
     mask_token_id: int | None = None
     mlm_weight: float = 0.25
 
+    def __post_init__(self, **kwargs: Any) -> None:
+        self.check()
+        layer_types = self.layer_types
+        super().__post_init__(**kwargs)
+        self.layer_types = layer_types  # some transformers releases take "conv" for an old name of another type
+
     def for_layer(self, index: int) -> SimpleNamespace:
         """The type and the mixer settings of one layer, with its `layer_overrides` applied."""
         assert self.layer_types is not None

@@ -75,9 +75,10 @@ class RecurrentPreTrainedModel(SelfContained):
         faults = {"missing": info["missing_keys"], "unexpected": unused, "misshapen": not allows_resizing and misshapen}
         if any(faults.values()):
             listed = "; ".join(f"{kind}: {name_some(names)}" for kind, names in faults.items() if names)
-            raise ValueError(
-                f"The weights of {source} do not fit the config ({listed}). Use the config saved with them."
-            )
+            cure = "Use the config saved with them."
+            if "modules_to_save" in listed:
+                cure = "This transformers cannot load `modules_to_save`; use `PeftModel.from_pretrained`."
+            raise ValueError(f"The weights of {source} do not fit the config ({listed}). {cure}")
         if foreign is not None:
             model.name_or_path = model.config.name_or_path = os.fspath(source or "")
             if hasattr(model, "lm_head"):
