@@ -267,8 +267,9 @@ def test_padding_ids_are_never_generated(kind, options):
 
 
 def test_added_tokens_can_be_generated():
-    model = tiny("ssm", unpadded_vocab_size=9)
+    model = tiny("jrt", unpadded_vocab_size=9, mask_token_id=20)
     model.resize_token_embeddings(40, pad_to_multiple_of=64)
+    assert model.config.mask_token_id is None
     assert 9 <= model.generate(ROWS[1][None], max_new_tokens=30)[0, 4:].max() < 40
 
 

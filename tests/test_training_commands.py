@@ -84,6 +84,7 @@ def test_a_bad_record_is_placed_before_training_starts(name, content, message, t
         ("a.json", '{"prompt": "é, a;", "completion": "b\\nc"}\n'),
         ("a.csv", 'prompt,completion\n"é, a;","b\nc"\n'),
         ("a.csv", '\ufeffMy data;\r\n\r\n Prompt ;Completion\r\n;\r\n"é, a;";"b\r\nc"\r\n'),
+        ("a.csv", 'prompt, completion\n"é, a;", "b\nc"\n'),
         ("a.tsv.gz", 'prompt\tcompletion\né, a;\t"b\nc"'),
     ],
 )

@@ -86,9 +86,13 @@ class RecurrentPreTrainedModel(SelfContained):
         return (model, info) if wants_info else model
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
+        mask, first_spare = getattr(self.config, "mask_token_id", None), self.config.unpadded_vocab_size
         embeddings = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
         if new_num_tokens is not None:
             self.config.unpadded_vocab_size = new_num_tokens if new_num_tokens < embeddings.num_embeddings else None
+            was_spare = mask is not None and first_spare is not None and mask >= first_spare
+            if was_spare and mask not in range(new_num_tokens, embeddings.num_embeddings):
+                self.config.mask_token_id = None  # its row is now a real token's, or gone
         return embeddings
 
 

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -68,6 +68,8 @@ def _decode(text: str, start: int, place: str) -> tuple[Any, int]:
 
 def _json_lines(file: TextIO, name: str, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
     for number, line in _lines(file, name):
+        if line.strip() == "[":
+            raise ValueError(f"{name}:{number}: this is one JSON list, not JSON lines; rename the file to .json.")
         if line := line.strip():
             record, end = _decode(line, 0, f"{name}:{number}")
             if end < len(line):
@@ -102,23 +104,24 @@ def _table(file: TextIO, name: str, columns: Sequence[str]) -> Iterator[tuple[in
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             header = [cell.strip().lower() for cell in cells]
             if set(header) & set(columns):
-                yield from _rows((text for _, text in lines), header, separator, name, skipped)
+                # Only if the header is spaced too: a completion may well begin with a space.
+                spaced = f"{separator} " in line
+                rest = (text for _, text in lines)
+                reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
+                yield from _rows(reader, header, name, skipped)
                 return
     raise ValueError(f"{name}: none of the first {HEADER_SEARCH} rows is a header naming {' or '.join(columns)}.")
 
 
-def _rows(
-    lines: Iterable[str], header: list[str], separator: str, name: str, skipped: int
-) -> Iterator[tuple[int, Any]]:
+def _rows(reader: Any, header: list[str], name: str, skipped: int) -> Iterator[tuple[int, Any]]:
     named = [cell for cell in header if cell]
     if len(set(named)) < len(named):
         raise ValueError(f"{name}:{skipped}: the header names a column twice; rename one.")
-    reader = csv.reader(lines, delimiter=separator, strict=True)
     line = skipped + 1
     try:
         for row in reader:
             if any(cell.strip() for cell in row[len(header) :]):
-                raise ValueError(f"{name}:{line}: more cells than the header has; quote text that holds {separator!r}.")
+                raise ValueError(f"{name}:{line}: more cells than the header has; quote text that holds a separator.")
             if any(cell.strip() for cell in row):
                 yield line, dict(zip(header, row, strict=False))
             line = skipped + reader.line_num + 1
