@@ -76,7 +76,7 @@ class Models:
             contenders = {name: partial(generate, model, self.ids(batch, length), 1) for name, model in models.items()}
             if batch == 1 and self.llama_cpp:
                 contenders["llama.cpp"] = partial(self.llama_cpp.time, "F32", length, 0)
-            self.bench.compare(contenders, rounds=1, budget=12 if batch == 1 else 0)
+            self.bench.compare(contenders, rounds=1, budget=30 if batch == 1 else 0)
 
     def mamba_decode(self, batch: int) -> None:
         if self.bench.wants(work="Mamba-2 decode", batch=batch, length=NEW_TOKENS):
@@ -119,7 +119,8 @@ class Models:
             model.eval().zero_grad()
             require_agreement("the loss", losses[model], losses[self.mamba], self.tolerance)
 
-        self.bench.compare({"ours": partial(step, self.mamba), "transformers": partial(step, self.peer)}, rounds=1)
+        contenders = {"ours": partial(step, self.mamba), "transformers": partial(step, self.peer)}
+        self.bench.compare(contenders, rounds=1, budget=60)
 
     def end_to_end(self, length: int, twice: bool, transformer: bool) -> None:
         """A prompt, then NEW_TOKENS more."""

@@ -69,8 +69,8 @@ def test_chunks_start_after_the_prefix_and_are_the_default():
     model, widths = tiny("jrt"), []
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: widths.append(args[0].shape[1]))
     model.generate(tokens(1, 20), max_new_tokens=2, prefill_chunk_size=5)
-    model.generate(tokens(1, 1100), max_new_tokens=1)
-    assert widths == [12, 5, 3, 1, 512, 512, 76]
+    model.generate(tokens(1, 600), max_new_tokens=1)
+    assert widths == [12, 5, 3, 1, 256, 256, 88]
 
 
 def test_embeddings_as_the_prompt(model):

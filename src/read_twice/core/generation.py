@@ -20,7 +20,7 @@ from read_twice.core.versions import CACHE_NAME, either_cache
 STRATEGIES = ("none", "left_pad", "read_twice", "iterative")
 MAX_REPEATS = 1000
 # Tokens read at once beyond the prefix: few enough to stay in a CPU's cache, or enough to fill a GPU.
-CPU_CHUNK, ACCELERATOR_CHUNK = 512, 8192
+CPU_CHUNK, ACCELERATOR_CHUNK = 256, 8192
 
 
 class RealTokensOnly(LogitsProcessor):

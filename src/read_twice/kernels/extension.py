@@ -2,10 +2,13 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
+
+HUGE_PAGES_FROM = 4 * 2**20  # bytes
 
 
 def _import(name: str) -> ModuleType | None:
@@ -56,6 +59,14 @@ def checked_spans(spans: Tensor | None, batch: int, length: int) -> Tensor | Non
     if not all(0 <= row < batch and 0 <= start <= start + size <= length for row, start, size in spans.tolist()):
         raise ValueError(f"`spans` reaches outside the batch of {batch} rows and {length} tokens.")
     return spans
+
+
+def new_floats(shape: Sequence[int], zeroed: bool = False) -> Tensor:
+    """An output for native code to fill."""
+    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
+    if tensor.nbytes >= HUGE_PAGES_FROM:
+        load().prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor.zero_() if zeroed else tensor
 
 
 def address(tensor: Tensor | None) -> int:

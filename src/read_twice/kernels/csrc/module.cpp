@@ -4,6 +4,9 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 #include "elementwise_backward.h"
 #include "matmul.h"
@@ -118,6 +121,17 @@ PyObject* ssm_step(PyObject*, PyObject* args) {
     return ok ? launch(p) : nullptr;
 }
 
+// Touching a large, fresh output costs a fault every 4 KiB unless the kernel is asked for huge pages.
+PyObject* prefer_huge_pages(PyObject*, PyObject* args) {
+    Index start, bytes;
+    if (!Arguments(args).read(start, bytes)) return nullptr;
+#if defined(MADV_HUGEPAGE)
+    const Index page = 1 << 21, first = (start + page - 1) / page * page, last = (start + bytes) / page * page;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+    return Py_BuildValue("");
+}
+
 PyObject* has_bfloat16(PyObject*, PyObject*) {
 #if defined(__x86_64__)
     unsigned a = 0, b, c, d;
@@ -151,6 +165,7 @@ PyMethodDef methods[] = {
     {"norm", norm, METH_VARARGS, nullptr},
     {"conv", conv, METH_VARARGS, nullptr},
     {"ssm_step", ssm_step, METH_VARARGS, nullptr},
+    {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, nullptr},
     {"has_bfloat16", has_bfloat16, METH_NOARGS, "Whether this processor multiplies bfloat16 itself."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The wider builds that this processor runs, widest first."},
     {"is_multithreaded", is_multithreaded, METH_NOARGS, "Whether this build has OpenMP."},

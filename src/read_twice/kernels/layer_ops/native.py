@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from read_twice.kernels.extension import address, describe, load, packed, strided
+from read_twice.kernels.extension import address, describe, load, new_floats, packed, strided
 from read_twice.kernels.spans import check_shapes
 
 MAX_STREAMED_ROWS = 16  # up to here a projection is bound by reading its weights; beyond, torch's matrix product wins
@@ -51,17 +51,13 @@ def _norm(eps: float, groups: int, args: Sequence[Any], out: Tensor, *gradients:
     )
 
 
-def _floats(like: Tensor) -> Tensor:
-    return like.new_empty(like.shape, dtype=torch.float32)
-
-
 def norm_native(eps: float, groups: int, *args: Any) -> tuple[Tensor]:
-    _norm(eps, groups, args, output := _floats(args[0]), None, None, None)
+    _norm(eps, groups, args, output := new_floats(args[0].shape), None, None, None)
     return (output,)
 
 
 def norm_native_backward(eps: float, groups: int, args: Sequence[Any], d_output: Tensor) -> tuple[Tensor | None, ...]:
-    d_x, d_gate = _floats(args[0]), None if args[1] is None else _floats(args[1])
+    d_x, d_gate = new_floats(args[0].shape), None if args[1] is None else new_floats(args[1].shape)
     d_weight = d_x.new_zeros(torch.get_num_threads(), d_x.shape[2])
     _norm(eps, groups, args, packed(d_output), d_x, d_gate, d_weight)
     return d_x, d_gate, d_weight.sum(0)
@@ -80,13 +76,16 @@ def _conv(args: Sequence[Any], out: Tensor, *gradients: Tensor | None) -> None:
 
 
 def conv_native(*args: Any) -> tuple[Tensor]:
-    _conv(args, output := _floats(args[0]), None, None)
+    _conv(args, output := new_floats(args[0].shape), None, None)
     return (output,)
 
 
 def conv_native_backward(args: Sequence[Any], d_output: Tensor) -> tuple[Tensor | None, ...]:
     d_output, (batch, length, channels), memory = packed(d_output), d_output.shape, args[1].shape[1]
-    d_joined, d_taps = d_output.new_zeros(batch, memory + length, channels), d_output.new_zeros(memory + 2, channels)
+    d_joined, d_taps = (
+        new_floats((batch, memory + length, channels), zeroed=True),
+        d_output.new_zeros(memory + 2, channels),
+    )
     _conv(args, d_output, d_joined, d_taps)
     d_bias = None if args[3] is None else d_taps[-1]
     return d_joined[:, memory:], d_joined[:, :memory], d_taps[:-1].flip(0).T[:, None].contiguous(), d_bias, None

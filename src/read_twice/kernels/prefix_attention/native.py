@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from read_twice.kernels.extension import address, checked_spans, describe, load, packed, strided
+from read_twice.kernels.extension import address, checked_spans, describe, load, new_floats, packed, strided
 
 
 def attend_native(
@@ -14,7 +14,7 @@ def attend_native(
     queries, keys, values = None if q is None else strided(q), strided(k), strided(v)
     sums, norms, log_decay = packed(sums), packed(norms), None if log_decay is None else packed(log_decay)
     new_sums, new_norms = torch.empty_like(sums), torch.empty_like(norms)
-    output = None if q is None else (values.new_empty if spans is None else values.new_zeros)(v.shape)
+    output = None if q is None else new_floats(v.shape, zeroed=spans is not None)
     load().prefix_attention(
         *map(describe, (queries, keys, values, output)),
         *map(address, (sums, norms, new_sums, new_norms, log_decay, spans)),

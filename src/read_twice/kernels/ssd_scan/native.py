@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from read_twice.kernels.extension import address, checked_spans, describe, load, packed, strided
+from read_twice.kernels.extension import address, checked_spans, describe, load, new_floats, packed, strided
 from read_twice.kernels.ssd_scan.gradients import finish
 
 
@@ -18,7 +18,7 @@ def scan_native(
     values, b, c = strided(x), strided(b), strided(c)
     dt, rate, skip, state = packed(dt), packed(rate), packed(skip), packed(state)
     new_state = torch.empty_like(state)
-    output = (values.new_empty if spans is None else values.new_zeros)(x.shape)
+    output = new_floats(x.shape, zeroed=spans is not None)
     load().ssd_scan(
         *map(describe, (values, dt, b, c, output)),
         *map(address, (rate, skip, state, new_state, spans)),
@@ -34,7 +34,11 @@ def scan_native_backward(args: Sequence[Any], d_final: Tensor, d_output: Tensor)
     x, b, c, d_output = map(strided, (x, b, c, d_output))
     dt, rate, skip, state, d_final = map(packed, (dt, rate, skip, state, d_final))
     blocks = min(heads // groups, -(-threads // (state.shape[0] * groups)))  # of heads, so that every thread has work
-    d_x, scalars, d_state = x.new_zeros(x.shape), x.new_zeros(batch, length, heads, 3), torch.empty_like(state)
+    d_x, scalars, d_state = (
+        new_floats(x.shape, zeroed=spans is not None),
+        x.new_zeros(batch, length, heads, 3),
+        torch.empty_like(state),
+    )
     d_b, d_c = x.new_zeros(2, batch, length, groups * blocks, size)
     load().ssd_backward(
         *map(describe, (x, dt, b, c, d_output, d_x, scalars, d_b, d_c)),
