@@ -82,10 +82,8 @@ def conv_native(*args: Any) -> tuple[Tensor]:
 
 def conv_native_backward(args: Sequence[Any], d_output: Tensor) -> tuple[Tensor | None, ...]:
     d_output, (batch, length, channels), memory = packed(d_output), d_output.shape, args[1].shape[1]
-    d_joined, d_taps = (
-        new_floats((batch, memory + length, channels), zeroed=True),
-        d_output.new_zeros(memory + 2, channels),
-    )
+    d_joined = new_floats((batch, memory + length, channels), zeroed=True)
+    d_taps = d_output.new_zeros(memory + 2, channels)
     _conv(args, d_output, d_joined, d_taps)
     d_bias = None if args[3] is None else d_taps[-1]
     return d_joined[:, memory:], d_joined[:, :memory], d_taps[:-1].flip(0).T[:, None].contiguous(), d_bias, None

@@ -34,11 +34,8 @@ def scan_native_backward(args: Sequence[Any], d_final: Tensor, d_output: Tensor)
     x, b, c, d_output = map(strided, (x, b, c, d_output))
     dt, rate, skip, state, d_final = map(packed, (dt, rate, skip, state, d_final))
     blocks = min(heads // groups, -(-threads // (state.shape[0] * groups)))  # of heads, so that every thread has work
-    d_x, scalars, d_state = (
-        new_floats(x.shape, zeroed=spans is not None),
-        x.new_zeros(batch, length, heads, 3),
-        torch.empty_like(state),
-    )
+    d_x, d_state = new_floats(x.shape, zeroed=spans is not None), torch.empty_like(state)
+    scalars = x.new_zeros(batch, length, heads, 3)
     d_b, d_c = x.new_zeros(2, batch, length, groups * blocks, size)
     load().ssd_backward(
         *map(describe, (x, dt, b, c, d_output, d_x, scalars, d_b, d_c)),
