@@ -57,7 +57,7 @@ class Models:
 
     @cached_property
     def llama(self) -> Any:
-        """A Transformer of the 130m model's size: 128.8M parameters against 129.0M."""
+        """A Transformer of the 130m model's size: 128.9M parameters against 129.0M."""
         sizes = {"hidden_size": 768, "intermediate_size": 2240, "num_hidden_layers": 12, "num_attention_heads": 12}
         rest = {"tie_word_embeddings": True, "max_position_embeddings": 2**17, "eos_token_id": None}
         return self.build(LlamaConfig(vocab_size=50288, **sizes, **rest))
