@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import PeftModel
 from helpers import ROOT, close
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -18,3 +19,11 @@ def test_checkpoints_and_states_still_open(folder):
     close(model(ids[:, 9:], cache=cache.copy()).logits, expected["logits"][:, 9:])
     continued = model.generate(ids, cache=cache, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
     close(continued.logits[0], expected["logits"][:, -1])
+
+
+@torch.no_grad()
+def test_an_adapter_with_a_decay_scale_still_opens():
+    folder = ROOT / "tests" / "released" / "gated_ssm-v1"
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), folder / "adapter")
+    found = model(load_file(folder / "expected.safetensors")["input_ids"]).logits
+    close(found, load_file(folder / "adapter" / "expected.safetensors")["logits"])
