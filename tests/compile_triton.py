@@ -39,7 +39,7 @@ def specialise(kernel, args, kwargs):
     return signature, constants, attributes, options
 
 
-def launches(dtype, width, lengths):
+def launches(dtype, width, variants, lengths):
     found = {}
 
     def record(kernel, *args, grid, warmup, **kwargs):
@@ -48,7 +48,7 @@ def launches(dtype, width, lengths):
 
     JITFunction.run = record
     for length in lengths:
-        for varied in (False, True):  # the plain case, then with spans and decay
+        for varied in variants:  # whether there are spans and decay
             spans = [[0, 0, length]] if varied and length > 1 else None
             q, k, v, *rest = attention_inputs(length, 1, 16, 16, width, spans, decay=varied)
             for queries in (q.to(dtype), None):
@@ -74,8 +74,10 @@ def stack_bytes(compiled):
 
 if __name__ == "__main__":
     capability, dtype, width = int(sys.argv[1]), getattr(torch, sys.argv[2]), int(sys.argv[3])
-    few = launches(dtype, width, [1, 100])
-    assert len(launches(dtype, width, [1, *range(2, 400, 19), 64, 256])) == len(few), "a length caused a recompilation"
+    variants = (False, True) if capability == 90 else (True,)  # each takes most of a minute
+    few = launches(dtype, width, variants, [1, 100])
+    many = launches(dtype, width, variants, [1, *range(2, 400, 19), 64, 256])
+    assert len(many) == len(few), "a length caused a recompilation"
     for kernel, signature, constants, attributes, options in few:
         source = ASTSource(kernel, signature, constants, attributes)
         compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
