@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from peft import PeftModel
 from helpers import ROOT, close
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
