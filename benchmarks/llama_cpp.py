@@ -27,16 +27,17 @@ class LlamaCpp:
         printed = subprocess.run([program, self.folder / "F32.gguf", *map(str, ids)], check=True, capture_output=True)
         return torch.tensor([float(value) for value in printed.stdout.split()])
 
-    def time(self, kind: str, prompt: int, new: int) -> Reported:
-        options = {"-m": self.folder / f"{kind}.gguf", "-t": torch.get_num_threads(), "-p": prompt, "-n": new, "-r": 1}
-        command = [
-            self.prefix / "bin" / "llama-bench",
-            "-o",
-            "json",
-            *(str(x) for pair in options.items() for x in pair),
-        ]
-        printed = subprocess.run([*command, *["--no-warmup"] * bool(prompt)], check=True, capture_output=True)
-        return Reported(json.loads(printed.stdout)[0]["avg_ns"] / 1e9)
+    def time(self, kind: str, batch: int, prompt: int, new: int) -> Reported:
+        """Reading `prompt` tokens or writing `new` ones, whichever is not zero."""
+        if batch == 1:
+            flags = ["-p", prompt, "-n", new, "-r", 1, "-o", "json", *["--no-warmup"] * bool(prompt)]
+            return Reported(json.loads(self._run("llama-bench", kind, flags))[0]["avg_ns"] / 1e9)
+        flags = ["-npp", prompt or 1, "-ntg", new or 1, "-npl", batch, "-c", 4096, "--output-format", "jsonl"]
+        return Reported(json.loads(self._run("llama-batched-bench", kind, flags))["t_pp" if prompt else "t_tg"])
+
+    def _run(self, program: str, kind: str, flags: list[Any]) -> bytes:
+        command = [self.prefix / "bin" / program, "-m", self.folder / f"{kind}.gguf", "-t", torch.get_num_threads()]
+        return subprocess.run([str(part) for part in (*command, *flags)], check=True, capture_output=True).stdout
 
 
 def _write_gguf(model: Any, path: Path, kind: str) -> None:

@@ -23,8 +23,8 @@ def on_cpu(bench: Harness, models: Models, suite: str, threads: int) -> None:
         for batch in (1, 8):
             models.mamba_decode(batch)
             models.mamba_prefill(batch, 2048 if batch == 1 else 128)
-        models.jrt_beside_its_linears(1, 1, NEW_TOKENS // 2)
-        models.jrt_beside_its_linears(1, 1024, 1)
+            models.jrt_beside_its_linears(batch, 1, NEW_TOKENS // 2)
+            models.jrt_beside_its_linears(batch, 1024 // batch, 1)
         models.training_step(1, 1024)
     if suite == "lengths" and threads == 2:
         for length in (512, 3277, 32768):

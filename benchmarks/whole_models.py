@@ -74,17 +74,17 @@ class Models:
         if self.bench.wants(work="Mamba-2 prefill", batch=batch, length=length):
             models = {"ours": self.mamba, "transformers": self.peer}
             contenders = {name: partial(generate, model, self.ids(batch, length), 1) for name, model in models.items()}
-            if batch == 1 and self.llama_cpp:
-                contenders["llama.cpp"] = partial(self.llama_cpp.time, "F32", length, 0)
-            self.bench.compare(contenders, rounds=1, budget=30 if batch == 1 else 0)
+            if self.llama_cpp:
+                contenders["llama.cpp"] = partial(self.llama_cpp.time, "F32", batch, length, 0)
+            self.bench.compare(contenders, rounds=1, budget=30)
 
     def mamba_decode(self, batch: int) -> None:
         if self.bench.wants(work="Mamba-2 decode", batch=batch, length=NEW_TOKENS):
             models = {"ours": self.mamba, "ours, bfloat16": self.narrow, "transformers": self.peer, "Llama": self.llama}
             contenders = {name: partial(generate, m, self.ids(batch, 1), NEW_TOKENS) for name, m in models.items()}
-            for kind in KINDS if batch == 1 and self.llama_cpp else ():
-                contenders[f"llama.cpp, {kind}"] = partial(self.llama_cpp.time, kind, 0, NEW_TOKENS)
-            self.bench.compare(contenders, budget=3)
+            for kind in KINDS if self.llama_cpp else ():
+                contenders[f"llama.cpp, {kind}"] = partial(self.llama_cpp.time, kind, batch, 0, NEW_TOKENS)
+            self.bench.compare(contenders, rounds=5, budget=8)
 
     def jrt_beside_its_linears(self, batch: int, length: int, new: int) -> None:
         """Replays exactly the calls that `generate` makes to the model's `nn.Linear` layers, and nothing else."""

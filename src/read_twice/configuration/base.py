@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 FORMAT_VERSION = 1
 MAX_LAYERS = 4096
+MAX_REPEATS = 1000  # of a prompt
 
 
 def require(condition: object, message: str) -> None:

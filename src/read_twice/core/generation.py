@@ -12,13 +12,12 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from read_twice.configuration.base import require, require_integer
+from read_twice.configuration.base import MAX_REPEATS, require, require_integer
 from read_twice.core.cache import RecurrentCache
 from read_twice.core.plan import ReadingPlan
 from read_twice.core.versions import CACHE_NAME, either_cache
 
 STRATEGIES = ("none", "left_pad", "read_twice", "iterative")
-MAX_REPEATS = 1000
 # Tokens read at once beyond the prefix: few enough to stay in a CPU's cache, or enough to fill a GPU.
 CPU_CHUNK, ACCELERATOR_CHUNK = 256, 8192
 

@@ -36,6 +36,8 @@ class Layout:
         prefix_width: how many columns hold all the prefixes.
         key_mask: the official model's mask, or None.
         rewinds: if a list, each mixer appends a function that gives its state for a shortened layout.
+        rotations: rotary tables that an earlier layer computed.
+        is_native_step: whether a fused CPU decode step can serve this call, once a layer has asked.
     """
 
     def __init__(
@@ -52,6 +54,8 @@ class Layout:
         self.prefix_width = 0
         self.key_mask: Tensor | None = None
         self.rewinds: list[Rewind] | None = None
+        self.rotations: dict[tuple[int | None, str], tuple[Tensor, Tensor]] = {}
+        self.is_native_step: bool | None = None
         if position_ids is not None and length > 1:
             self._split_documents(self.compact(position_ids.to(past.device).expand(batch, length)))
 

@@ -18,7 +18,8 @@ BACKENDS = ("reference", "torch", "cpu", "triton")
 TRITON_MAX_WIDTH = 256
 
 Kernel = Callable[..., tuple[Tensor, ...]]
-Backward = Callable[..., tuple[Tensor | None, ...]]  # (inputs, *gradients of the outputs) to those of the inputs
+# From (inputs, *gradients of the outputs) to those of the inputs, or to None for a case that it leaves to torch.
+Backward = Callable[..., tuple[Tensor | None, ...] | None]
 
 
 class BackendError(RuntimeError):
@@ -104,7 +105,7 @@ class Operator:
             example = self.example(like.device, like.dtype, 70)
             seeds = self.kernels[backend](*example)
             expected = _recompute(self.kernels["torch"], example, [arg is not None for arg in example], seeds)
-            agrees = _close(self.backwards[backend](example, *seeds), expected)
+            agrees = _close(self.backwards[backend](example, *seeds) or (), expected)
             self._faults[key] = None if agrees else f"the {backend} kernel's gradients disagree with it"
         if fault := self._faults[key]:
             warn_once(f"The backward pass of {self.name} runs on the slower torch path: {fault}.")

@@ -73,6 +73,17 @@ def locate(
 
 
 @triton.jit
+def locate_tile(
+    SPANS: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, EVERY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The head and the tile of this program in `Launch.tile_grid`, then what `locate` gives for its sequence."""
+    tiles = tl.cdiv(length, TILE)
+    task = (tl.program_id(0) // tiles).to(tl.int64)
+    first, size, slot = locate(SPANS, task // HEADS, length, EVERY)
+    return task % HEADS, tl.program_id(0) % tiles, first, size, slot
+
+
+@triton.jit
 def load_tile(
     POINTER: tl.tensor, stride: tl.tensor, rows: tl.tensor, valid: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from read_twice.core.layers import RMSNorm, ShortConv, is_stock
 from read_twice.core.layout import Layout
-from read_twice.kernels.layer_ops.native import MAX_STREAMED_ROWS, ssm_step_native
+from read_twice.kernels.layer_ops.native import MAX_STREAMED_ROWS, UnreadableError, ssm_step_native
 from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively
 from read_twice.kernels.spans import States
 from read_twice.kernels.ssd_scan.op import SSD_SCAN
@@ -21,8 +21,12 @@ def fused_step(block: Any, hidden: Tensor, layout: Layout, state: States) -> tup
 
     It reads modules' own dictionaries, because `nn.Module.__getattr__` would cost more than all the checks.
     """
-    is_step = state and layout.length == 1 and layout.spans is None and layout.rewinds is None
-    if not (is_step and runs_natively(hidden) and is_plain_inference() and layout.batch <= MAX_STREAMED_ROWS):
+    if not (state and layout.length == 1 and type(hidden) is Tensor and hidden.is_cpu and is_plain_inference()):
+        return None
+    if layout.is_native_step is None:  # the same for every layer
+        is_step = layout.spans is None and layout.rewinds is None and layout.batch <= MAX_STREAMED_ROWS
+        layout.is_native_step = is_step and runs_natively(hidden) and SSD_SCAN.choose(hidden.device)[0] == "cpu"
+    if not layout.is_native_step:
         return None
     norm, mixer = block._modules["norm"], block._modules["mixer"]
     if not (is_stock(norm, RMSNorm) and is_stock(mixer, SSMMixer)):
@@ -35,8 +39,9 @@ def fused_step(block: Any, hidden: Tensor, layout: Layout, state: States) -> tup
         norm._parameters["weight"], into["weight"], into["bias"], conv["weight"], conv["bias"], gate["A_log"],
         gate["dt_bias"], mixer._parameters["D"], gated_norm["weight"], out["weight"], out["bias"],
     )  # fmt: skip
-    if not runs_natively(hidden, *parameters) or SSD_SCAN.choose(hidden.device)[0] != "cpu":
-        return None
     numbers = norm.eps, parts[3].eps, *(parts[2].time_step_limit or (0.0, math.inf))
-    output, *state_after = ssm_step_native(hidden, state[0], state[1], parameters, mixer.groups, numbers)
+    try:
+        output, *state_after = ssm_step_native(hidden, state[0], state[1], parameters, mixer.groups, numbers)
+    except UnreadableError:  # quantised or sharded
+        return None
     return output if block.residual_in_fp32 else output.to(hidden.dtype), *state_after

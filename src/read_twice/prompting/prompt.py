@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from transformers import BatchEncoding
 
-from read_twice.configuration.base import require, require_integer
+from read_twice.configuration.base import MAX_REPEATS, require, require_integer
 from read_twice.prompting.encoding import TextGuard
 from read_twice.prompting.layouts import LAYOUTS, prompt_text
 
-MAX_REPEATS = 1000
 MAX_CHARACTERS = 200_000_000  # of one prompt, repeats included
 
 Texts = str | Sequence[str]

@@ -10,7 +10,7 @@
 
 #include "elementwise_backward.h"
 #include "matmul.h"
-#include "prefix_attention.h"
+#include "prefix_backward.h"
 #include "ssd_backward.h"
 #include "ssm_step.h"
 
@@ -69,11 +69,13 @@ PyObject* launch(const Kernel& kernel) {
     return ok ? Py_BuildValue("") : PyErr_NoMemory();
 }
 
+// Given places for the gradients, it runs backward.
 PyObject* prefix_attention(PyObject*, PyObject* args) {
-    PrefixAttention p;
-    const bool ok = Arguments(args).read(p.q, p.k, p.v, p.out, p.sums, p.norms, p.new_sums, p.new_norms, p.log_decay,
-                                         p.spans, p.sequences, p.length, p.heads, p.dim, p.width, p.threads);
-    return ok ? launch(p) : nullptr;
+    PrefixBackward p;
+    const bool ok = Arguments(args).read(p.q, p.k, p.v, p.out, p.d_q, p.d_k, p.d_v, p.sums, p.norms, p.new_sums,
+                                         p.new_norms, p.d_sums, p.d_norms, p.log_decay, p.spans, p.sequences, p.length,
+                                         p.heads, p.dim, p.width, p.threads);
+    return !ok ? nullptr : p.d_k.data ? launch(p) : launch<PrefixAttention>(p);
 }
 
 PyObject* ssd_scan(PyObject*, PyObject* args) {

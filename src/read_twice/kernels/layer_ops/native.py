@@ -13,6 +13,10 @@ MAX_STREAMED_ROWS = 16  # up to here a projection is bound by reading its weight
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
+class UnreadableError(ValueError):
+    """Native code cannot use a parameter as it is. Raised before anything is computed."""
+
+
 def readable(tensor: Tensor | None) -> bool:
     """Whether native code can read a parameter in place: it is not quantised, sharded, offloaded or strided."""
     return tensor is None or (
@@ -24,8 +28,10 @@ def _weights(tensor: Tensor | None, size: int) -> tuple[int, int]:
     """A `Weights` in csrc/linear.h."""
     if tensor is None:
         return 0, 0
-    if tensor.numel() != size or not readable(tensor):
-        raise ValueError(f"A parameter of shape {tuple(tensor.shape)} should be {size} contiguous floats on the CPU.")
+    if not readable(tensor) or tensor.numel() != size:
+        raise UnreadableError(
+            f"A parameter of shape {tuple(tensor.shape)} should be {size} contiguous floats on the CPU."
+        )
     return tensor.data_ptr(), KINDS[tensor.dtype]
 
 

@@ -1,4 +1,7 @@
-"""Calls csrc/prefix_attention.h."""
+"""Calls csrc/prefix_attention.h and csrc/prefix_backward.h."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,18 +9,36 @@ from torch import Tensor
 from read_twice.kernels.extension import address, checked_spans, describe, load, new_floats, packed, strided
 
 
-def attend_native(
-    q: Tensor | None, k: Tensor, v: Tensor, sums: Tensor, norms: Tensor, log_decay: Tensor | None, spans: Tensor | None
-) -> tuple[Tensor, ...]:
+def _call(args: Sequence[Any], tokens: Sequence[Tensor | None], states: Sequence[Tensor | None]) -> None:
+    """`tokens` are the output and the gradients of q, k and v; `states` the final state and the first's gradient."""
+    q, k, v, sums, norms, log_decay, spans = args
     batch, length, heads, width = v.shape
     spans = checked_spans(spans, batch, length)
-    queries, keys, values = None if q is None else strided(q), strided(k), strided(v)
+    q, k, v = None if q is None else strided(q), strided(k), strided(v)
     sums, norms, log_decay = packed(sums), packed(norms), None if log_decay is None else packed(log_decay)
-    new_sums, new_norms = torch.empty_like(sums), torch.empty_like(norms)
-    output = None if q is None else new_floats(v.shape, zeroed=spans is not None)
     load().prefix_attention(
-        *map(describe, (queries, keys, values, output)),
-        *map(address, (sums, norms, new_sums, new_norms, log_decay, spans)),
+        *map(describe, (q, k, v, *tokens)),
+        *map(address, (sums, norms, *states, log_decay, spans)),
         *(sums.shape[0], length, heads, k.shape[-1], width, torch.get_num_threads()),
     )
-    return (new_sums, new_norms) if output is None else (new_sums, new_norms, output.to(v.dtype))
+
+
+def attend_native(*args: Any) -> tuple[Tensor, ...]:
+    q, _, v, sums, norms, _, spans = args
+    state = new_floats(sums.shape), new_floats(norms.shape)
+    output = None if q is None else new_floats(v.shape, zeroed=spans is not None)
+    _call(args, (output, None, None, None), (*state, None, None))
+    return state if output is None else (*state, output.to(v.dtype))
+
+
+def attend_native_backward(
+    args: Sequence[Any], d_sums: Tensor, d_norms: Tensor, d_output: Tensor | None = None
+) -> tuple[Tensor | None, ...] | None:
+    """None for Based's decay, which the torch path differentiates."""
+    if args[5] is not None:
+        return None
+    d_tokens = [None if x is None else new_floats(x.shape, zeroed=True) for x in args[:3]]
+    d_start = new_floats(d_sums.shape), new_floats(d_norms.shape)
+    d_output = None if d_output is None else strided(d_output)
+    _call(args, (d_output, *d_tokens), (packed(d_sums), packed(d_norms), *d_start))
+    return *d_tokens, *d_start, None, None

@@ -14,7 +14,7 @@ from torch import Tensor
 from read_twice.kernels.dispatch import Operator, example_tensors, in_full_precision, needs_gradient, operator_name
 from read_twice.kernels.prefix_attention.chunked import attend_chunked
 from read_twice.kernels.prefix_attention.features import feature_count
-from read_twice.kernels.prefix_attention.native import attend_native
+from read_twice.kernels.prefix_attention.native import attend_native, attend_native_backward
 from read_twice.kernels.prefix_attention.reference import attend_reference
 from read_twice.kernels.spans import check_shapes
 
@@ -101,5 +101,5 @@ PREFIX_ATTENTION = Operator(
     "prefix linear attention",
     {"reference": attend_reference, "torch": attend_chunked, "cpu": attend_native, "triton": _attend_triton},
     _example,
-    {"triton": _attend_triton_backward},
+    {"cpu": attend_native_backward, "triton": _attend_triton_backward},
 )

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from read_twice.kernels.prefix_attention.triton_kernels import BLOCK, component, picker
-from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, store_tile
+from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, locate_tile, store_tile
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -70,10 +70,7 @@ def input_gradients_kernel(
     WIDTH_TILE: tl.constexpr, MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each sequence, head and tile. SUMS and NORMS are the states at the tiles' starts."""
-    tiles = tl.cdiv(length, TILE)
-    task, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
-    head = task % HEADS
-    first, size, slot = locate(SPANS, task // HEADS, length, TILE)
+    head, tile, first, size, slot = locate_tile(SPANS, length, HEADS, TILE)
     if tile * TILE >= size:
         return
     local, dims, columns = tl.arange(0, TILE), tl.arange(0, DIM_TILE), tl.arange(0, WIDTH_TILE)

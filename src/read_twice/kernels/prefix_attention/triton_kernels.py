@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, store_tile
+from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, locate_tile, store_tile
 
 BLOCK = tl.constexpr(32)  # features at a time
 
@@ -74,10 +74,8 @@ def outputs_kernel(
     WIDTH_TILE: tl.constexpr, EVERY: tl.constexpr, MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each sequence, head and tile of queries."""
-    tiles = tl.cdiv(length, TILE)
-    task, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * TILE
-    head = task % HEADS
-    first, size, slot = locate(SPANS, task // HEADS, length, EVERY)
+    head, tile, first, size, slot = locate_tile(SPANS, length, HEADS, EVERY)
+    start = tile * TILE
     if start >= size:
         return
     tokens, dims, columns = start + tl.arange(0, TILE), tl.arange(0, DIM_TILE), tl.arange(0, WIDTH_TILE)

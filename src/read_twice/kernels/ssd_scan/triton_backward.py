@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from read_twice.kernels.ssd_scan.triton_kernels import BLOCK, LOG_FLOOR, tile_steps
-from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, store_tile
+from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, locate_tile, store_tile
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -41,10 +41,7 @@ def input_gradients_kernel(
     WIDTH_TILE: tl.constexpr, MODE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each sequence, head and tile. The heads of a group add into D_B and D_C atomically."""
-    tiles = tl.cdiv(length, TILE)
-    task, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
-    head = task % HEADS
-    first, size, slot = locate(SPANS, task // HEADS, length, TILE)
+    head, tile, first, size, slot = locate_tile(SPANS, length, HEADS, TILE)
     if tile * TILE >= size:
         return
     local, columns, group = tl.arange(0, TILE), tl.arange(0, WIDTH_TILE), head // PER_GROUP
