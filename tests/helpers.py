@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from read_twice import GatedSSMConfig, GatedSSMForCausalLM, JRTConfig, JRTForCausalLM
 from read_twice.core.versions import CACHE_NAME
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
-KINDS = ["jrt", "based", "ssm"]
+KINDS = ["jrt", "based", "ssm", "hybrid"]
 VOCABULARY = 64
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -30,6 +30,10 @@ def tiny_config(kind, **overrides):
     own = {"num_hidden_layers": 4, "num_attention_heads": 3, "feature_dim": 3, "sliding_window": 5}
     if kind == "jrt":
         own |= {"encoder_length": 12, "prefix_pad_token_id": 1}
+    elif kind == "hybrid":
+        own |= {"encoder_length": 12, "prefix_pad_token_id": 1, "num_sink_tokens": 2, "num_hidden_layers": 2}
+        own |= {"layer_types": ["hybrid_attention"] * 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+        own["layer_overrides"] = [{"sliding_window": 2}, {"use_linear_branch": False}]
     else:
         own |= {"use_encoder": False, "linear_log_decay": [-0.3, -0.1, -0.01]}
     return JRTConfig(**shared | own | overrides)
@@ -43,6 +47,17 @@ def tiny(kind, seed=0, **overrides):
             if name.endswith((".bias", "norm.weight", ".D")):
                 parameter += 0.2 * torch.randn_like(parameter)
     return model.eval()
+
+
+def tiny_teacher(kind, seed=0, **overrides):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 3}
+    rest = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3, "eos_token_id": None}
+    teacher = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | rest | overrides))
+    for name, parameter in teacher.requires_grad_(False).named_parameters():
+        if name.endswith((".bias", "norm.weight")):
+            parameter += 0.2 * torch.randn_like(parameter)
+    return teacher.eval()
 
 
 @functools.cache

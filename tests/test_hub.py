@@ -42,16 +42,16 @@ def hub(tmp_path):
 
 
 def test_a_pushed_repository_stands_alone(hub, tmp_path):
-    for kind in ("jrt", "ssm"):
+    for kind in ("jrt", "hybrid", "ssm"):
         saved_text_model(kind, tmp_path / kind)
     hub.run("""
 import read_twice
 from transformers import AutoModelForCausalLM, AutoTokenizer
-for kind in ("jrt", "ssm"):
+for kind in ("jrt", "hybrid", "ssm"):
     model = AutoModelForCausalLM.from_pretrained(kind)
     model.generation_config.prompt_repeats = 2
-    if kind == "jrt":
-        model.push_to_hub("me/jrt", tags=["mine"])
+    if kind != "ssm":
+        model.push_to_hub(f"me/{kind}", tags=["mine"])
     else:
         model.save_pretrained("saved", push_to_hub=True, repo_id="me/ssm")
     inputs = AutoTokenizer.from_pretrained(kind)("Hello", return_tensors="pt")
@@ -65,7 +65,7 @@ for kind in ("jrt", "ssm"):
 
     load = """
 from transformers import AutoModelForCausalLM, AutoTokenizer
-for kind in ("jrt", "ssm"):
+for kind in ("jrt", "hybrid", "ssm"):
     model = AutoModelForCausalLM.from_pretrained(f"{0}", trust_remote_code=True)
     assert type(model).__module__.startswith("transformers_modules.")
     tokenizer = AutoTokenizer.from_pretrained(f"me/{{kind}}", trust_remote_code=True)

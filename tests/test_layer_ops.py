@@ -99,4 +99,4 @@ def test_no_shortcut_skips_a_hook(model):
     seen = []
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
         step(model)
-    assert seen.count(model.model.layers[0].mixer.in_proj) == 4
+    assert seen.count(next(m for m in model.model.modules() if isinstance(m, torch.nn.Linear))) == 4

@@ -38,7 +38,15 @@ def test_a_folder_imports_only_folders_above_it():
 
 def test_importing_loads_no_commands_and_nothing_optional():
     loaded = python("import sys, read_twice; print(*sys.modules)").split()
-    banned = ("read_twice.cli", "read_twice.studies", "read_twice.kernels.triton", "matplotlib", "datasets", "trl")
+    banned = (
+        "read_twice.cli",
+        "read_twice.studies",
+        "read_twice.kernels.triton",
+        "matplotlib",
+        "datasets",
+        "trl",
+        "bm25s",
+    )
     assert "read_twice.core.cache" in loaded and not [name for name in loaded if name.startswith(banned)]
 
 

@@ -1,8 +1,6 @@
 """Several processes, offloading, and runs that are killed."""
 
 import json
-import os
-import socket
 import subprocess
 import sys
 import time
@@ -11,22 +9,10 @@ import pytest
 import torch
 from distributed_worker import train
 from helpers import ROOT, cache_of, close, tokens
-from training_helpers import logged, same_weights, write_jsonl
+from training_helpers import launch, logged, same_weights, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from read_twice.cli.main import main
-
-
-def launch(*arguments, launcher=()):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    # Without MPI, accelerate starts several processes only through its multi-GPU launcher; they then use gloo.
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", *launcher]
-    command += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port), *map(str, arguments)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stderr[-6000:]
 
 
 @pytest.mark.slow

@@ -1,6 +1,10 @@
 """Small data sets and Trainers for the training tests."""
 
 import json
+import os
+import socket
+import subprocess
+import sys
 
 import torch
 from helpers import byte_tokenizer, close, text_model, tiny, tokens
@@ -20,7 +24,7 @@ QUIET = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_st
 
 
 def trainable(kind):
-    return tiny(kind, initializer_range=0.1, **{"mask_token_id": 63} if kind == "jrt" else {})
+    return tiny(kind, initializer_range=0.1, **{"mask_token_id": 63} if kind in ("jrt", "hybrid") else {})
 
 
 def trainer_for(model, folder, collator=None, callbacks=None, data=DOCUMENTS, **options):
@@ -55,3 +59,15 @@ def saved_text_model(kind, folder):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
     return str(path)
+
+
+def launch(*arguments, launcher=()):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # Without MPI, accelerate starts several processes only through its multi-GPU launcher; they then use gloo.
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2", *launcher]
+    command += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port), *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr[-6000:]

@@ -13,6 +13,7 @@ from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM, GatedSSMMod
 from read_twice.modeling_jrt.cache import JRTCache
 from read_twice.modeling_jrt.model import JRTForCausalLM, JRTModel
 from read_twice.prompting.prompt import jrt_prompt
+from read_twice.prompting.tool_names import ToolNameLogitsProcessor
 from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
 from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
 from read_twice.training.memory import memory_lengths
@@ -32,6 +33,7 @@ __all__ = [
     "JRTForCausalLM",
     "JRTModel",
     "MemoryLengthCallback",
+    "ToolNameLogitsProcessor",
     "jrt_prompt",
     "memory_lengths",
     "to_mamba2",

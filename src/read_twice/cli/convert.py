@@ -1,9 +1,10 @@
-"""Write an official JRT, Based or Mamba-2 checkpoint as a safetensors folder."""
+"""Write an official JRT, Based or Mamba-2 checkpoint, or SmolLM2 as a ready hybrid, to a safetensors folder."""
 
 import argparse
 
 from read_twice.cli.options import DTYPES
 from read_twice.conversion.convert import TARGETS, convert
+from read_twice.conversion.teacher import PRESETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", choices=TARGETS, default=TARGETS[0], help="mamba2 is transformers' own format")
     parser.add_argument("--tokenizer", help="a folder or hub id (default: the source's, or the one its format uses)")
     parser.add_argument("--dtype", choices=DTYPES, default="auto", help="default: as stored")
+    parser.add_argument("--preset", choices=PRESETS, help="for SmolLM2-135M-Instruct (default: faithful)")
 
 
 def run(args: argparse.Namespace) -> None:
-    convert(args.source, args.destination, args.to, args.tokenizer, args.dtype)
+    convert(args.source, args.destination, args.to, args.tokenizer, args.dtype, args.preset)
     print(f"Wrote {args.destination}")

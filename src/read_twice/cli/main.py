@@ -6,10 +6,19 @@ import warnings
 from collections.abc import Sequence
 
 from read_twice import __version__
-from read_twice.cli import ask, convert, gates, info, pretrain, sft
+from read_twice.cli import ask, convert, distill, gates, info, pretrain, sft, tools
 from read_twice.kernels.dispatch import BackendError
 
-COMMANDS = {"ask": ask, "convert": convert, "pretrain": pretrain, "sft": sft, "gates": gates, "info": info}
+COMMANDS = {
+    "ask": ask,
+    "convert": convert,
+    "distill": distill,
+    "pretrain": pretrain,
+    "sft": sft,
+    "gates": gates,
+    "tools": tools,
+    "info": info,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

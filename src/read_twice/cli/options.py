@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from read_twice.conversion.loading import load_model, load_tokenizer
+from read_twice.studies.tools.prompts import STYLES
 
 MAX_TEXT_BYTES = 256 * 2**20
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -43,6 +44,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
     parser.add_argument("--device", type=_device, help="default: the accelerator, if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, otherwise as stored")
+
+
+def add_bfcl_argument(parser: argparse.ArgumentParser, flag: str) -> None:
+    parser.add_argument(flag, metavar="DIR", help="BFCL's v4 files (default: fetched from its publisher)")
+
+
+def add_tool_prompt_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--style", choices=STYLES, default=STYLES[0], help="how tools are written (default: json)")
+    parser.add_argument("--repeats", type=positive, default=1, help="times the tools and request are read (default: 1)")
 
 
 def open_model(args: argparse.Namespace) -> tuple[Any, Any]:

@@ -1,10 +1,8 @@
-"""What `pretrain` and `sft` share: data flags, Trainer's flags, and a run that resumes."""
+"""What the training commands share: data flags, Trainer's flags, and a run that resumes."""
 
 import argparse
 import itertools
-import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,18 @@ from read_twice.cli.options import add_encoding_argument
 from read_twice.configuration.base import require
 from read_twice.core.files import require_free
 from read_twice.training.callbacks import DecayScheduleCallback, MemoryLengthCallback
+from read_twice.training.checkpoints import last_whole_checkpoint
 from read_twice.training.records import read_records
 
 
-def add_training_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Every flag of transformers' TrainingArguments works too, such as --learning_rate and --max_steps."
+def take_trainer_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Every flag of transformers' TrainingArguments works too, such as --learning_rate and --seed."
     parser.allow_abbrev = False
     parser.set_defaults(trainer_flags=[])
+
+
+def add_training_arguments(parser: argparse.ArgumentParser) -> None:
+    take_trainer_flags(parser)
     parser.add_argument("--data", required=True, nargs="+", help="files, or hub data sets as ID or ID:CONFIG")
     parser.add_argument("--eval-data", nargs="+", help="likewise, scored when training ends")
     parser.add_argument("--split", default="train", help="of a hub data set (default: train)")
@@ -37,12 +40,17 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def training_arguments(args: argparse.Namespace, **defaults: Any) -> TrainingArguments:
-    """Parses Trainer's flags, and checks that the run would overwrite nothing."""
+def parse_trainer_flags(args: argparse.Namespace, folder: str | Path, **defaults: Any) -> TrainingArguments:
     parser = HfArgumentParser(TrainingArguments, prog=f"read-twice {args.command}", usage=argparse.SUPPRESS)
     on_cpu = not torch.accelerator.is_available()
     parser.set_defaults(logging_steps=10, use_cpu=on_cpu, ddp_find_unused_parameters=False, **defaults)
-    (training,) = parser.parse_args_into_dataclasses(["--output_dir", args.output_dir, *args.trainer_flags])
+    (training,) = parser.parse_args_into_dataclasses(["--output_dir", str(folder), *args.trainer_flags])
+    return training
+
+
+def training_arguments(args: argparse.Namespace, **defaults: Any) -> TrainingArguments:
+    """Parses Trainer's flags, and checks that the run would overwrite nothing."""
+    training = parse_trainer_flags(args, args.output_dir, **defaults)
     if not (args.resume or training.resume_from_checkpoint):
         require_free(args.output_dir, "pass --resume to continue the run in it")
     training.distributed_state.wait_for_everyone()  # so that no process fills the folder before all have looked
@@ -65,18 +73,6 @@ def gate_callbacks(args: argparse.Namespace, model: Any) -> list[TrainerCallback
     if args.decay_scale is not None:
         model.scale_decay(args.decay_scale)
     return [MemoryLengthCallback(), *([DecayScheduleCallback(*args.decay_schedule)] if args.decay_schedule else [])]
-
-
-def last_whole_checkpoint(folder: Path) -> str | None:
-    """Trainer writes its state last, so a checkpoint whose state parses was not cut short."""
-    numbered = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    for path in sorted(numbered, key=lambda path: -int(path.name.partition("-")[2])):
-        try:
-            json.loads((path / "trainer_state.json").read_bytes())
-        except (OSError, ValueError):
-            continue
-        return str(path)
-    return None
 
 
 def train(

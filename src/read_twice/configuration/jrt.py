@@ -12,9 +12,9 @@ from read_twice.configuration.base import (
     require_positive,
 )
 
-LAYER_TYPES = ("conv", "linear_attention", "sliding_attention")
+LAYER_TYPES = ("conv", "linear_attention", "sliding_attention", "hybrid_attention")
 DEFAULT_PATTERN = ("conv", "linear_attention", "sliding_attention", "conv", "conv")
-PER_LAYER_FIELDS = (
+MIXER_FIELDS = (
     "conv_size",
     "conv_kernel",
     "conv_bias",
@@ -26,27 +26,19 @@ PER_LAYER_FIELDS = (
     "use_encoder",
     "use_official_mask",
 )
+PER_LAYER_FIELDS = (*MIXER_FIELDS, "use_linear_branch")
+HYBRID_FIELDS = ("use_linear_branch", "num_key_value_heads", "num_sink_tokens", "rope_frequencies")
 MAX_FEATURE_DIM = 128
 
 
 class JRTConfig(RecurrentConfig):
-    """A stack of gated convolutions, sliding-window attention and prefix linear attention.
+    """A stack of gated convolutions, sliding-window attention, prefix linear attention, and hybrids of the last two.
 
     The defaults are the shape of the paper's 360M model; `use_encoder=False` gives Based. docs/models.md describes
     each field.
     """
 
     model_type = "jrt"
-    fingerprint_fields = (
-        "layer_types",
-        "layer_overrides",
-        "num_attention_heads",
-        "rope_theta",
-        "partial_rotary_factor",
-        "rms_norm_eps",
-        "encoder_length",
-        *PER_LAYER_FIELDS,
-    )
 
     layer_types: list[str] | None = None
     layer_overrides: list[dict[str, Any]] | None = None
@@ -68,6 +60,11 @@ class JRTConfig(RecurrentConfig):
     attention_bias: bool = False
     attention_out_bias: bool = False
 
+    num_key_value_heads: int | None = None
+    num_sink_tokens: int = 4
+    rope_frequencies: list[float] | None = None
+    use_linear_branch: bool = True
+
     linear_num_heads: int | None = None
     linear_head_dim: int | None = None
     feature_dim: int = 16
@@ -81,10 +78,16 @@ class JRTConfig(RecurrentConfig):
     mlm_weight: float = 0.25
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self.check()
+        self.check()  # fills in `layer_types`
         layer_types = self.layer_types
         super().__post_init__(**kwargs)
         self.layer_types = layer_types  # some transformers releases take "conv" for an old name of another type
+
+    @property
+    def fingerprint_fields(self) -> tuple[str, ...]:  # type: ignore[override]
+        shape = "layer_types", "layer_overrides", "num_attention_heads", "rope_theta", "partial_rotary_factor"
+        hybrid = HYBRID_FIELDS if "hybrid_attention" in (self.layer_types or ()) else ()
+        return *shape, "rms_norm_eps", "encoder_length", *MIXER_FIELDS, *hybrid
 
     def for_layer(self, index: int) -> SimpleNamespace:
         """The type and the mixer settings of one layer, with its `layer_overrides` applied."""
@@ -96,7 +99,7 @@ class JRTConfig(RecurrentConfig):
     @property
     def has_encoder(self) -> bool:
         layers = map(self.for_layer, range(self.num_hidden_layers))
-        return any(layer.type == "linear_attention" and layer.use_encoder for layer in layers)
+        return any(_has_linear_state(layer) and layer.use_encoder for layer in layers)
 
     @property
     def rotary_dim(self) -> int:
@@ -117,9 +120,16 @@ class JRTConfig(RecurrentConfig):
             if (token := getattr(self, name)) is not None:
                 require_integer(name, token, minimum=0)
                 require(token < self.vocab_size, f"`{name}` ({token}) must be below `vocab_size` ({self.vocab_size}).")
-        checks = {"conv": _check_conv, "linear_attention": _check_linear, "sliding_attention": self._check_window}
+        checks = dict(
+            zip(LAYER_TYPES, (_check_conv, _check_linear, self._check_window, self._check_hybrid), strict=True)
+        )
         for layer in map(self.for_layer, range(self.num_hidden_layers)):
             checks[layer.type](layer)
+        require(
+            "sliding_attention" not in (self.layer_types or ())
+            or (self.num_key_value_heads in (None, self.num_attention_heads) and self.rope_frequencies is None),
+            "`num_key_value_heads` and `rope_frequencies` need `hybrid_attention` in place of `sliding_attention`.",
+        )
 
     def _check_layout(self) -> None:
         depth = self.num_hidden_layers
@@ -150,6 +160,7 @@ class JRTConfig(RecurrentConfig):
             self.linear_num_heads = self.num_attention_heads
         for kind, size, count in (
             ("sliding_attention", "head_dim", "num_attention_heads"),
+            ("hybrid_attention", "head_dim", "num_attention_heads"),
             ("linear_attention", "linear_head_dim", "linear_num_heads"),
         ):
             require_integer(count, heads := getattr(self, count))
@@ -173,6 +184,28 @@ class JRTConfig(RecurrentConfig):
             "turn pairs of components.",
         )
 
+    def _check_hybrid(self, layer: SimpleNamespace) -> None:
+        self._check_window(layer)
+        require_integer("num_sink_tokens", self.num_sink_tokens, minimum=0)
+        if (groups := self.num_key_value_heads) is not None:
+            require_integer("num_key_value_heads", groups)
+            require(
+                self.num_attention_heads % groups == 0,
+                f"`num_key_value_heads` ({groups}) must divide `num_attention_heads` ({self.num_attention_heads}).",
+            )
+        if (rates := self.rope_frequencies) is not None:
+            require(
+                isinstance(rates, list | tuple) and 2 * len(rates) == self.rotary_dim and all(map(is_number, rates)),
+                f"`rope_frequencies` must list one number for each of the {self.rotary_dim // 2} rotary pairs.",
+            )
+        require_flag("use_linear_branch", layer.use_linear_branch)
+        require(layer.linear_log_decay is None, "`hybrid_attention` layers take no `linear_log_decay`.")
+        _check_features(layer)
+
+
+def _has_linear_state(layer: SimpleNamespace) -> bool:
+    return layer.type == "linear_attention" or (layer.type == "hybrid_attention" and layer.use_linear_branch)
+
 
 def _check_conv(layer: SimpleNamespace) -> None:
     require_integer("conv_size", layer.conv_size)
@@ -180,14 +213,19 @@ def _check_conv(layer: SimpleNamespace) -> None:
     require_flag("conv_bias", layer.conv_bias)
 
 
-def _check_linear(layer: SimpleNamespace) -> None:
-    for name in ("linear_num_heads", "linear_head_dim", "feature_dim"):
-        require_integer(name, getattr(layer, name))
+def _check_features(layer: SimpleNamespace) -> None:
+    require_integer("feature_dim", layer.feature_dim)
     require(
         layer.feature_dim <= MAX_FEATURE_DIM,
         f"`feature_dim` must be at most {MAX_FEATURE_DIM}: the state grows with its square.",
     )
     require_flag("use_encoder", layer.use_encoder)
+
+
+def _check_linear(layer: SimpleNamespace) -> None:
+    for name in ("linear_num_heads", "linear_head_dim"):
+        require_integer(name, getattr(layer, name))
+    _check_features(layer)
     require_flag("use_official_mask", layer.use_official_mask)
     if (decay := layer.linear_log_decay) is not None:
         require(

@@ -1,14 +1,19 @@
 """Writes a checkpoint in our format or in transformers' Mamba-2 format."""
 
 import os
+import tempfile
 import warnings
+from pathlib import Path
 from typing import Any
 
 from transformers import Mamba2Config, Mamba2ForCausalLM
 
 from read_twice.configuration.base import require
 from read_twice.conversion import mamba2
+from read_twice.conversion.branch_file import join, ready_branches
 from read_twice.conversion.loading import load_recurrent_model, load_tokenizer
+from read_twice.conversion.source import Source
+from read_twice.conversion.teacher import ARCHITECTURES, load_teacher
 from read_twice.core.files import require_free, staged
 
 TARGETS = ("read-twice", "mamba2")
@@ -44,11 +49,15 @@ def convert(
     to: str = "read-twice",
     tokenizer: str | None = None,
     dtype: str = "auto",
+    preset: str | None = None,
 ) -> None:
     """Writes `source`, a folder or hub id in any supported format, to a new safetensors folder with its tokenizer."""
     require(to in TARGETS, f"`to` must be one of {', '.join(TARGETS)}, not {to!r}.")
     require_free(destination, "remove it first")
-    model = load_recurrent_model(source, dtype=dtype)
+    if preset is not None or (Source(source).read_json("config.json") or {}).get("model_type") in ARCHITECTURES:
+        model = join(load_teacher(source, dtype), ready_branches(preset or "faithful"))
+    else:
+        model = load_recurrent_model(source, dtype=dtype)
     try:
         found = load_tokenizer(source, model.config, tokenizer)
     except OSError as error:
@@ -62,3 +71,12 @@ def convert(
         (to_mamba2(model) if to == "mamba2" else model).save_pretrained(draft)
         if found is not None:
             found.save_pretrained(draft)
+
+
+def save_beside(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Adds a checkpoint to a folder that holds other work. config.json comes last, so it marks a whole checkpoint."""
+    with tempfile.TemporaryDirectory(prefix=".saving.", dir=folder) as draft:
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
+            path.replace(folder / path.name)

@@ -13,8 +13,13 @@ def load_model(name: str, **options: Any) -> Any:
     source = Source(name, options)
     fields = source.read_json("config.json") or {}
     if not fields and (adapter := source.read_json("adapter_config.json")):
-        base = str(adapter.get("base_model_name_or_path"))
-        return PeftModel.from_pretrained(load_recurrent_model(base, **options), name).merge_and_unload()
+        base = _load_whole(str(adapter.get("base_model_name_or_path")), options)
+        return PeftModel.from_pretrained(base, name).merge_and_unload()
+    return _load_whole(name, options)
+
+
+def _load_whole(name: str, options: dict[str, Any]) -> Any:
+    fields = Source(name, options).read_json("config.json") or {}
     return MODELS.get(model_type_of(fields) or "", AutoModelForCausalLM).from_pretrained(name, **options)
 
 

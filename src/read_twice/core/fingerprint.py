@@ -41,7 +41,8 @@ def _samples(module: nn.Module) -> Iterator[Tensor]:
 def fingerprint(backbone: nn.Module) -> str:
     """Hashes the architecture, the decay scales, and a sample of every weight and active adapter."""
     config = backbone.config
-    settings = [config.model_type, *(getattr(config, name) for name in config.fingerprint_fields)]  # type: ignore[union-attr]
+    fields = getattr(config, "fingerprint_fields", ())  # the studies also name other people's models
+    settings = [config.model_type, *(getattr(config, name) for name in fields)]  # type: ignore[union-attr]
     # Through JSON, 1 and 1.0 are one number, as they are to the model.
     digest = hashlib.sha256(repr(json.loads(json.dumps(settings, sort_keys=True), parse_int=float)).encode())
     samples = list(_samples(backbone))

@@ -1,5 +1,8 @@
 """Small modules that both models use."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
@@ -24,6 +27,23 @@ def project(module: nn.Module, x: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or not x.is_cpu or not is_stock(module, nn.Linear):
         return module(x)
     return linear(x, module.weight, module.bias)  # type: ignore[arg-type]
+
+
+class Constant:
+    """Numbers kept on their last device, because a copy to a GPU waits. A buffer would be rounded with the weights."""
+
+    def __init__(self, values: Sequence[float]) -> None:
+        self.values = values
+        self._tensor: Tensor | None = None
+
+    def on(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self._tensor is not None and self._tensor.device == device:
+            return self._tensor
+        with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
+            tensor = torch.tensor(self.values, dtype=dtype, device=device)
+        if not torch.compiler.is_compiling():
+            self._tensor = tensor
+        return tensor
 
 
 class RMSNorm(nn.Module):

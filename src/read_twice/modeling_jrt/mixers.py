@@ -1,17 +1,15 @@
-"""The three sequence mixers. Each maps (x, layout, state) to (output, state); an empty state is a fresh start."""
+"""The paper's mixers. Each maps (x, layout, state) to (output, state); an empty state is a fresh start."""
 
-from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from read_twice.core.layers import ShortConv, output_projection, project
+from read_twice.core.layers import Constant, ShortConv, output_projection, project
 from read_twice.core.layout import Layout
 from read_twice.kernels.prefix_attention.op import State, absorb, attend, empty_state
 from read_twice.kernels.spans import States
-from read_twice.modeling_jrt.window import attend_window, rotate
+from read_twice.modeling_jrt.window import Rotary, attend_window, rotate
 
 
 class GatedConv(nn.Module):
@@ -41,7 +39,7 @@ class SlidingAttention(nn.Module):
     def __init__(self, config: Any, layer: SimpleNamespace) -> None:
         super().__init__()
         self.heads, self.memory = config.num_attention_heads, layer.sliding_window - 1
-        self.rotary_dim, self.rope_theta = config.rotary_dim, config.rope_theta
+        self.rotary = Rotary(config)
         size = self.heads * config.head_dim
         self.q_proj = nn.Linear(config.hidden_size, size, bias=config.attention_bias)
         self.k_proj = nn.Linear(config.hidden_size, size, bias=config.attention_bias)
@@ -51,7 +49,8 @@ class SlidingAttention(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, state: States) -> tuple[Tensor, States]:
         q, k, v = (project(p, x).unflatten(-1, (self.heads, -1)) for p in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = rotate(q, k, layout.positions, self.rotary_dim, self.rope_theta)
+        turn = self.rotary.table(layout, x.device)
+        q, k = rotate(q, turn), rotate(k, turn)
         keys, values = state or (t.new_zeros(t.shape[0], self.memory, *t.shape[2:]) for t in (k, v))
 
         def state_after(part: Layout) -> States:
@@ -66,9 +65,9 @@ class PrefixLinearAttention(nn.Module):
 
     def __init__(self, config: Any, layer: SimpleNamespace) -> None:
         super().__init__()
-        self.heads, self.log_decay = layer.linear_num_heads, layer.linear_log_decay
+        self.heads = layer.linear_num_heads
+        self.log_decay = None if layer.linear_log_decay is None else Constant(layer.linear_log_decay)
         self.use_encoder, self.use_official_mask = layer.use_encoder, layer.use_encoder and layer.use_official_mask
-        self._decay: Tensor | None = None
         key_size, value_size = self.heads * layer.feature_dim, self.heads * layer.linear_head_dim
         self.q_proj = nn.Linear(config.hidden_size, key_size, bias=False)
         self.k_proj = nn.Linear(config.hidden_size, key_size, bias=False)
@@ -79,16 +78,6 @@ class PrefixLinearAttention(nn.Module):
         if self.log_decay is not None:
             self.decay_proj = nn.Linear(config.hidden_size, self.heads, bias=False)
         self.o_proj = output_projection(value_size, config.hidden_size, False, 2 * config.num_hidden_layers)
-
-    def _decay_on(self, device: torch.device) -> Tensor:
-        """Kept between calls, because a copy to a GPU waits for it. A buffer would be rounded with the weights."""
-        if self._decay is not None and self._decay.device == device:
-            return self._decay
-        with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
-            decay = torch.tensor(self.log_decay, dtype=torch.float32, device=device)
-        if not torch.compiler.is_compiling():
-            self._decay = decay
-        return decay
 
     def _project(self, k_proj: nn.Module, v_proj: nn.Module, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         k = project(k_proj, x)
@@ -107,12 +96,9 @@ class PrefixLinearAttention(nn.Module):
         q = project(self.q_proj, x).unflatten(-1, (self.heads, -1))
         k, v = self._project(self.k_proj, self.v_proj, x, layout)
         start = (state[0].float(), state[1].float()) if state else self._starting_state(x, k, v, layout)
-        decay = None if self.log_decay is None else self._decay_on(x.device)
+        decay = None if self.log_decay is None else self.log_decay.on(x.device)
         layout.on_rewind(lambda part: absorb(k, v, start, part.spans_on(v), decay))
         output, end = attend(q, k, v, start, layout.spans_on(v), decay)
         if decay is not None:
             output = output * project(self.decay_proj, x)[..., None]
         return project(self.o_proj, output.flatten(2)), end
-
-
-MIXERS = {"conv": GatedConv, "sliding_attention": SlidingAttention, "linear_attention": PrefixLinearAttention}

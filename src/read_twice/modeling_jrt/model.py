@@ -16,10 +16,18 @@ from read_twice.core.layers import RMSNorm, output_projection, project
 from read_twice.core.layout import Layout
 from read_twice.kernels.dispatch import warn_once
 from read_twice.modeling_jrt.cache import JRTCache
-from read_twice.modeling_jrt.mixers import MIXERS
+from read_twice.modeling_jrt.hybrid import HybridAttention
+from read_twice.modeling_jrt.mixers import GatedConv, PrefixLinearAttention, SlidingAttention
 from read_twice.modeling_jrt.prefix import capped, check, in_prefix, named_prefix, set_prefix, unsupervised_start
 
-register_lora_targets(JRTConfig.model_type, r".*\.(mixer|mlp)\.\w+_proj")
+register_lora_targets(JRTConfig.model_type, r".*\.(mixer|mlp)\.(\w+_proj|branch\.(gates|\w+\.strength))")
+
+MIXERS = {
+    "conv": GatedConv,
+    "linear_attention": PrefixLinearAttention,
+    "sliding_attention": SlidingAttention,
+    "hybrid_attention": HybridAttention,
+}
 
 
 class SwiGLU(nn.Module):

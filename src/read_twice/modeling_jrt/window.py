@@ -1,29 +1,44 @@
 """Exact attention over a sliding window, with rotary positions. These functions hold no weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from read_twice.core.layers import Constant
 from read_twice.core.layout import Layout
 
 BLOCK = 64  # queries that share one span of keys
 
 
-def rotate(q: Tensor, k: Tensor, positions: Tensor, width: int, theta: float) -> tuple[Tensor, Tensor]:
-    """Turns components m and m + width / 2 of each head by position * theta^(-2m / width)."""
-    if width == 0:
-        return q, k
-    # A float32 angle is off by a hundredth of a radian within 100,000 tokens. Apple's GPUs have nothing wider.
-    exact = torch.float32 if q.device.type == "mps" else torch.float64
-    rates = theta ** (torch.arange(0, width, 2, dtype=exact, device=q.device) / -width)
-    angles = positions.to(q.device, exact)[..., None, None] * rates
-    cos, sin = angles.cos().float(), angles.sin().float()
+class Rotary:
+    """Rotary positions: components m and m + width / 2 of each head turn by position * theta^(-2m / width)."""
 
-    def turn(x: Tensor) -> Tensor:
-        a, b, rest = x.split([width // 2, width // 2, x.shape[-1] - width], dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+    def __init__(self, config: Any) -> None:
+        width = config.rotary_dim
+        self.rates = Constant(
+            config.rope_frequencies or [config.rope_theta ** (-m / width) for m in range(0, width, 2)]
+        )
 
-    return turn(q), turn(k)
+    def table(self, layout: Layout, device: torch.device, limit: int | None = None) -> tuple[Tensor, Tensor]:
+        """Cosines and signed sines of each token's position, capped at `limit`. The layers of one call share them."""
+        if (key := (limit, str(device))) not in layout.rotations:
+            # A float32 angle is off by a hundredth of a radian within 100,000 tokens. Apple's GPUs have nothing wider.
+            exact = torch.float32 if device.type == "mps" else torch.float64
+            positions = layout.positions if limit is None else layout.positions.clamp(max=limit)
+            angles = positions.to(device, exact)[..., None, None] * self.rates.on(device, exact)
+            cos, sin = angles.cos().float(), angles.sin().float()
+            layout.rotations[key] = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+        return layout.rotations[key]
+
+
+def rotate(x: Tensor, table: tuple[Tensor, Tensor]) -> Tensor:
+    cos, sin = table
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], table), x[..., width:]], dim=-1) if width else x
+    return torch.addcmul(x * cos, x.roll(width // 2, -1), sin).to(x.dtype)
 
 
 def attend_window(q: Tensor, k: Tensor, v: Tensor, past_keys: Tensor, past_values: Tensor, layout: Layout) -> Tensor:

@@ -51,12 +51,12 @@ def texts(records: Records, column: str) -> Iterator[str]:
         require(column in record, f"{place}: no `{column}` among {', '.join(record)}. Name it with --text-column.")
         text = record[column]
         require(isinstance(text, str), f"{place}: `{column}` must be text, not {text!r:.40}.")
-        _require_encodable(text, place)
+        require_encodable(text, place)
         if text.strip():
             yield text
 
 
-def _require_encodable(text: str, place: str) -> None:
+def require_encodable(text: str, place: str) -> None:
     try:
         text.encode()
     except UnicodeError:

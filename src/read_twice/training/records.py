@@ -10,26 +10,39 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from huggingface_hub import hf_hub_download
+
+HUB_FILE = "hf://datasets/"
 MAX_RECORD = 256 * 2**20  # characters
 HEADER_SEARCH = 20  # rows of a table that may come before its header
 
 Located = Iterator[tuple[str, dict[str, Any]]]
 
 
-def read_records(source: str, columns: Sequence[str], encoding: str = "utf-8-sig", split: str = "train") -> Located:
+def read_records(
+    source: str, columns: Sequence[str], encoding: str = "utf-8-sig", split: str = "train", keep_keys: bool = False
+) -> Located:
     """Yields ("file:line", record), with keys in lower case. A table's header is the row naming one of `columns`."""
-    path = Path(source)
+    path = _from_hub(source) if source.startswith(HUB_FILE) else Path(source)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in READERS or (path.is_file() and suffix != ".parquet"):
         if suffix not in READERS:
             raise ValueError(f"{source} is not a known kind of file; use {', '.join(READERS)} or .parquet.")
         found = _from_file(path, suffix, columns, encoding)
     else:
-        found = _from_datasets(source, split)
+        found = _from_datasets(str(path) if source.startswith(HUB_FILE) else source, split)
     for place, record in found:
         if not isinstance(record, dict):
             raise ValueError(f"{place}: a record must be a JSON object, not a {type(record).__name__}.")
-        yield place, {str(key).strip().lower(): value for key, value in record.items()}
+        yield place, record if keep_keys else {str(key).strip().lower(): value for key, value in record.items()}
+
+
+def _from_hub(source: str) -> Path:
+    """One file of a data set, for those that `datasets` cannot read because their records differ in shape."""
+    parts = source.removeprefix(HUB_FILE).split("/", 2)
+    if len(parts) < 3:
+        raise ValueError(f"{source} must name a file, as {HUB_FILE}OWNER/NAME/PATH.")
+    return Path(hf_hub_download("/".join(parts[:2]), parts[2], repo_type="dataset"))
 
 
 def _from_file(path: Path, suffix: str, columns: Sequence[str], encoding: str) -> Iterator[tuple[str, Any]]:

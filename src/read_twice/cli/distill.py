@@ -1,0 +1,116 @@
+"""Turn a Llama or Qwen2 into a JRT hybrid whose state has a fixed size."""
+
+import argparse
+import math
+from pathlib import Path
+
+from transformers import TrainingArguments
+
+from read_twice.cli.options import add_encoding_argument, positive
+from read_twice.cli.training import parse_trainer_flags, records, take_trainer_flags
+from read_twice.configuration.base import require
+from read_twice.conversion.branch_file import join, teacher_digest
+from read_twice.conversion.convert import save_beside
+from read_twice.conversion.distill import stages
+from read_twice.conversion.distill.budget import Budget
+from read_twice.conversion.distill.examples import Examples, hold_out
+from read_twice.conversion.loading import load_tokenizer
+from read_twice.conversion.teacher import PRESETS, load_teacher
+from read_twice.core.files import require_free
+from read_twice.core.settings import claim
+from read_twice.studies.conversion_report import ReportData, write_report
+from read_twice.studies.recall.questions import Question, read_questions
+from read_twice.studies.runner import digest
+from read_twice.training.corpus import texts
+from read_twice.training.records import read_records
+
+MAX_LENGTH = 2**16  # of an example, or a distance
+
+
+def _minutes(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}")
+    return value
+
+
+def _band(text: str) -> tuple[int, int]:
+    distance, _, count = text.partition(":")
+    return positive(distance), positive(count or "100")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    take_trainer_flags(parser)
+    parser.add_argument("teacher", metavar="TEACHER", help="a folder or hub id")
+    parser.add_argument("destination", metavar="DST", help="a folder that is new or empty")
+    parser.add_argument("--data", required=True, nargs="+", help="text: files, or hub data sets as ID or ID:CONFIG")
+    parser.add_argument("--split", default="train", help="of a hub data set (default: train)")
+    parser.add_argument("--text-column", default="text", type=str.lower, help="default: text")
+    add_encoding_argument(parser)
+    parser.add_argument("--tokenizer", help="a folder or hub id, if the teacher has no tokenizer of its own")
+    parser.add_argument("--preset", choices=PRESETS, default="faithful", help="default: faithful")
+    budget = parser.add_mutually_exclusive_group()
+    budget.add_argument("--minutes", type=_minutes, default=30.0, help="of training, before the report (default: 30)")
+    budget.add_argument("--tokens", type=positive, help="of training, instead of a time")
+    parser.add_argument("--length", type=positive, default=800, help="typical tokens in an example (default: 800)")
+    parser.add_argument("--recall-layers", type=int, nargs="+", metavar="N", help="counted from 0; skips the search")
+    parser.add_argument("--resume", action="store_true", help="continue the run in DST")
+    report = parser.add_argument_group("the report, by default on the last twentieth of --data, which is held out")
+    report.add_argument("--eval-text", metavar="FILE", help="for perplexity")
+    report.add_argument(
+        "--eval-stretches", type=positive, default=16, metavar="N", help="of 2,048 tokens (default: 16)"
+    )
+    report.add_argument("--eval-questions", metavar="FILE", help="records of context, question and answers")
+    report.add_argument(
+        "--eval-distances", type=_band, nargs="+", default=[(48, 100), (448, 100)], metavar="TOKENS:COUNT",
+        help="how far back the answers lie, and how many questions to ask there (default: 48:100 448:100)",
+    )  # fmt: skip
+
+
+def _training_arguments(args: argparse.Namespace, folder: Path) -> TrainingArguments:
+    training = parse_trainer_flags(
+        args, folder, learning_rate=8e-4, per_device_train_batch_size=1, save_strategy="no", save_total_limit=2,
+        train_sampling_strategy="sequential", remove_unused_columns=False, dataloader_pin_memory=False,
+    )  # fmt: skip
+    require(not training.gradient_checkpointing, "Drop --gradient_checkpointing; lower --length to save memory.")
+    require(training.max_steps < 0, "Give the budget as --minutes or --tokens, not as --max_steps.")
+    training._n_gpu = min(1, training.n_gpu)  # several cards need `accelerate launch`
+    return training
+
+
+def run(args: argparse.Namespace) -> None:
+    destination, preset, counts = Path(args.destination), PRESETS[args.preset], dict(args.eval_distances)
+    work = destination / "distillation"
+    require(preset.window * 2 <= args.length, f"--length must be at least {preset.window * 2}, twice the window.")
+    require(max(args.length, *counts) <= MAX_LENGTH, f"--length and --eval-distances must be at most {MAX_LENGTH:,}.")
+    if not (args.resume and work.exists()):
+        require_free(destination, "pass --resume to continue a run in it")
+    training = _training_arguments(args, work)
+    state = training.distributed_state
+
+    teacher = load_teacher(args.teacher).to(training.device)
+    tokenizer, depth = load_tokenizer(args.teacher, teacher.config, args.tokenizer), teacher.config.num_hidden_layers
+    require(set(args.recall_layers or ()) <= set(range(depth)), f"--recall-layers must lie between 0 and {depth - 1}.")
+    documents, held_out = hold_out(texts(records(args, [args.text_column]), args.text_column))
+    examples = Examples(documents, tokenizer, args.length)
+    examples.recall("a check that the text can be asked about")
+    if args.eval_questions:
+        asked = read_questions(args.eval_questions, args.encoding)
+    else:
+        made = Examples(held_out, tokenizer, args.length).questions(2 * max(counts.values()))
+        asked = [Question(str(i), context, question, [answer]) for i, (context, question, answer) in enumerate(made)]
+    if args.eval_text:
+        held_out = list(texts(read_records(args.eval_text, [args.text_column], args.encoding), args.text_column))
+    data = ReportData.prepare(teacher, tokenizer, "\n\n".join(held_out), args.eval_stretches, asked, counts)
+
+    settings = {name: getattr(args, name) for name in ("preset", "minutes", "tokens", "length", "recall_layers")}
+    settings |= {"teacher": teacher_digest(teacher), "data": digest(documents), "trainer_flags": args.trainer_flags}
+    state.wait_for_everyone()  # so that no process fills the folder before all have looked
+    with state.main_process_first():
+        claim(work, settings, stages.VERSION)
+    budget = Budget(tokens=args.tokens) if args.tokens else Budget(seconds=60 * args.minutes)
+    model = join(teacher, stages.distill(teacher, examples, preset, budget, training, args.recall_layers))
+    if state.is_main_process and not (destination / "config.json").exists():
+        save_beside(model, tokenizer, destination)
+    report = write_report(destination / "report", teacher, model, tokenizer, data, preset.repeats)
+    if state.is_main_process:
+        print(f"\n{report}\nWrote {destination}")

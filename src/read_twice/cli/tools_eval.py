@@ -1,0 +1,57 @@
+"""Measure any causal language model's accuracy and hallucination as its pool of tools grows."""
+
+import argparse
+import math
+from pathlib import Path
+
+from read_twice.cli.options import (
+    add_bfcl_argument,
+    add_model_arguments,
+    add_tool_prompt_arguments,
+    open_model,
+    positive,
+)
+from read_twice.configuration.base import require
+from read_twice.studies.optional import needs
+from read_twice.studies.runner import processes
+from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
+from read_twice.studies.tools.evaluation import Evaluation, write_report
+from read_twice.studies.tools.pools import ORDERS, Retrieval
+from read_twice.studies.tools.prompts import Prompting
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_bfcl_argument(parser, "--data")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or one to resume")
+    parser.add_argument(
+        "--categories", nargs="+", choices=CATEGORIES, default=CATEGORIES[:1], help="default: the first"
+    )
+    parser.add_argument("--pool-sizes", type=positive, nargs="+", default=[2, 4, 8], metavar="K", help="default: 2 4 8")
+    parser.add_argument("--order", choices=ORDERS, default=ORDERS[0], help="of a pool (default: best_first)")
+    parser.add_argument("--beta", type=float, help="retrieve imperfectly: 0 is random, and large values are BM25")
+    parser.add_argument("--seed", type=int, default=0, help="of the pools (default: 0)")
+    add_tool_prompt_arguments(parser)
+    parser.add_argument("--constrain", action="store_true", help="let the model name only tools of its pool")
+    parser.add_argument("--limit", type=positive, metavar="N", help="evenly spaced questions of each category")
+    parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
+    parser.add_argument("--max-new-tokens", type=positive, default=256, help="default: 256")
+
+
+def run(args: argparse.Namespace) -> None:
+    require(args.beta is None or 0 <= args.beta < math.inf, f"--beta must be a number of at least 0, not {args.beta}.")
+    for module in ("bm25s", "matplotlib"):
+        needs(module)
+    splits = {category: read_entries(category, args.data) for category in sorted(set(args.categories))}
+    state = processes(args.device)
+    args.device = args.device or state.device
+    model, tokenizer = open_model(args)
+    evaluation = Evaluation(
+        Retrieval(args.order, args.beta, args.seed),
+        Prompting(args.style, args.repeats),
+        args.constrain,
+        args.max_new_tokens,
+    )
+    results = evaluation.run(args.out, model, tokenizer, splits, args.pool_sizes, args.limit, args.batch_size)
+    if state.is_main_process:
+        print(f"\n{write_report(args.out, results, args.beta is not None)}\nWrote {args.out}")

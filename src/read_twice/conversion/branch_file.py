@@ -1,0 +1,57 @@
+"""The file of trained branches, which makes a converted hybrid when joined to its teacher. See docs/checkpoints.md."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from read_twice.configuration.base import require
+from read_twice.conversion.teacher import build_hybrid, hybrid_config, is_branch
+from read_twice.core.files import staged
+from read_twice.modeling_jrt.model import JRTForCausalLM
+
+FORMAT, VERSION = "read-twice-branches", 1
+READY = Path(__file__).with_name("ready")
+
+
+def teacher_digest(teacher: Any) -> str:
+    """A hash of its settings and of every weight, rounded to bfloat16 so that the loading dtype plays no part."""
+    config = hybrid_config(teacher, [{}] * teacher.config.num_hidden_layers, None)
+    settings = [config.num_attention_heads, float(config.rope_theta), config.rope_frequencies, config.rms_norm_eps]
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for _, parameter in sorted(teacher.named_parameters()):
+        digest.update(parameter.detach().to("cpu", torch.bfloat16).view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def write_branches(path: Path, model: JRTForCausalLM, teacher: str, dtype: torch.dtype) -> None:
+    """`teacher` is its digest."""
+    tensors = {name: t.to("cpu", dtype).contiguous() for name, t in model.state_dict().items() if is_branch(name)}
+    layout = {"layers": model.config.layer_overrides, "encoder_length": model.config.encoder_length}
+    metadata = {"format": FORMAT, "version": str(VERSION), "teacher": teacher, "layout": json.dumps(layout)}
+    with staged(path) as draft:
+        save_file(tensors, draft, metadata)
+
+
+def join(teacher: Any, path: Path) -> JRTForCausalLM:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    require(
+        (metadata.get("format"), metadata.get("version")) == (FORMAT, str(VERSION)),
+        f"{path} does not hold branches of format version {VERSION}. Upgrade read-twice.",
+    )
+    require(
+        metadata["teacher"] == teacher_digest(teacher),
+        f"The branches in {path.name} were trained for other weights than those of {teacher.name_or_path}. Train "
+        "this model's own with `read-twice distill`.",
+    )
+    return build_hybrid(teacher, hybrid_config(teacher, **json.loads(metadata["layout"])), load_file(path))
+
+
+def ready_branches(preset: str) -> Path:
+    """The branches that ship with the package."""
+    return READY / f"SmolLM2-135M-Instruct-{preset}.safetensors"

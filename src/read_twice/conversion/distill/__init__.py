@@ -1,0 +1,1 @@
+"""Trains the linear branches of a converted Transformer."""

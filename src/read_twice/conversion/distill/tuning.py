@@ -1,0 +1,125 @@
+"""Tunes the branches end to end through `Trainer`: KL to the teacher on text, and the answers' loss on recall."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast_object_list
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import Dataset
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
+
+from read_twice.conversion.distill.budget import Budget, Meter, parameter_groups
+from read_twice.conversion.distill.context import Context
+from read_twice.conversion.distill.examples import PIECES, Examples
+from read_twice.core.causal_lm import IGNORE
+from read_twice.core.settings import write_json
+from read_twice.core.versions import CACHE_NAME
+from read_twice.training.checkpoints import last_whole_checkpoint
+
+SECONDS_BETWEEN_CHECKPOINTS = 120
+SPENT = "spent.json"
+
+
+class Episodes(Dataset[dict[str, Any]]):
+    """Read in order, it gives each of `lanes` (the rows of a batch, over all processes) one episode after another."""
+
+    def __init__(self, examples: Examples, recall_share: float, seed: int, lanes: int) -> None:
+        self.recall_share, self.seed, self.lanes = recall_share, seed, lanes
+        self.examples, self.current = examples, dict[int, tuple[int, list[dict[str, Any]]]]()
+
+    def __len__(self) -> int:
+        return self.lanes * 2**24  # more than any budget reads
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        step, lane = divmod(index, self.lanes)
+        number = step // PIECES * self.lanes + lane
+        if lane not in self.current or self.current[lane][0] != number:
+            is_recall = int((number + 1) * self.recall_share) > int(number * self.recall_share)
+            self.current[lane] = number, self.examples.episode(f"tuning {self.seed} {number}", is_recall)
+        return self.current[lane][1][step % PIECES]
+
+
+def _as_batch(pieces: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"pieces": pieces}
+
+
+class Distiller(nn.Module):
+    """Only the branches are its submodules, so Trainer wraps, optimises and saves nothing else."""
+
+    def __init__(self, student: Any, teacher: Any) -> None:
+        super().__init__()
+        self.models, self.tokens, self.losses = (student, teacher), 0, list[Tensor]()
+        self.branches = nn.ModuleList(block.mixer.branch for block in student.model.layers if block.mixer.branch)
+        self.contexts: dict[int, list[Context]] = {}  # for each row, the last step's start and end
+        self.teacher_caches: dict[int, tuple[Tensor, Any]] = {}
+
+    def forward(self, pieces: list[dict[str, Any]]) -> dict[str, Tensor]:
+        loss = torch.stack([self._loss(row, **piece) for row, piece in enumerate(pieces)]).mean()
+        self.losses.append(loss.detach())
+        return {"loss": loss}
+
+    def _loss(self, row: int, before: Tensor, ids: Tensor, prefix: int, targets: Tensor | None = None) -> Tensor:
+        student = self.models[0]
+        known = (old for old in self.contexts.get(row, ()) if old.prefix == prefix and torch.equal(old.ids, before))
+        if (context := next(known, None)) is None:
+            context = Context.read(student, before, prefix)
+            self.tokens += len(before)
+        hidden, extended = context.extend(student, ids)
+        self.contexts[row] = [context, extended]
+        self.tokens += len(ids)
+        if targets is not None:
+            return F.cross_entropy(student.lm_head(hidden[targets != IGNORE]).float(), targets[targets != IGNORE])
+        found = student.lm_head(hidden).float().log_softmax(-1)
+        return F.kl_div(found, self._taught(row, before, ids), reduction="batchmean", log_target=True)
+
+    @torch.no_grad()
+    def _taught(self, row: int, before: Tensor, ids: Tensor) -> Tensor:
+        read, cache = self.teacher_caches.get(row, (before[:0], None))
+        whole, is_known = torch.cat([before, ids]), torch.equal(read, before)
+        output = self.models[1](
+            (ids if is_known else whole)[None],
+            **{CACHE_NAME: cache if is_known else None},
+            use_cache=True,
+            logits_to_keep=len(ids),
+        )
+        self.teacher_caches[row] = whole, output[CACHE_NAME]
+        return output.logits[0].float().log_softmax(-1)
+
+
+class Spending(TrainerCallback):
+    """Ends training when the budget is spent, and keeps what was spent in every checkpoint."""
+
+    def __init__(self, meter: Meter, distiller: Distiller) -> None:
+        self.meter, self.distiller, self.saved = meter, distiller, time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.meter.add(self.distiller.tokens, float(torch.stack(self.distiller.losses).mean()))
+        self.distiller.tokens, self.distiller.losses = 0, []
+        control.should_training_stop = self.meter.progress == 1
+        (is_due,) = broadcast_object_list([time.monotonic() - self.saved >= SECONDS_BETWEEN_CHECKPOINTS])
+        if is_due and not control.should_training_stop:
+            control.should_save, self.saved = True, time.monotonic()
+        if control.should_save and args.should_save:  # before Trainer's own state, which marks a checkpoint as whole
+            folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
+            write_json(folder / SPENT, {"seconds": self.meter.seconds, "tokens": self.meter.tokens})
+
+
+def tune(student: Any, teacher: Any, data: Episodes, budget: Budget, training: TrainingArguments) -> Meter:
+    checkpoint = last_whole_checkpoint(Path(training.output_dir))
+    spent = json.loads((Path(checkpoint) / SPENT).read_bytes()) if checkpoint else {}
+    distiller, meter = Distiller(student, teacher), Meter(budget, "Tuning end to end", **spent)
+    distiller.requires_grad_(True)
+    groups = parameter_groups(distiller, training.learning_rate, 20)
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=training.weight_decay)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: meter.rate)
+    trainer = Trainer(
+        distiller, training, _as_batch, data, callbacks=[Spending(meter, distiller)], optimizers=(optimizer, schedule)
+    )
+    for display in (PrinterCallback, ProgressCallback):  # they count steps, whose number is not known
+        trainer.remove_callback(display)
+    trainer.train(checkpoint)
+    return meter

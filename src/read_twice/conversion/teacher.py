@@ -1,0 +1,129 @@
+"""Gives a Llama or Qwen2 a bounded state: the same weights in hybrid layers, laid out by a preset."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from read_twice.configuration.base import require
+from read_twice.configuration.jrt import JRTConfig
+from read_twice.conversion.source import Source
+from read_twice.kernels.prefix_attention.features import feature_count
+from read_twice.modeling_jrt.model import JRTForCausalLM
+
+ARCHITECTURES = ("llama", "qwen2")
+FIXED_ROTARY_TYPES = ("default", "linear", "llama3")
+COPIED_FIELDS = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+    "rms_norm_eps", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id",
+)  # fmt: skip
+SHARE_OF_RECALL_LAYERS = 11 / 30
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A layout: the window and the branch's `feature_dim` (0 for none) of recall layers, and of the others.
+
+    `recall_share` of the tuning examples ask questions, and the report reads each document `repeats` times.
+    """
+
+    recall_window: int
+    recall_features: int
+    window: int = 128
+    features: int = 8
+    encoder_length: int = 2048
+    recall_share: float = 0.2
+    repeats: int = 1
+
+    def layers(self, depth: int, recall_layers: Collection[int]) -> list[dict[str, Any]]:
+        own, other = (self.recall_window, self.recall_features), (self.window, self.features)
+        return [
+            {"sliding_window": window} | ({"feature_dim": features} if features else {"use_linear_branch": False})
+            for window, features in (own if index in recall_layers else other for index in range(depth))
+        ]
+
+
+PRESETS = {"faithful": Preset(2048, 0), "compact": Preset(128, 32, recall_share=0.6, repeats=2)}
+
+
+def load_teacher(name: str, dtype: str = "float32") -> Any:
+    fields = Source(name).read_json("config.json")
+    if fields is None:
+        raise FileNotFoundError(f"{name} has no config.json; give the folder or hub id of a whole checkpoint.")
+    require(
+        fields.get("model_type") in ARCHITECTURES,
+        f"{name} has the architecture {fields.get('model_type')!r}; a teacher must be {' or '.join(ARCHITECTURES)}.",
+    )
+    require("quantization_config" not in fields, f"{name} is quantised; give the model that it was made from.")
+    teacher, info = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    require(not info["missing_keys"], f"{name} lacks the weights {sorted(info['missing_keys'])[:3]}; get it again.")
+    hybrid_config(teacher, [{}] * teacher.config.num_hidden_layers, None)  # refuses what cannot convert
+    return teacher.requires_grad_(False)
+
+
+def hybrid_config(teacher: Any, layers: list[dict[str, Any]], encoder_length: int | None) -> JRTConfig:
+    config, attention = teacher.config, teacher.model.layers[0].self_attn
+    rope = config.rope_parameters
+    require(config.hidden_act == "silu", f"The teacher's `hidden_act` is {config.hidden_act!r}; only silu converts.")
+    require(
+        rope["rope_type"] in FIXED_ROTARY_TYPES,
+        f"The teacher's `rope_type` is {rope['rope_type']!r}; only {', '.join(FIXED_ROTARY_TYPES)} convert.",
+    )
+    require(
+        set(getattr(config, "layer_types", None) or ()) <= {"full_attention"},
+        "The teacher has sliding windows of its own; only full attention converts.",
+    )
+    has_mlp_bias = teacher.model.layers[0].mlp.up_proj.bias is not None
+    return JRTConfig(
+        **{name: getattr(config, name) for name in COPIED_FIELDS},
+        layer_types=["hybrid_attention"] * config.num_hidden_layers,
+        layer_overrides=layers,
+        head_dim=attention.head_dim,
+        rope_theta=rope["rope_theta"],
+        rope_frequencies=None if rope["rope_type"] == "default" else teacher.model.rotary_emb.inv_freq.tolist(),
+        attention_bias=attention.q_proj.bias is not None,
+        attention_out_bias=attention.o_proj.bias is not None,
+        mlp_in_bias=has_mlp_bias,
+        mlp_out_bias=has_mlp_bias,
+        encoder_length=encoder_length,
+        use_official_mask=False,
+    )
+
+
+def is_branch(name: str) -> bool:
+    """Whether a weight is one of those that distillation adds and trains."""
+    return ".branch." in name
+
+
+def build_hybrid(teacher: Any, config: JRTConfig, branches: Mapping[str, Tensor] | None = None) -> JRTForCausalLM:
+    """A model that shares the teacher's tensors. Its branches are new unless their weights are given."""
+    with torch.device("meta"):
+        model = JRTForCausalLM(config)
+    for name, module in model.named_modules():
+        if is_branch(name):
+            module.to_empty(device=teacher.device, recurse=False)
+            model._init_weights(module)
+    weights = {name.replace(".self_attn.", ".mixer."): tensor for name, tensor in teacher.state_dict().items()}
+    if branches is None:
+        branches = {name: tensor for name, tensor in model.state_dict().items() if is_branch(name)}
+    weights |= {name: tensor.to(teacher.device, teacher.dtype) for name, tensor in branches.items()}
+    model.load_state_dict(weights, assign=True)
+    model.tie_weights()
+    model.requires_grad_(False)
+    model.generation_config = GenerationConfig.from_dict(teacher.generation_config.to_dict())
+    return model.eval()
+
+
+def window_control(teacher: Any, config: JRTConfig) -> JRTForCausalLM:
+    """The untrained model in which each layer spends its branch's state on a longer window, rounded up."""
+    layers = []
+    for layer in map(config.for_layer, range(config.num_hidden_layers)):
+        assert config.head_dim is not None
+        floats = (feature_count(layer.feature_dim) + feature_count(1)) * (config.head_dim + 1)
+        extra = math.ceil(floats / (2 * config.head_dim)) if layer.use_linear_branch else 0
+        layers.append({"sliding_window": layer.sliding_window + extra, "use_linear_branch": False})
+    return build_hybrid(teacher, hybrid_config(teacher, layers, config.encoder_length))

@@ -1,0 +1,130 @@
+"""The linear branch of a hybrid layer: prefix linear attention on features of the softmax heads.
+
+A quadratic kernel gives a matching token only a few percent of the weight, so its output is mostly the mean value. The
+branch therefore keeps that mean too, subtracts it, and amplifies what is left.
+"""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import initialization as init
+
+from read_twice.core.layers import project
+from read_twice.core.layout import Layout
+from read_twice.kernels.prefix_attention.op import absorb, attend, empty_state
+from read_twice.kernels.spans import States
+
+SHARPNESS = 32.0  # the kernel's argument for a perfect match; large, so that its square term dominates
+MAX_GAIN = 32.0
+GATE_OFFSET = 4.0  # gates start nearly shut
+
+
+class Heads(NamedTuple):
+    """A layer's input, and its queries, keys and values before rotation."""
+
+    x: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+class PerHead(nn.Module):
+    """A separate affine map for each head, in float32. It starts as the identity where it is square."""
+
+    def __init__(self, heads: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(heads, inputs, outputs))
+        self.bias = nn.Parameter(torch.empty(heads, outputs))
+
+    def initialise(self) -> None:
+        _, inputs, outputs = self.weight.shape
+        if inputs == outputs:
+            init.copy_(self.weight, torch.eye(inputs, device=self.weight.device))
+        else:
+            init.normal_(self.weight, std=inputs**-0.5)
+        init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.float().flatten(0, 1).transpose(0, 1)
+        output = torch.baddbmm(self.bias.float()[:, None], rows, self.weight.float())
+        return output.transpose(0, 1).unflatten(0, x.shape[:2]).float()
+
+
+class Writer(nn.Module):
+    """Gives each token a unit key, a strength and a value. The encoder and the decoder each have one."""
+
+    def __init__(self, config: Any, groups: int, feature_dim: int) -> None:
+        super().__init__()
+        self.keys = PerHead(groups, config.head_dim, feature_dim)
+        self.values = PerHead(groups, config.head_dim, config.head_dim)
+        self.strength = nn.Linear(config.hidden_size, groups)
+
+    def forward(self, x: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        strength = 2 * project(self.strength, x).float().sigmoid()[..., None]
+        return F.normalize(self.keys(k), dim=-1, eps=1e-6) * strength, strength, self.values(v)
+
+
+class LinearBranch(nn.Module):
+    """Its state is the sums and norms of the keyed values, then those of the plain ones, for each key-value head."""
+
+    def __init__(self, config: Any, layer: SimpleNamespace, groups: int) -> None:
+        super().__init__()
+        heads, self.feature_dim = config.num_attention_heads, layer.feature_dim
+        self.per_group, self.covered = heads // groups, layer.sliding_window + config.num_sink_tokens
+        self.queries = PerHead(heads, config.head_dim, self.feature_dim)
+        self.decoder = Writer(config, groups, self.feature_dim)
+        self.encoder = Writer(config, groups, self.feature_dim) if layer.use_encoder else None
+        self.gates = nn.Linear(config.hidden_size, 2 * heads)
+        self.evidence = PerHead(heads, 3, 2)
+        self.readout = PerHead(heads, config.head_dim, config.head_dim)
+
+    def query(self, q: Tensor) -> Tensor:
+        return F.normalize(self.queries(q), dim=-1, eps=1e-6) * (SHARPNESS * self.feature_dim**0.5)
+
+    def mix(
+        self, x: Tensor, exact: Tensor, sink_share: Tensor, found: Tensor, mean: Tensor, positions: Tensor
+    ) -> Tensor:
+        """Adds to the softmax output in proportion to the share of the tokens that it no longer sees."""
+        mean = mean.repeat_interleave(self.per_group, dim=2)
+        recalled = self.readout(found - mean)
+        sizes = (0.5 * (part.square().mean(-1) + 1e-6).log() for part in (recalled, exact))
+        logits = project(self.gates, x).float().unflatten(-1, (-1, 2))
+        logits = logits + self.evidence(torch.stack([sink_share, *sizes], dim=-1))
+        forgotten = (1 - self.covered / (positions.to(x.device) + 1)).clamp(min=0)
+        gain, blend = ((logits - GATE_OFFSET).sigmoid() * forgotten[..., None, None]).split(1, dim=-1)
+        return exact + MAX_GAIN * gain * recalled + blend * (mean - exact)
+
+    def _start(self, x: Tensor, k: Tensor, v: Tensor, layout: Layout) -> States:
+        groups, width = v.shape[2:]
+        keyed, plain = (empty_state(layout.sequences, groups, size, width, x.device) for size in (self.feature_dim, 1))
+        if self.encoder is None or layout.prefix is None:
+            return *keyed, *plain
+        written = self.encoder(*(part[:, : layout.prefix_width] for part in (x, k, v)))
+        return _absorb(written, (*keyed, *plain), layout.prefix.to(x.device))
+
+    def read(self, x: Tensor, k: Tensor, v: Tensor, layout: Layout) -> States:
+        """The state that `forward` leaves from a fresh start, without its outputs."""
+        return _absorb(self.decoder(x, k, v), self._start(x, k, v, layout), layout.spans_on(x))
+
+    def forward(
+        self, heads: Heads, exact: Tensor, sink_share: Tensor, layout: Layout, state: States
+    ) -> tuple[Tensor, States, Any]:
+        """The layer's output before its projection, the state, and a function that gives it for a shortened layout."""
+        start, spans = state or self._start(heads.x, heads.k, heads.v, layout), layout.spans_on(heads.x)
+        keys, strength, values = written = self.decoder(heads.x, heads.k, heads.v)
+        # The kernels take one state for each query head, so a group's is repeated for the call and kept once.
+        k, v = (part.repeat_interleave(self.per_group, dim=2) for part in (keys, values))
+        sums, norms = (part.repeat_interleave(self.per_group, dim=1) for part in start[:2])
+        found, keyed = attend(self.query(heads.q), k, v, (sums, norms), spans)
+        mean, plain = attend(torch.full_like(strength, SHARPNESS), strength, values, (start[2], start[3]), spans)
+        end = *(part[:, :: self.per_group].contiguous() for part in keyed), *plain
+        output = self.mix(heads.x, exact, sink_share, found, mean, layout.positions)
+        return output, end, lambda part: _absorb(written, start, part.spans_on(values))
+
+
+def _absorb(written: tuple[Tensor, Tensor, Tensor], state: States, spans: Tensor | None) -> States:
+    keys, strength, values = written
+    return *absorb(keys, values, (state[0], state[1]), spans), *absorb(strength, values, (state[2], state[3]), spans)

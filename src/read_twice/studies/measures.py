@@ -1,0 +1,86 @@
+"""What the studies ask of any causal language model: answers, likelihoods, state size and speed."""
+
+import itertools
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import StoppingCriteria, StoppingCriteriaList
+
+from read_twice.core.cache import RecurrentCache
+from read_twice.core.versions import CACHE_NAME
+
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}  # whatever the model's own defaults are
+
+
+class _AtNewline(StoppingCriteria):
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        ended = ["\n" in self.tokenizer.decode([token]) for token in input_ids[:, -1].tolist()]
+        return torch.tensor(ended, device=input_ids.device)
+
+
+class _Clock(StoppingCriteria):
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        input_ids[0, -1].item()  # waits for a GPU
+        self.times.append(time.perf_counter())
+        return torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
+
+
+def continuations(model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int, **options: Any) -> list[str]:
+    """Greedy continuations of a left-padded batch, up to an end token of the model or of its tokenizer."""
+    own = model.generation_config.eos_token_id
+    ends = [
+        token for token in (tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])) if token is not None
+    ]
+    stops = {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
+    output = model.generate(**inputs.to(model.device), **GREEDY | stops | options, max_new_tokens=max_new_tokens)
+    written = output[:, inputs["input_ids"].shape[1] :].tolist()
+    kept = [list(itertools.takewhile(lambda token: token not in ends, row)) for row in written]
+    return [tokenizer.decode(row, skip_special_tokens=True, clean_up_tokenization_spaces=False) for row in kept]
+
+
+def first_lines(model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int, **options: Any) -> list[str]:
+    stop = StoppingCriteriaList([_AtNewline(tokenizer)])
+    texts = continuations(model, tokenizer, inputs, max_new_tokens, stopping_criteria=stop, **options)
+    return [text.partition("\n")[0] for text in texts]
+
+
+@torch.no_grad()
+def causal_loss(model: Any, ids: list[int]) -> float:
+    """The mean next-token loss with an empty prefix, so that no encoder sees what is scored."""
+    tokens = torch.tensor([ids], device=model.device)
+    options = {"prefix_lengths": [0]} if getattr(model.config, "has_encoder", False) else {}
+    logits = model(tokens, use_cache=False, **options).logits
+    return F.cross_entropy(logits[0, :-1].float(), tokens[0, 1:]).item()
+
+
+def cache_bytes(cache: Any) -> int:
+    if isinstance(cache, RecurrentCache):
+        return cache.nbytes
+    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+
+def cost(model: Any, ids: list[int], new_tokens: int) -> dict[str, float]:
+    """Tokens a second in reading `ids` and in writing after them, and the bytes of the state at the end."""
+    tokens, clock = torch.tensor([ids], device=model.device), _Clock()
+    output = model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        **GREEDY,
+        min_new_tokens=new_tokens + 1,
+        max_new_tokens=new_tokens + 1,
+        stopping_criteria=StoppingCriteriaList([clock]),
+        use_cache=True,
+        return_dict_in_generate=True,
+    )
+    start, first, *_, last = clock.times
+    speeds = {"prefill": len(ids) / (first - start), "decode": new_tokens / (last - first)}
+    return speeds | {"bytes": cache_bytes(output[CACHE_NAME])}

@@ -1,0 +1,82 @@
+"""Reads questions about passages, joins passages so that an answer lies at a chosen distance, and scores outputs."""
+
+import json
+import random
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from read_twice.configuration.base import require
+from read_twice.training.corpus import require_encodable
+from read_twice.training.records import read_records
+
+COLUMNS = ("context", "question", "answers")
+
+
+class Question(NamedTuple):
+    id: str
+    context: str
+    question: str
+    answers: list[str]
+
+
+def contains(output: str, answers: Sequence[str]) -> bool:
+    """The JRT paper's metric: some answer occurs in the output, ignoring case and nothing else."""
+    return any(answer.lower() in output.lower() for answer in answers)
+
+
+def read_questions(source: str, encoding: str = "utf-8-sig") -> list[Question]:
+    questions: dict[str, Question] = {}
+    for place, record in read_records(source, COLUMNS, encoding, "validation"):
+        missing = [name for name in COLUMNS if record.get(name) in (None, "")]
+        require(not missing, f"{place}: no `{'`, `'.join(missing)}`. A record needs {', '.join(COLUMNS)}.")
+        texts = [record["context"], record["question"], *_answers(record["answers"])]
+        require(
+            len(texts) > 2 and all(isinstance(text, str) and text.strip() for text in texts),
+            f"{place}: `context` and `question` must be text, and `answers` a text or a list of texts, none empty.",
+        )
+        require_encodable("".join(texts), place)
+        name = str(record.get("id") or len(questions) + 1)
+        require(name not in questions, f"{place}: the id {name!r} is used twice; give each question its own.")
+        context, question, *answers = (text.strip() for text in texts)
+        questions[name] = Question(name, context, question, answers)
+    require(questions, f"{source} holds no questions.")
+    return list(questions.values())
+
+
+def _answers(given: Any) -> list[Any]:
+    """A list, one answer, a table cell that holds a JSON list, or SQuAD's {"text": [...]}."""
+    if isinstance(given, str) and re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', given, re.DOTALL):
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            return [given]
+    given = given.get("text") if isinstance(given, dict) else given
+    return [
+        str(item) if type(item) in (int, float) else item for item in (given if isinstance(given, list) else [given])
+    ]
+
+
+def at_distance(questions: Sequence[Question], tokenizer: Any, distance: int) -> Iterator[Question]:
+    """Each question with a context that ends `distance` tokens after the last mention of an answer.
+
+    Other passages, which mention no answer, are added to reach that. A question is left out if it gives its own answer
+    away, if its passage has none, or if no other passage is free of it.
+    """
+    passages = list(dict.fromkeys(question.context for question in questions))
+    for question in questions:
+        pattern = "|".join(map(re.escape, sorted(question.answers, key=len, reverse=True)))
+        end = max((match.end() for match in re.finditer(pattern, question.context, re.IGNORECASE)), default=0)
+        if not end or contains(question.question, question.answers):
+            continue
+        rng, ids = random.Random(question.id), _encode(tokenizer, question.context[end:])
+        for _ in range(distance + 100):
+            if len(ids) >= distance:
+                yield question._replace(context=question.context[:end] + tokenizer.decode(ids[:distance]))
+                break
+            if not contains(other := rng.choice(passages), question.answers):
+                ids += _encode(tokenizer, f"\n\n{other}")
+
+
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)

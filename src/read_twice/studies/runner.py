@@ -1,0 +1,84 @@
+"""Runs a study's jobs in batches and over processes, keeps each result on disk, and resumes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from tqdm.auto import tqdm
+
+from read_twice.core.files import staged
+from read_twice.core.settings import claim
+
+VERSION = 1
+Job = TypeVar("Job")
+Row = dict[str, Any]
+
+
+def digest(content: Any) -> str:
+    """A short name for data, which changes if the data does."""
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+
+def processes(device: torch.device | None = None) -> PartialState:
+    """Those of `accelerate launch`, or this one alone. Processes on CPUs find each other only if told that they are."""
+    return PartialState(cpu=not torch.accelerator.is_available() if device is None else device.type == "cpu")
+
+
+class Runner:
+    """`predictions.jsonl` has one line a job, under its `key`. Other processes write beside it until a step ends."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+        self.folder, self.state, self.path = folder, PartialState(), folder / "predictions.jsonl"
+        with self.state.main_process_first():
+            claim(folder, settings, VERSION)
+        self._gather()
+
+    def _gather(self) -> None:
+        self.state.wait_for_everyone()
+        if self.state.is_main_process:
+            parts = sorted(self.folder.glob("predictions.part-*.jsonl"))
+            rows = {key: row for path in (self.path, *parts) for key, row in _read(path).items()}
+            with staged(self.path) as draft:
+                draft.write_text("".join(json.dumps(row) + "\n" for row in rows.values()), "utf-8")
+            for part in parts:
+                part.unlink()
+        self.state.wait_for_everyone()
+        self.rows = _read(self.path)
+        self.state.wait_for_everyone()
+
+    def collect(
+        self, title: str, jobs: Mapping[str, Job], work: Callable[[list[Job]], list[Row]], batch_size: int = 1
+    ) -> list[Row]:
+        """Each job's result, in order. Neighbours share a batch, so order the jobs by length."""
+        keyed = {f"{title}/{name}": job for name, job in jobs.items()}
+        if missing := [key for key in keyed if key not in self.rows]:
+            rank = self.state.process_index
+            own = missing[rank :: self.state.num_processes]
+            path = self.folder / f"predictions.part-{rank}.jsonl" if rank else self.path
+            with path.open("a", encoding="utf-8") as file, tqdm(desc=title, total=len(own), disable=rank > 0) as bar:
+                for start in range(0, len(own), batch_size):
+                    keys = own[start : start + batch_size]
+                    results = zip(keys, work([keyed[key] for key in keys]), strict=True)
+                    file.writelines(json.dumps({"key": key} | row) + "\n" for key, row in results)
+                    file.flush()
+                    os.fsync(file.fileno())
+                    bar.update(len(keys))
+            self._gather()
+        return [self.rows[key] for key in keyed]
+
+
+def _read(path: Path) -> dict[str, Row]:
+    """A last line without its newline was cut short, and its job runs again."""
+    rows = {}
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+        try:
+            row = json.loads(line)
+            rows[row["key"]] = row
+        except (ValueError, TypeError, KeyError):
+            raise ValueError(f"{path}:{number} is damaged. Delete that line, and its job will run again.") from None
+    return rows

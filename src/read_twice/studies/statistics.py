@@ -1,0 +1,38 @@
+"""95% intervals, and Markdown tables of them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+Z = 1.959964
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def percent(self, sign: str = "") -> str:
+        value, low, high = (f"{100 * number:{sign}.0f}" for number in self)
+        return f"{value} ({low} to {high})"
+
+
+def proportion(outcomes: Sequence[bool]) -> Estimate:
+    """Wilson's interval, which stays meaningful at 0 and 1."""
+    count, share = len(outcomes), sum(outcomes) / len(outcomes)
+    centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
+    half = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
+    return Estimate(share, max(0.0, centre - half), min(1.0, centre + half))
+
+
+def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> Estimate:
+    """First minus second on the same questions, with Agresti and Min's interval: half a count is added to each cell."""
+    pairs = list(zip(first, second, strict=True))
+    wins, losses, count = pairs.count((True, False)), pairs.count((False, True)), len(pairs) + 2
+    centre, half = (wins - losses) / count, Z * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / count) / count
+    return Estimate((wins - losses) / len(pairs), max(-1.0, centre - half), min(1.0, centre + half))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)

@@ -1,0 +1,1 @@
+"""Tool calling, scored on the Berkeley Function Calling Leaderboard (BFCL)."""

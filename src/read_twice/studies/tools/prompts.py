@@ -1,0 +1,57 @@
+"""Shows tools and a request to a model, alike in training and evaluation."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from read_twice.prompting.prompt import jrt_prompt
+from read_twice.studies.tools.bfcl import Tool
+
+STYLES = ("json", "compact")
+INSTRUCTION = "Reply only with calls to these functions, as [name(parameter=value), ...], or with [] if none fits."
+TYPE_NAMES = {  # other data sets' names for BFCL's types
+    "str": "string", "int": "integer", "number": "float", "bool": "boolean", "list": "array", "object": "dict",
+}  # fmt: skip
+
+
+def type_name(given: Any) -> str:
+    """BFCL's name for a type of JSON Schema, or for one in Python's words, such as `List[int], optional`."""
+    name = str(given[0] if isinstance(given, list) and given else given or "any").lower().split("[")[0].split(",")[0]
+    return TYPE_NAMES.get(name, name)
+
+
+def _with_type_names(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    changed = {"type": type_name(schema["type"])} if "type" in schema else {}
+    inner: dict[str, Any] = {"items": _with_type_names(schema["items"])} if "items" in schema else {}
+    if isinstance(schema.get("properties"), dict):
+        inner["properties"] = {name: _with_type_names(item) for name, item in schema["properties"].items()}
+    return schema | changed | inner
+
+
+def describe(tool: Tool, style: str) -> str:
+    """The whole schema as JSON, or one line without the parameters' descriptions: `f(a: integer, b?: string) Text.`"""
+    parameters = _with_type_names(tool["parameters"])
+    if style == "json":
+        shown = {"name": tool["name"], "description": tool.get("description", ""), "parameters": parameters}
+        return json.dumps(shown, ensure_ascii=False)
+    listed = (
+        f"{name}{'' if name in parameters.get('required', ()) else '?'}: {item.get('type', 'any')}"
+        for name, item in parameters["properties"].items()
+    )
+    return " ".join([f"{tool['name']}({', '.join(listed)})", *tool.get("description", "").split()])
+
+
+@dataclass(frozen=True)
+class Prompting:
+    style: str = "json"
+    repeats: int = 1
+
+    def encode(self, tokenizer: Any, pools: Sequence[Sequence[Tool]], requests: Sequence[str]) -> Any:
+        """The tools are the context of a JRT prompt, and the request is its question."""
+        contexts = ["\n".join([INSTRUCTION, *(describe(tool, self.style) for tool in pool)]) for pool in pools]
+        return jrt_prompt(
+            tokenizer, contexts, requests, self.repeats, cue=None if tokenizer.chat_template else "Calls:"
+        )

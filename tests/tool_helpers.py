@@ -1,0 +1,26 @@
+"""A small invented benchmark in BFCL's files."""
+
+import json
+
+from read_twice.studies.tools.bfcl import CATEGORIES
+
+THINGS = ("owl", "elm", "fog", "ink", "oar", "yam")
+
+
+def tool(name, description="", **types):
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    parameters = {"type": "dict", "properties": properties, "required": list(types)}
+    return {"name": name, "description": description, "parameters": parameters}
+
+
+def write_bfcl(folder):
+    (folder / "possible_answer").mkdir(parents=True)
+    for category in CATEGORIES:
+        questions, keys = [], []
+        for index, thing in enumerate(THINGS):
+            name, said = f"{category}_{index}", [[{"role": "user", "content": f"Count {index} {thing}."}]]
+            questions.append({"id": name, "question": said, "function": [tool(f"n.{thing}", thing, x="integer")]})
+            keys.append({"id": name, "ground_truth": [{f"n.{thing}": {"x": [index]}}]})
+        for place, records in (("", questions), ("possible_answer/", keys)):
+            (folder / f"{place}BFCL_v4_{category}.json").write_text("\n".join(map(json.dumps, records)))
+    return str(folder)
