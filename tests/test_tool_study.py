@@ -194,7 +194,7 @@ def test_two_processes_predict_what_one_does(tmp_path):
 def test_a_fine_tuned_model_writes_the_call_that_it_was_taught(kind, tmp_path, capsys):
     model, out = str(tmp_path / "model"), str(tmp_path / "tuned")
     if kind == "llama":
-        tiny_teacher(kind, vocab_size=259, initializer_range=0.15, num_hidden_layers=1).save_pretrained(model)
+        tiny_teacher(kind, vocab_size=259, hidden_size=64, num_hidden_layers=1).save_pretrained(model)
         byte_tokenizer().save_pretrained(model)
     else:
         saved_text_model(kind, model)

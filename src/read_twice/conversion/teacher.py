@@ -21,14 +21,14 @@ COPIED_FIELDS = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "rms_norm_eps", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id",
 )  # fmt: skip
-SHARE_OF_RECALL_LAYERS = 11 / 30
 
 
 @dataclass(frozen=True)
 class Preset:
     """A layout: the window and the branch's `feature_dim` (0 for none) of recall layers, and of the others.
 
-    `recall_share` of the tuning examples ask questions, and the report reads each document `repeats` times.
+    `layer_share` of the layers are recall layers, `recall_share` of the tuning examples ask questions, and the report
+    reads each document `repeats` times.
     """
 
     recall_window: int
@@ -36,6 +36,7 @@ class Preset:
     window: int = 128
     features: int = 8
     encoder_length: int = 2048
+    layer_share: float = 17 / 30
     recall_share: float = 0.2
     repeats: int = 1
 
@@ -47,7 +48,7 @@ class Preset:
         ]
 
 
-PRESETS = {"faithful": Preset(2048, 0), "compact": Preset(128, 32, recall_share=0.6, repeats=2)}
+PRESETS = {"faithful": Preset(1400, 0), "compact": Preset(128, 32, layer_share=11 / 30, recall_share=0.6, repeats=2)}
 
 
 def load_teacher(name: str, dtype: str = "float32") -> Any:

@@ -14,7 +14,7 @@ from read_twice.conversion.distill.examples import Examples
 from read_twice.conversion.distill.layers import rank_layers
 from read_twice.conversion.distill.transfer import fit_branches
 from read_twice.conversion.distill.tuning import Episodes, tune
-from read_twice.conversion.teacher import SHARE_OF_RECALL_LAYERS, Preset, build_hybrid, hybrid_config
+from read_twice.conversion.teacher import Preset, build_hybrid, hybrid_config
 from read_twice.core.settings import write_json
 
 VERSION = 1  # of the work folder
@@ -46,7 +46,7 @@ def distill(
             model = build_hybrid(teacher, hybrid_config(teacher, windows, None))
             meter = Meter(budget.share(SEARCH_SHARE), "Finding the recall layers")
             finish("layers", meter, ranking=rank_layers(model, examples, meter, training.seed))
-        recall_layers = json.loads(ranked.read_bytes())["ranking"][: max(1, round(depth * SHARE_OF_RECALL_LAYERS))]
+        recall_layers = json.loads(ranked.read_bytes())["ranking"][: max(1, round(depth * preset.layer_share))]
 
     if fitted not in done:
         set_seed(training.seed)
