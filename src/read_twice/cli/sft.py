@@ -3,10 +3,15 @@
 import argparse
 import sys
 
-from peft import LoraConfig, get_peft_model
-
 from read_twice.cli.options import positive
-from read_twice.cli.training import add_training_arguments, gate_callbacks, records, train, training_arguments
+from read_twice.cli.training import (
+    add_training_arguments,
+    gate_callbacks,
+    records,
+    train,
+    training_arguments,
+    with_lora,
+)
 from read_twice.configuration.base import require
 from read_twice.conversion.loading import load_recurrent_model, load_tokenizer
 from read_twice.training.collators import DataCollatorForSFT
@@ -48,10 +53,7 @@ def run(args: argparse.Namespace) -> None:
     if args.left_pad:
         model.generation_config.prefix_strategy = "left_pad"
     callbacks = gate_callbacks(args, model)
-    if args.lora:
-        gates = ["gate_bias"] if args.train_gates else None
-        lora = LoraConfig(task_type="CAUSAL_LM", r=args.lora, lora_alpha=2 * args.lora, modules_to_save=gates)
-        model = get_peft_model(model, lora)
+    model = with_lora(model, args.lora, modules_to_save=["gate_bias"] if args.train_gates else None)
     train(
         args,
         training,

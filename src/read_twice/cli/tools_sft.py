@@ -4,10 +4,15 @@ import argparse
 import itertools
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
-
 from read_twice.cli.options import add_bfcl_argument, add_tool_prompt_arguments, positive
-from read_twice.cli.training import add_training_arguments, gate_callbacks, records, train, training_arguments
+from read_twice.cli.training import (
+    add_training_arguments,
+    gate_callbacks,
+    records,
+    train,
+    training_arguments,
+    with_lora,
+)
 from read_twice.configuration.base import RecurrentConfig, require
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
@@ -53,9 +58,7 @@ def run(args: argparse.Namespace) -> None:
         return {name: column for name, column in collator(features).items() if name != "prefix_mask"}
 
     callbacks = gate_callbacks(args, model)
-    if args.lora:
-        lora = LoraConfig(task_type="CAUSAL_LM", r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
-        model = get_peft_model(model, lora)
+    model = with_lora(model, args.lora, target_modules="all-linear")
     train(
         args,
         training,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import HfArgumentParser, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from read_twice.cli.options import add_encoding_argument
@@ -73,6 +74,12 @@ def gate_callbacks(args: argparse.Namespace, model: Any) -> list[TrainerCallback
     if args.decay_scale is not None:
         model.scale_decay(args.decay_scale)
     return [MemoryLengthCallback(), *([DecayScheduleCallback(*args.decay_schedule)] if args.decay_schedule else [])]
+
+
+def with_lora(model: Any, rank: int | None, **options: Any) -> Any:
+    if rank is None:
+        return model
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, **options))
 
 
 def train(

@@ -120,9 +120,8 @@ class JRTConfig(RecurrentConfig):
             if (token := getattr(self, name)) is not None:
                 require_integer(name, token, minimum=0)
                 require(token < self.vocab_size, f"`{name}` ({token}) must be below `vocab_size` ({self.vocab_size}).")
-        checks = dict(
-            zip(LAYER_TYPES, (_check_conv, _check_linear, self._check_window, self._check_hybrid), strict=True)
-        )
+        checks = {"conv": _check_conv, "linear_attention": _check_linear}
+        checks |= {"sliding_attention": self._check_window, "hybrid_attention": self._check_hybrid}
         for layer in map(self.for_layer, range(self.num_hidden_layers)):
             checks[layer.type](layer)
         require(

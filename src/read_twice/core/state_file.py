@@ -1,4 +1,4 @@
-"""The file format of saved states; docs/formats.md describes it."""
+"""The file format of saved states; docs/checkpoints.md describes it."""
 
 import json
 import os

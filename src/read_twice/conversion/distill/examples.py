@@ -38,11 +38,9 @@ class Example(NamedTuple):
         The prefix ends before the piece, so the encoder has seen nothing that the piece predicts.
         """
         piece = {"before": self.input_ids[:start], "ids": self.input_ids[start:end], "prefix": self.prefix}
-        return (
-            piece
-            if self.labels is None
-            else piece | {"targets": F.pad(self.labels[1:], (0, 1), value=IGNORE)[start:end]}
-        )
+        if self.labels is not None:
+            piece["targets"] = F.pad(self.labels[1:], (0, 1), value=IGNORE)[start:end]
+        return piece
 
 
 def hold_out(documents: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -148,7 +146,7 @@ class Examples:
             messages.append({"role": "user", "content": question})
             if self.tokenizer.chat_template:
                 text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-                start = []
+                start: list[int] = []
             else:
                 text, start = (f"{done}\n\n{question}\n", []) if done else (f"{question}\n", self.guard.start_tokens)
             asked, said = start + self.guard.encode(text[len(done) :]), self.guard.encode(answer)

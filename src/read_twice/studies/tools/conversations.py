@@ -29,7 +29,7 @@ class Message(NamedTuple):
 
 def read_turns(records: Iterable[tuple[str, dict[str, Any]]]) -> tuple[list[Turn], list[Tool]]:
     """Every turn with calls, every first reply without one, and the tools that have records of their own."""
-    turns, listed = [], []
+    turns, listed = list[Turn](), list[Tool]()
     for place, record in records:
         try:
             if "api_name" in record:
