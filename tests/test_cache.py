@@ -74,6 +74,8 @@ def test_the_prefix_cannot_be_cropped():
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_gradients_flow_through_a_cache(model, checkpointing, backend):
+    if backend == "triton" and (checkpointing or "hybrid_attention" in getattr(model.config, "layer_types", ())):
+        pytest.skip("slow under the interpreter, and calls the kernels as the other cases do")
     parameters = list(model.train().parameters())
     expected = torch.autograd.grad(rest(model, 12).square().sum(), parameters)
     if checkpointing:

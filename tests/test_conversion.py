@@ -134,10 +134,9 @@ def test_two_slots_of_one_class_keep_their_own_settings():
 def test_interleaved_rotary_positions(tmp_path, monkeypatch):
     found = logits(JRTForCausalLM.from_pretrained(edited(tmp_path, "jrt-tiny", {"rotary_emb_interleaved": True})))
 
-    def interleaved(q, k, positions, width, theta):
-        angles = positions[..., None, None] * theta ** (-torch.arange(0, width, 2) / width)
-        turn = torch.polar(torch.ones_like(angles), angles)
-        return (torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turn).flatten(-2) for x in (q, k))
+    def interleaved(x, table):
+        cos, sin = (part.chunk(2, dim=-1)[1] for part in table)
+        return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * torch.complex(cos, sin)).flatten(-2)
 
     monkeypatch.setattr(mixers, "rotate", interleaved)
     close(found, logits(load_fixture("jrt-tiny")))
@@ -195,7 +194,8 @@ KEY = "transformer.layers.1.mixer.proj_q.weight"
         ("mamba2-tiny", {"ssm_cfg": {}}, None, "Mamba-1"),
         ("mamba2-tiny", {"attn_layer_idx": [1]}, None, "attn_layer_idx"),
         ("mamba2-tiny", {"n_layer": 3}, None, "missing: backbone.layers.2"),
-        ("mamba2-tiny", {"model_type": "llama"}, None, "llama architecture"),
+        ("mamba2-tiny", {"model_type": "mistral"}, None, "mistral architecture"),
+        ("mamba2-tiny", {"model_type": "llama"}, None, "read-twice distill"),
     ],
 )
 def test_a_bad_checkpoint_is_named_and_nothing_is_written(name, fields, change, message, tmp_path, capsys):

@@ -182,11 +182,16 @@ def test_the_command_resumes_to_the_same_model_and_reports(command, tmp_path, mo
     assert main(["convert", str(tmp_path / "teacher"), str(tmp_path / "joined")]) == 0
     joined = AutoModelForCausalLM.from_pretrained(tmp_path / "joined")
     assert all(torch.equal(joined.state_dict()[name], tensor) for name, tensor in whole.items())
+    text_teacher(seed=1).save_pretrained(tmp_path / "teacher")
+    assert main(["convert", str(tmp_path / "teacher"), str(tmp_path / "refused")]) == 1
+    assert "another teacher" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_the_command_runs_under_accelerate(command, tmp_path):
-    launch("-m", "read_twice", *command("two", "--preset", "faithful", "--length", "256", "--tokens", "9000"))
+    asked = [{"context": f"Room {n} is red.", "question": "Which room?", "answers": [str(n)]} for n in range(4)]
+    questions = write_jsonl(tmp_path / "questions.jsonl", asked)
+    launch("-m", "read_twice", *command("two", "--preset", "faithful", "--eval-questions", questions))
     rows = [json.loads(line) for line in (tmp_path / "two/report/predictions.jsonl").read_text().splitlines()]
     assert len(rows) == len({row["key"] for row in rows}) == 3 * (2 + 2 + 3) + 1
     assert isinstance(AutoModelForCausalLM.from_pretrained(tmp_path / "two"), JRTForCausalLM)

@@ -16,11 +16,14 @@ def check_build(module, monkeypatch):
     for operator, args in cases + [(SSD_SCAN, scan_inputs(**case)) for case in SCAN_CASES]:
         for found, expected in zip(operator.kernels["cpu"](*args), operator.kernels["reference"](*args), strict=True):
             close(found, expected)
-        if "cpu" in operator.backwards:
-            seeds = [torch.randn_like(output) for output in operator.kernels["cpu"](*args)]
-            leaves = [arg.clone().requires_grad_() for arg in args[:-1]]
-            gradients = torch.autograd.grad(operator.kernels["torch"](*leaves, args[-1]), leaves, seeds)
-            for found, expected in zip(operator.backwards["cpu"](args, *seeds)[:-1], gradients, strict=True):
+        seeds = [torch.randn_like(output) for output in operator.kernels["cpu"](*args)]
+        native = operator.backwards["cpu"](args, *seeds)
+        assert (native is None) == (operator is PREFIX_ATTENTION and args[5] is not None)  # decay is left to torch
+        if native is not None:
+            leaves = [None if arg is None else arg.clone().requires_grad_() for arg in args[:-1]]
+            outputs = operator.kernels["torch"](*leaves, args[-1])
+            gradients = torch.autograd.grad(outputs, [leaf for leaf in leaves if leaf is not None], seeds)
+            for found, expected in zip([part for part in native if part is not None], gradients, strict=True):
                 close(found, expected)
 
 

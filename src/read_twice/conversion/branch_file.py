@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from read_twice.configuration.base import require
-from read_twice.conversion.teacher import build_hybrid, hybrid_config, is_branch
+from read_twice.conversion.teacher import build_hybrid, hybrid_config, is_branch, load_teacher, teacher_fields
 from read_twice.core.files import staged
 from read_twice.modeling_jrt.model import JRTForCausalLM
 
@@ -37,19 +37,32 @@ def write_branches(path: Path, model: JRTForCausalLM, teacher: str, dtype: torch
         save_file(tensors, draft, metadata)
 
 
-def join(teacher: Any, path: Path) -> JRTForCausalLM:
+def _metadata(path: Path) -> dict[str, str]:
     with safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
     require(
         (metadata.get("format"), metadata.get("version")) == (FORMAT, str(VERSION)),
         f"{path} does not hold branches of format version {VERSION}. Upgrade read-twice.",
     )
-    require(
-        metadata["teacher"] == teacher_digest(teacher),
-        f"The branches in {path.name} were trained for other weights than those of {teacher.name_or_path}. Train "
-        "this model's own with `read-twice distill`.",
-    )
+    return metadata
+
+
+def _other_teacher(path: Path, name: str) -> str:
+    return f"{path.name} was trained for another teacher than {name}. Train this one's with `read-twice distill`."
+
+
+def join(teacher: Any, path: Path) -> JRTForCausalLM:
+    metadata = _metadata(path)
+    require(metadata["teacher"] == teacher_digest(teacher), _other_teacher(path, teacher.name_or_path))
     return build_hybrid(teacher, hybrid_config(teacher, **json.loads(metadata["layout"])), load_file(path))
+
+
+def load_joined(name: str, path: Path, dtype: str) -> JRTForCausalLM:
+    """A teacher of another shape is refused before its weights are fetched."""
+    fields, depth = teacher_fields(name), len(json.loads(_metadata(path)["layout"])["layers"])
+    width = next(tensor for key, tensor in load_file(path).items() if key.endswith("gates.weight")).shape[1]
+    require((fields.get("num_hidden_layers"), fields.get("hidden_size")) == (depth, width), _other_teacher(path, name))
+    return join(load_teacher(name, dtype), path)
 
 
 def ready_branches(preset: str) -> Path:

@@ -10,10 +10,10 @@ from transformers import Mamba2Config, Mamba2ForCausalLM
 
 from read_twice.configuration.base import require
 from read_twice.conversion import mamba2
-from read_twice.conversion.branch_file import join, ready_branches
+from read_twice.conversion.branch_file import load_joined, ready_branches
 from read_twice.conversion.loading import load_recurrent_model, load_tokenizer
 from read_twice.conversion.source import Source
-from read_twice.conversion.teacher import ARCHITECTURES, load_teacher
+from read_twice.conversion.teacher import ARCHITECTURES
 from read_twice.core.files import require_free, staged
 
 TARGETS = ("read-twice", "mamba2")
@@ -55,7 +55,7 @@ def convert(
     require(to in TARGETS, f"`to` must be one of {', '.join(TARGETS)}, not {to!r}.")
     require_free(destination, "remove it first")
     if preset is not None or (Source(source).read_json("config.json") or {}).get("model_type") in ARCHITECTURES:
-        model = join(load_teacher(source, dtype), ready_branches(preset or "faithful"))
+        model = load_joined(source, ready_branches(preset or "faithful"), dtype)
     else:
         model = load_recurrent_model(source, dtype=dtype)
     try:

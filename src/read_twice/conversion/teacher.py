@@ -51,7 +51,7 @@ class Preset:
 PRESETS = {"faithful": Preset(1400, 0), "compact": Preset(128, 32, layer_share=11 / 30, recall_share=0.6, repeats=2)}
 
 
-def load_teacher(name: str, dtype: str = "float32") -> Any:
+def teacher_fields(name: str) -> dict[str, Any]:
     fields = Source(name).read_json("config.json")
     if fields is None:
         raise FileNotFoundError(f"{name} has no config.json; give the folder or hub id of a whole checkpoint.")
@@ -60,6 +60,11 @@ def load_teacher(name: str, dtype: str = "float32") -> Any:
         f"{name} has the architecture {fields.get('model_type')!r}; a teacher must be {' or '.join(ARCHITECTURES)}.",
     )
     require("quantization_config" not in fields, f"{name} is quantised; give the model that it was made from.")
+    return fields
+
+
+def load_teacher(name: str, dtype: str = "float32") -> Any:
+    teacher_fields(name)
     teacher, info = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
     require(not info["missing_keys"], f"{name} lacks the weights {sorted(info['missing_keys'])[:3]}; get it again.")
     hybrid_config(teacher, [{}] * teacher.config.num_hidden_layers, None)  # refuses what cannot convert
