@@ -23,12 +23,12 @@ for name in (converted, teacher):
     start, ids = time.perf_counter(), prompts[0][:, :shared]
     with torch.no_grad():
         prefix = {"prefix_lengths": [shared]} if name == converted else {}
-        cache = model(ids, use_cache=True, logits_to_keep=1, **prefix)[1]
+        _, (keyword, cache) = model(ids, use_cache=True, logits_to_keep=1, **prefix).items()  # its name varies
     reading, writing, written = time.perf_counter() - start, 0.0, 0
     for question, prompt in zip(questions, prompts, strict=True):
-        state, start = copy.deepcopy(cache), time.perf_counter()
+        state, start = {keyword: copy.deepcopy(cache)}, time.perf_counter()
         output = model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), past_key_values=state, max_new_tokens=48, do_sample=False
+            prompt, attention_mask=torch.ones_like(prompt), **state, max_new_tokens=48, do_sample=False
         )
         answer = output[0, prompt.shape[1] :]
         writing, written = writing + time.perf_counter() - start, written + len(answer)
