@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from read_twice import __version__
 from read_twice.cli import ask, convert, distill, gates, info, pretrain, sft, tools
+from read_twice.cli.options import add_commands
 from read_twice.kernels.dispatch import BackendError
 
 COMMANDS = {
@@ -24,9 +25,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("read-twice", description="Recurrent language models that recall what they read.")
     parser.add_argument("--version", action="version", version=f"read-twice {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    add_commands(parser, "command", COMMANDS)
     args, unknown = parser.parse_known_args(argv)
     if unknown and "trainer_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

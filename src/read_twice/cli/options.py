@@ -35,6 +35,12 @@ def _encoding(text: str) -> str:
     return text
 
 
+def add_commands(parser: argparse.ArgumentParser, dest: str, modules: dict[str, Any]) -> None:
+    commands = parser.add_subparsers(dest=dest, required=True)
+    for name, module in modules.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+
+
 def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", type=_encoding, default="utf-8-sig", help="of text files (default: UTF-8)")
 

@@ -3,14 +3,13 @@
 import argparse
 
 from read_twice.cli import tools_eval, tools_score, tools_sft
+from read_twice.cli.options import add_commands
 
 COMMANDS = {"score": tools_score, "eval": tools_eval, "sft": tools_sft}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    commands = parser.add_subparsers(dest="task", required=True)
-    for name, module in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    add_commands(parser, "task", COMMANDS)
 
 
 def run(args: argparse.Namespace) -> None:

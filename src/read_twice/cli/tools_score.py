@@ -11,7 +11,7 @@ from read_twice.studies.statistics import proportion, table
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, read_entries
 from read_twice.studies.tools.checker import score
 from read_twice.studies.tools.evaluation import RATES
-from read_twice.training.records import read_records
+from read_twice.training.records import read_records, with_plain_keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     verdicts: dict[str, list[dict[str, bool]]] = {}
     with staged(args.out) as draft, draft.open("w", encoding="utf-8") as file:
         for place, record in read_records(args.file, ("id", "output"), args.encoding, keep_keys=True):
-            fields = {str(key).strip().lower(): value for key, value in record.items()}
+            fields = with_plain_keys(record)
             name, output, pool = str(fields.get("id")).strip().lower(), fields.get("output"), fields.get("pool")
             category = name.rpartition("_")[0]
             require(

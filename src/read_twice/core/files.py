@@ -23,3 +23,8 @@ def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft = Path(folder) / target.name
         yield draft
         draft.replace(target)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as draft:
+        draft.write_text(text, "utf-8")

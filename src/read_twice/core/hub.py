@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard, ModelCardData, file_exists
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
 
-from read_twice.core.files import staged
+from read_twice.core.files import write_text
 from read_twice.core.remote_code import PACKAGE, auto_map, remote_files
 
 TOKENIZER_FILE = "tokenizer_config.json"
@@ -61,8 +61,7 @@ class SelfContained(PreTrainedModel):
             self.config.auto_map = auto_map(self._auto_classes())
             if args[0] if args else kwargs.get("is_main_process", True):
                 for name, source in remote_files(self._auto_classes()).items():
-                    with staged(folder / name) as draft:
-                        draft.write_text(source, "utf-8")
+                    write_text(folder / name, source)
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def push_to_hub(self, repo_id: str, *args: Any, tokenizer: Any = None, **kwargs: Any) -> Any:

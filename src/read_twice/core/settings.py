@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from read_twice.core.files import require_free, staged
+from read_twice.core.files import require_free, write_text
 
 NAME = "settings.json"
 
 
 def write_json(path: Path, content: Any) -> None:
-    with staged(path) as draft:
-        draft.write_text(json.dumps(content, indent=1) + "\n", "utf-8")
+    write_text(path, json.dumps(content, indent=1) + "\n")
 
 
 def claim(folder: Path, settings: dict[str, Any], version: int) -> None:

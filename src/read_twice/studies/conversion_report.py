@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from read_twice.configuration.base import require
 from read_twice.conversion.teacher import window_control
-from read_twice.core.files import staged
+from read_twice.core.files import write_text
 from read_twice.core.fingerprint import fingerprint
 from read_twice.prompting.prompt import jrt_prompt
 from read_twice.studies.measures import causal_loss, cost, first_lines
-from read_twice.studies.recall.questions import Question, at_distance, contains
+from read_twice.studies.recall.questions import Question, at_distance, contains, plain_ids
 from read_twice.studies.runner import Row, Runner, digest
 from read_twice.studies.statistics import paired_difference, proportion, table
 
@@ -44,7 +44,7 @@ class ReportData:
         cls, teacher: Any, tokenizer: Any, text: str, count: int, asked: Sequence[Question], counts: Mapping[int, int]
     ) -> "ReportData":
         """Takes `count` evenly spaced stretches, and the first `counts[distance]` questions that can be placed."""
-        ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        ids = plain_ids(tokenizer, text)
         require(len(ids) > 1, "The evaluation text is empty; give more text.")
         limit = teacher.config.max_position_embeddings
         length, timed = min(TEXT_LENGTH, limit, len(ids)), min(TIMED_LENGTH, limit)
@@ -70,8 +70,7 @@ def write_report(folder: Path, teacher: Any, model: Any, tokenizer: Any, data: R
     parts = [_perplexity(runner, models, data), _recall(runner, models, tokenizer, data, repeats)]
     report = "\n".join([*parts, _costs(runner, models, data)])
     if runner.state.is_main_process:
-        with staged(folder / "report.md") as draft:
-            draft.write_text(report, "utf-8")
+        write_text(folder / "report.md", report)
     return report
 
 

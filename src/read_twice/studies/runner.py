@@ -11,7 +11,7 @@ import torch
 from accelerate import PartialState
 from tqdm.auto import tqdm
 
-from read_twice.core.files import staged
+from read_twice.core.files import write_text
 from read_twice.core.settings import claim
 
 VERSION = 1
@@ -43,8 +43,7 @@ class Runner:
         if self.state.is_main_process:
             parts = sorted(self.folder.glob("predictions.part-*.jsonl"))
             rows = {key: row for path in (self.path, *parts) for key, row in _read(path).items()}
-            with staged(self.path) as draft:
-                draft.write_text("".join(json.dumps(row) + "\n" for row in rows.values()), "utf-8")
+            write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows.values()))
             for part in parts:
                 part.unlink()
         self.state.wait_for_everyone()

@@ -34,7 +34,11 @@ def read_records(
     for place, record in found:
         if not isinstance(record, dict):
             raise ValueError(f"{place}: a record must be a JSON object, not a {type(record).__name__}.")
-        yield place, record if keep_keys else {str(key).strip().lower(): value for key, value in record.items()}
+        yield place, record if keep_keys else with_plain_keys(record)
+
+
+def with_plain_keys(record: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in record.items()}
 
 
 def _from_hub(source: str) -> Path:

@@ -69,14 +69,14 @@ def at_distance(questions: Sequence[Question], tokenizer: Any, distance: int) ->
         end = max((match.end() for match in re.finditer(pattern, question.context, re.IGNORECASE)), default=0)
         if not end or contains(question.question, question.answers):
             continue
-        rng, ids = random.Random(question.id), _encode(tokenizer, question.context[end:])
+        rng, ids = random.Random(question.id), plain_ids(tokenizer, question.context[end:])
         for _ in range(distance + 100):
             if len(ids) >= distance:
                 yield question._replace(context=question.context[:end] + tokenizer.decode(ids[:distance]))
                 break
             if not contains(other := rng.choice(passages), question.answers):
-                ids += _encode(tokenizer, f"\n\n{other}")
+                ids += plain_ids(tokenizer, f"\n\n{other}")
 
 
-def _encode(tokenizer: Any, text: str) -> list[int]:
+def plain_ids(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import LogitsProcessorList
 
 from read_twice.configuration.base import require
-from read_twice.core.files import staged
+from read_twice.core.files import staged, write_text
 from read_twice.core.fingerprint import fingerprint
 from read_twice.prompting.tool_names import ToolNameLogitsProcessor
 from read_twice.studies.measures import continuations
@@ -112,6 +112,5 @@ def write_report(folder: Path, results: Results, is_imperfect: bool) -> str:
     figure.axes[0].legend()
     with staged(folder / "report.png") as draft:
         figure.savefig(draft, dpi=90)
-    with staged(folder / "report.md") as draft:
-        draft.write_text(report, "utf-8")
+    write_text(folder / "report.md", report)
     return report
