@@ -88,7 +88,7 @@ def test_positions_far_past_the_teachers_length_read_like_early_ones():
 def test_the_control_has_the_state_of_the_hybrid():
     teacher = tiny_teacher("llama")
     model = converted(teacher, Preset(9, 12, 5, 4))
-    control = window_control(teacher, model.config)
+    control = window_control(model)
     one_token = 2 * 2 * 6 * 4 * teacher.config.num_hidden_layers
     assert not control.config.has_encoder and 0 <= state_bytes(control) - state_bytes(model) < one_token
 

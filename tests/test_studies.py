@@ -7,7 +7,7 @@ import torch
 from helpers import byte_tokenizer, close, shared_file, text_model, tokens
 
 from read_twice import jrt_prompt
-from read_twice.studies.measures import causal_loss, first_lines
+from read_twice.studies.measures import first_lines, token_losses
 from read_twice.studies.recall.questions import Question, at_distance, contains, read_questions
 from read_twice.studies.runner import Runner
 from read_twice.studies.statistics import paired_difference, proportion
@@ -84,7 +84,8 @@ def test_measures_stop_at_a_newline_and_use_no_prefix():
     model, tokenizer, ids = text_model("hybrid"), byte_tokenizer(), tokens(1, 30)
     logits = model(ids, prefix_lengths=[0]).logits
     close(
-        torch.tensor(causal_loss(model, ids[0].tolist())), torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:])
+        torch.tensor(token_losses(model, ids[0].tolist())).mean(),
+        torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]),
     )
     a, b, newline, c = tokenizer.encode("ab\nc")
     bias = [[[a], 100.0], [[a, b], 200.0], [[b, newline], 200.0], [[newline, c], 200.0]]

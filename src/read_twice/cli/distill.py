@@ -90,7 +90,8 @@ def run(args: argparse.Namespace) -> None:
     teacher = load_teacher(args.teacher).to(training.device)
     tokenizer, depth = load_tokenizer(args.teacher, teacher.config, args.tokenizer), teacher.config.num_hidden_layers
     require(set(args.recall_layers or ()) <= set(range(depth)), f"--recall-layers must lie between 0 and {depth - 1}.")
-    documents, held_out = hold_out(texts(records(args, [args.text_column]), args.text_column))
+    column = args.text_column, "Name it with --text-column."
+    documents, held_out = hold_out(texts(records(args, [args.text_column]), *column))
     examples = Examples(documents, tokenizer, args.length)
     examples.recall("a check that the text can be asked about")
     if args.eval_questions:
@@ -99,11 +100,11 @@ def run(args: argparse.Namespace) -> None:
         made = Examples(held_out, tokenizer, args.length).questions(2 * max(counts.values()))
         asked = [Question(str(i), context, question, [answer]) for i, (context, question, answer) in enumerate(made)]
     if args.eval_text:
-        held_out = list(texts(read_records(args.eval_text, [args.text_column], args.encoding), args.text_column))
+        held_out = list(texts(read_records(args.eval_text, [args.text_column], args.encoding), *column))
     data = ReportData.prepare(teacher, tokenizer, "\n\n".join(held_out), args.eval_stretches, asked, counts)
 
     settings = {name: getattr(args, name) for name in ("preset", "minutes", "tokens", "length", "recall_layers")}
-    settings |= {"teacher": teacher_digest(teacher), "data": digest(documents), "trainer_flags": args.trainer_flags}
+    settings |= {"teacher": teacher_digest(teacher), "data": digest(documents), "other_flags": args.other_flags}
     state.wait_for_everyone()  # so that no process fills the folder before all have looked
     with state.main_process_first():
         claim(work, settings, stages.VERSION)

@@ -6,7 +6,21 @@ import warnings
 from collections.abc import Sequence
 
 from read_twice import __version__
-from read_twice.cli import ask, convert, distill, gates, info, pretrain, sft, tools
+from read_twice.cli import (
+    ask,
+    convert,
+    distill,
+    experiment,
+    gates,
+    harness,
+    info,
+    perplexity,
+    pretrain,
+    recall,
+    serve,
+    sft,
+    tools,
+)
 from read_twice.cli.options import add_commands
 from read_twice.kernels.dispatch import BackendError
 
@@ -18,6 +32,11 @@ COMMANDS = {
     "sft": sft,
     "gates": gates,
     "tools": tools,
+    "recall": recall,
+    "perplexity": perplexity,
+    "experiment": experiment,
+    "lm-eval": harness,
+    "serve": serve,
     "info": info,
 }
 
@@ -27,9 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"read-twice {__version__}")
     add_commands(parser, "command", COMMANDS)
     args, unknown = parser.parse_known_args(argv)
-    if unknown and "trainer_flags" not in args:
+    if unknown and "other_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    args.trainer_flags = unknown
+    args.other_flags = unknown
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from read_twice.conversion.loading import load_model, load_tokenizer
+from read_twice.studies.runner import processes
 from read_twice.studies.tools.prompts import STYLES
 
 MAX_TEXT_BYTES = 256 * 2**20
@@ -41,6 +42,12 @@ def add_commands(parser: argparse.ArgumentParser, dest: str, modules: dict[str, 
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
 
 
+def pass_on_flags(parser: argparse.ArgumentParser, epilog: str) -> None:
+    """Flags that the command does not know become `args.other_flags`."""
+    parser.epilog, parser.allow_abbrev = epilog, False
+    parser.set_defaults(other_flags=[])
+
+
 def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", type=_encoding, default="utf-8-sig", help="of text files (default: UTF-8)")
 
@@ -65,6 +72,13 @@ def open_model(args: argparse.Namespace) -> tuple[Any, Any]:
     device = args.device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     model = load_model(args.model, dtype=args.dtype or ("float32" if device.type == "cpu" else "auto"))
     return model.to(device), load_tokenizer(args.model, model.config, args.tokenizer)
+
+
+def open_study_model(args: argparse.Namespace) -> tuple[Any, Any]:
+    """On this process's device, under `accelerate launch`."""
+    state = processes(args.device)
+    args.device = args.device or state.device
+    return open_model(args)
 
 
 def read_text(name: str, encoding: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from read_twice.cli.options import positive
-from read_twice.cli.training import add_training_arguments, gate_callbacks, records, train, training_arguments
+from read_twice.cli.training import add_training_arguments, gate_callbacks, records, resumed_from, training_arguments
 from read_twice.configuration.base import require
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
@@ -17,6 +17,7 @@ from read_twice.conversion.mapping import round_up
 from read_twice.training.callbacks import JRTCallback
 from read_twice.training.collators import DataCollatorForJRT
 from read_twice.training.corpus import blocks, texts, train_tokenizer
+from read_twice.training.run import train
 
 ARCHITECTURES = ("jrt", "based", "gated-ssm")
 
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     )  # fmt: skip
 
     def documents(held_out: bool = False) -> Any:
-        return texts(records(args, [args.text_column], held_out), args.text_column)
+        return texts(records(args, [args.text_column], held_out), args.text_column, "Name it with --text-column.")
 
     if args.model not in ARCHITECTURES:
         require(not args.set and not args.train_tokenizer, "--set and --train-tokenizer are for a new model only.")
@@ -84,8 +85,8 @@ def run(args: argparse.Namespace) -> None:
     # Every architecture is scored on the second half of each block, which no encoder has seen.
     held_out = blocks(documents(True), tokenizer, args.block_size, args.block_size // 2) if args.eval_data else None
     train(
-        args,
         training,
+        resumed_from(args, training),
         [JRTCallback(collator), *gate_callbacks(args, model)],
         model=model,
         processing_class=tokenizer,

@@ -4,18 +4,12 @@ import argparse
 import sys
 
 from read_twice.cli.options import positive
-from read_twice.cli.training import (
-    add_training_arguments,
-    gate_callbacks,
-    records,
-    train,
-    training_arguments,
-    with_lora,
-)
+from read_twice.cli.training import add_training_arguments, gate_callbacks, records, resumed_from, training_arguments
 from read_twice.configuration.base import require
 from read_twice.conversion.loading import load_recurrent_model, load_tokenizer
 from read_twice.training.collators import DataCollatorForSFT
 from read_twice.training.corpus import TokenizedSet, answers
+from read_twice.training.run import train, with_lora
 
 COLUMNS = ("prompt", "completion")
 
@@ -55,8 +49,8 @@ def run(args: argparse.Namespace) -> None:
     callbacks = gate_callbacks(args, model)
     model = with_lora(model, args.lora, modules_to_save=["gate_bias"] if args.train_gates else None)
     train(
-        args,
         training,
+        resumed_from(args, training),
         callbacks,
         model=model,
         processing_class=tokenizer,

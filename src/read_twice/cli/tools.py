@@ -1,11 +1,11 @@
-"""Score, evaluate and fine-tune tool calling on BFCL."""
+"""Score, evaluate, fine-tune and study tool calling on BFCL."""
 
 import argparse
 
-from read_twice.cli import tools_eval, tools_score, tools_sft
+from read_twice.cli import tools_eval, tools_score, tools_sft, tools_study
 from read_twice.cli.options import add_commands
 
-COMMANDS = {"score": tools_score, "eval": tools_eval, "sft": tools_sft}
+COMMANDS = {"score": tools_score, "eval": tools_eval, "sft": tools_sft, "study": tools_study}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,20 +4,22 @@ import argparse
 import math
 from pathlib import Path
 
+from accelerate import PartialState
+
 from read_twice.cli.options import (
     add_bfcl_argument,
     add_model_arguments,
     add_tool_prompt_arguments,
-    open_model,
+    open_study_model,
     positive,
 )
 from read_twice.configuration.base import require
 from read_twice.studies.optional import needs
-from read_twice.studies.runner import processes
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
-from read_twice.studies.tools.evaluation import Evaluation, write_report
+from read_twice.studies.tools.evaluation import Evaluation
 from read_twice.studies.tools.pools import ORDERS, Retrieval
 from read_twice.studies.tools.prompts import Prompting
+from read_twice.studies.tools.report import write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +45,7 @@ def run(args: argparse.Namespace) -> None:
     for module in ("bm25s", "matplotlib"):
         needs(module)
     splits = {category: read_entries(category, args.data) for category in sorted(set(args.categories))}
-    state = processes(args.device)
-    args.device = args.device or state.device
-    model, tokenizer = open_model(args)
+    model, tokenizer = open_study_model(args)
     evaluation = Evaluation(
         Retrieval(args.order, args.beta, args.seed),
         Prompting(args.style, args.repeats),
@@ -53,5 +53,5 @@ def run(args: argparse.Namespace) -> None:
         args.max_new_tokens,
     )
     results = evaluation.run(args.out, model, tokenizer, splits, args.pool_sizes, args.limit, args.batch_size)
-    if state.is_main_process:
+    if PartialState().is_main_process:
         print(f"\n{write_report(args.out, results, args.beta is not None)}\nWrote {args.out}")

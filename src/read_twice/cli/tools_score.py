@@ -10,7 +10,7 @@ from read_twice.core.files import require_free, staged
 from read_twice.studies.statistics import proportion, table
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, read_entries
 from read_twice.studies.tools.checker import score
-from read_twice.studies.tools.evaluation import RATES
+from read_twice.studies.tools.report import RATES
 from read_twice.training.records import read_records, with_plain_keys
 
 

@@ -2,25 +2,18 @@
 
 import argparse
 import itertools
-from typing import Any
 
 from read_twice.cli.options import add_bfcl_argument, add_tool_prompt_arguments, positive
-from read_twice.cli.training import (
-    add_training_arguments,
-    gate_callbacks,
-    records,
-    train,
-    training_arguments,
-    with_lora,
-)
-from read_twice.configuration.base import RecurrentConfig, require
+from read_twice.cli.training import add_training_arguments, gate_callbacks, records, resumed_from, training_arguments
+from read_twice.configuration.base import require
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
 from read_twice.studies.tools.conversations import read_turns
+from read_twice.studies.tools.pools import ORDERS
 from read_twice.studies.tools.prompts import Prompting
-from read_twice.studies.tools.training_set import Overlap, training_set
-from read_twice.training.collators import DataCollatorForSFT
+from read_twice.studies.tools.training_set import Overlap, Sampling, TrainingData, answer_collator
 from read_twice.training.corpus import TokenizedSet
+from read_twice.training.run import train, with_lora
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,42 +23,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
     add_tool_prompt_arguments(parser)
     parser.add_argument("--max-tools", type=positive, default=24, help="in a pool (default: 24)")
+    parser.add_argument("--order", choices=ORDERS, help="retrieve pools by BM25 (default: random tools, shuffled)")
+    parser.add_argument("--max-calls", type=positive, metavar="N", help="turns with more are left out")
+    parser.add_argument("--renamed", type=float, default=0.0, metavar="SHARE", help="of pools that get new names")
     parser.add_argument("--max-length", type=positive, default=8192, help="longer ones are left out (default: 8192)")
     parser.add_argument("--max-records", type=positive, metavar="N", help="read only the first of the data")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train a LoRA adapter on every projection")
 
 
 def run(args: argparse.Namespace) -> None:
+    require(0 <= args.renamed <= 1, f"--renamed must be a share from 0 to 1, not {args.renamed}.")
     training = training_arguments(args, **{"learning_rate": 2e-4} if args.lora else {})
     overlap = Overlap([entry for category in CATEGORIES for entry in read_entries(category, args.bfcl)])
     model = load_model(args.model, dtype="float32").requires_grad_(True)
     tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
-    is_ours, prompting = isinstance(model.config, RecurrentConfig), Prompting(args.style, args.repeats)
-    require(tokenizer.eos_token_id is not None, "The tokenizer has no `eos_token` to end an answer with; give it one.")
-    require(is_ours or not args.packing, "--packing needs a JRT or GatedSSM model.")
+    prompting, collator = Prompting(args.style, args.repeats), answer_collator(model, tokenizer, args.packing)
+    sampling = Sampling(prompting, args.max_tools, args.max_length, args.order, args.max_calls, args.renamed)
 
     def examples(held_out: bool) -> TokenizedSet:
         turns, listed = read_turns(itertools.islice(records(args, ("messages", "query"), held_out), args.max_records))
-        limits = args.max_tools, args.max_length
-        kept, dropped = training_set(turns, listed, overlap, tokenizer, prompting, *limits, training.seed)
-        for reason, count in dropped.most_common() if training.should_log else ():
-            print(f"Dropped {count:,} of {len(turns):,} turns, for {reason}.")
+        kept, dropped = TrainingData(turns, listed, overlap).examples(tokenizer, sampling, training.seed)
+        if training.should_log:
+            print(dropped, end="")
         return kept
-
-    collator = DataCollatorForSFT(tokenizer, args.packing)
-
-    def without_prefix(features: Any) -> dict[str, Any]:
-        return {name: column for name, column in collator(features).items() if name != "prefix_mask"}
 
     callbacks = gate_callbacks(args, model)
     model = with_lora(model, args.lora, target_modules="all-linear")
     train(
-        args,
         training,
+        resumed_from(args, training),
         callbacks,
         model=model,
         processing_class=tokenizer,
-        data_collator=collator if is_ours else without_prefix,
+        data_collator=collator,
         train_dataset=examples(held_out=False),
         eval_dataset=examples(held_out=True) if args.eval_data else None,
     )

@@ -2,16 +2,14 @@
 
 import argparse
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import HfArgumentParser, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import HfArgumentParser, TrainerCallback, TrainingArguments, set_seed
 
-from read_twice.cli.options import add_encoding_argument
+from read_twice.cli.options import add_encoding_argument, pass_on_flags
 from read_twice.configuration.base import require
 from read_twice.core.files import require_free
 from read_twice.training.callbacks import DecayScheduleCallback, MemoryLengthCallback
@@ -20,9 +18,9 @@ from read_twice.training.records import read_records
 
 
 def take_trainer_flags(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Every flag of transformers' TrainingArguments works too, such as --learning_rate and --seed."
-    parser.allow_abbrev = False
-    parser.set_defaults(trainer_flags=[])
+    pass_on_flags(
+        parser, "Every flag of transformers' TrainingArguments works too, such as --learning_rate and --seed."
+    )
 
 
 def add_training_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +42,8 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
 def parse_trainer_flags(args: argparse.Namespace, folder: str | Path, **defaults: Any) -> TrainingArguments:
     parser = HfArgumentParser(TrainingArguments, prog=f"read-twice {args.command}", usage=argparse.SUPPRESS)
     on_cpu = not torch.accelerator.is_available()
-    parser.set_defaults(logging_steps=10, use_cpu=on_cpu, ddp_find_unused_parameters=False, **defaults)
-    (training,) = parser.parse_args_into_dataclasses(["--output_dir", str(folder), *args.trainer_flags])
+    parser.set_defaults(**{"logging_steps": 10, "use_cpu": on_cpu, "ddp_find_unused_parameters": False} | defaults)
+    (training,) = parser.parse_args_into_dataclasses(["--output_dir", str(folder), *args.other_flags])
     return training
 
 
@@ -76,34 +74,5 @@ def gate_callbacks(args: argparse.Namespace, model: Any) -> list[TrainerCallback
     return [MemoryLengthCallback(), *([DecayScheduleCallback(*args.decay_schedule)] if args.decay_schedule else [])]
 
 
-def with_lora(model: Any, rank: int | None, **options: Any) -> Any:
-    if rank is None:
-        return model
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, **options))
-
-
-def train(
-    args: argparse.Namespace, training: TrainingArguments, callbacks: list[TrainerCallback], **parts: Any
-) -> None:
-    folder = Path(args.output_dir)
-    checkpoint = training.resume_from_checkpoint or (last_whole_checkpoint(folder) if args.resume else None)
-    require(
-        checkpoint or not any(folder.glob("*.safetensors")),
-        f"{folder} holds a model but no checkpoint to resume from. Choose another --output_dir.",
-    )
-    trainer = Trainer(args=training, **parts)
-    trainer.callback_handler.callbacks[:0] = callbacks  # ahead of TensorBoard and the like, which then get their values
-    if trainer.is_world_process_zero():
-        trainable = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
-        print(f"Training {trainable:,} parameters on {len(parts['train_dataset']):,} examples.", flush=True)
-    trainer.save_metrics("train", trainer.train(checkpoint).metrics)
-    if parts["eval_dataset"] is not None:
-        metrics = trainer.evaluate()
-        metrics["eval_perplexity"] = math.exp(min(metrics["eval_loss"], 700))
-        trainer.log_metrics("eval", metrics)
-        trainer.save_metrics("eval", metrics)
-    trainer.model.config.use_cache = True  # Trainer turns it off for training
-    trainer.save_model()
-    trainer.save_state()
-    if trainer.is_world_process_zero():
-        print(f"Wrote {folder}")
+def resumed_from(args: argparse.Namespace, training: TrainingArguments) -> str | None:
+    return training.resume_from_checkpoint or (last_whole_checkpoint(Path(args.output_dir)) if args.resume else None)

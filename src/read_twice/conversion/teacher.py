@@ -1,5 +1,6 @@
 """Gives a Llama or Qwen2 a bounded state: the same weights in hybrid layers, laid out by a preset."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -113,7 +114,9 @@ def build_hybrid(teacher: Any, config: JRTConfig, branches: Mapping[str, Tensor]
         if is_branch(name):
             module.to_empty(device=teacher.device, recurse=False)
             model._init_weights(module)
-    weights = {name.replace(".self_attn.", ".mixer."): tensor for name, tensor in teacher.state_dict().items()}
+    weights = {
+        name.replace(".self_attn.", ".mixer."): t for name, t in teacher.state_dict().items() if not is_branch(name)
+    }
     if branches is None:
         branches = {name: tensor for name, tensor in model.state_dict().items() if is_branch(name)}
     weights |= {name: tensor.to(teacher.device, teacher.dtype) for name, tensor in branches.items()}
@@ -124,12 +127,13 @@ def build_hybrid(teacher: Any, config: JRTConfig, branches: Mapping[str, Tensor]
     return model.eval()
 
 
-def window_control(teacher: Any, config: JRTConfig) -> JRTForCausalLM:
-    """The untrained model in which each layer spends its branch's state on a longer window, rounded up."""
-    layers = []
+def window_control(model: Any) -> JRTForCausalLM:
+    """A hybrid without its branches: each layer spends their state on a longer window, rounded up."""
+    config, layers = copy.deepcopy(model.config), []
+    require(set(getattr(config, "layer_types", ())) == {"hybrid_attention"}, "Only a converted hybrid has a control.")
     for layer in map(config.for_layer, range(config.num_hidden_layers)):
-        assert config.head_dim is not None
         floats = (feature_count(layer.feature_dim) + feature_count(1)) * (config.head_dim + 1)
         extra = math.ceil(floats / (2 * config.head_dim)) if layer.use_linear_branch else 0
         layers.append({"sliding_window": layer.sliding_window + extra, "use_linear_branch": False})
-    return build_hybrid(teacher, hybrid_config(teacher, layers, config.encoder_length))
+    config.layer_overrides = layers
+    return build_hybrid(model, config)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from transformers import BatchEncoding
 
 from read_twice.configuration.base import MAX_REPEATS, require, require_integer
 from read_twice.prompting.encoding import TextGuard
 from read_twice.prompting.layouts import LAYOUTS, prompt_text
+from read_twice.prompting.pieces import left_padded
 
 MAX_CHARACTERS = 200_000_000  # of one prompt, repeats included
 
@@ -69,15 +69,7 @@ def jrt_prompt(
 
         return with_context(len(document)) if max_length is None else _longest(with_context, len(document), max_length)
 
-    rows = [build(*texts) for texts in _batch(context=context, question=question, cue=cue)]
-    width = max(map(len, rows))
-    pad = next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
-    return BatchEncoding(
-        {
-            "input_ids": torch.tensor([[pad] * (width - len(row)) + row for row in rows]),
-            "attention_mask": torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows]),
-        }
-    )
+    return left_padded(tokenizer, [build(*texts) for texts in _batch(context=context, question=question, cue=cue)])
 
 
 def _batch(**given: Texts | None) -> list[tuple[Any, ...]]:

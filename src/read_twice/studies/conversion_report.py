@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from read_twice.configuration.base import require
@@ -13,7 +14,7 @@ from read_twice.conversion.teacher import window_control
 from read_twice.core.files import write_text
 from read_twice.core.fingerprint import fingerprint
 from read_twice.prompting.prompt import jrt_prompt
-from read_twice.studies.measures import causal_loss, cost, first_lines
+from read_twice.studies.measures import cost, first_lines, token_losses
 from read_twice.studies.recall.questions import Question, at_distance, contains, plain_ids
 from read_twice.studies.runner import Row, Runner, digest
 from read_twice.studies.statistics import paired_difference, proportion, table
@@ -65,7 +66,7 @@ class ReportData:
 
 def write_report(folder: Path, teacher: Any, model: Any, tokenizer: Any, data: ReportData, repeats: int) -> str:
     """Measures what `folder` does not hold yet, and returns report.md. Jobs are named by their content."""
-    models = {"teacher": teacher, "converted": model, "control": window_control(teacher, model.config)}
+    models = {"teacher": teacher, "converted": model, "control": window_control(model)}
     runner = Runner(folder, {"model": fingerprint(model.model)})
     parts = [_perplexity(runner, models, data), _recall(runner, models, tokenizer, data, repeats)]
     report = "\n".join([*parts, _costs(runner, models, data)])
@@ -76,7 +77,7 @@ def write_report(folder: Path, teacher: Any, model: Any, tokenizer: Any, data: R
 
 def _perplexity(runner: Runner, models: dict[str, Any], data: ReportData) -> str:
     def score(model: Any, texts: list[list[int]]) -> list[Row]:
-        return [{"loss": causal_loss(model, ids)} for ids in texts]
+        return [{"loss": fmean(token_losses(model, ids))} for ids in texts]
 
     jobs, found = {digest(ids): ids for ids in data.texts}, {}
     for name, model in models.items():

@@ -9,8 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import StoppingCriteria, StoppingCriteriaList
 
+from read_twice.configuration.base import require
 from read_twice.core.cache import RecurrentCache
+from read_twice.core.fingerprint import fingerprint
 from read_twice.core.versions import CACHE_NAME
+from read_twice.studies.runner import digest
 
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}  # whatever the model's own defaults are
 
@@ -53,13 +56,41 @@ def first_lines(model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int, **
     return [text.partition("\n")[0] for text in texts]
 
 
+def read(model: Any, inputs: Any) -> tuple[RecurrentCache, Tensor]:
+    """The state of one of our models after left-padded prompts, read as `generate` reads them, and the next logits."""
+    options = {"return_dict_in_generate": True, "output_logits": True, "use_cache": True, "pad_token_id": 0}
+    output = model.generate(**inputs.to(model.device), **GREEDY, **options, max_new_tokens=1)
+    return output[CACHE_NAME], output.logits[0]
+
+
+def continuing(cache: RecurrentCache, inputs: Any) -> Any:
+    """Lengthens the mask over the cache's tokens, which tells `generate` that all of the input is new."""
+    inputs["attention_mask"] = F.pad(inputs["attention_mask"], (cache.get_seq_length(), 0), value=1)
+    return inputs
+
+
+def require_room(model: Any, inputs: Any, new_tokens: int, cure: str) -> None:
+    """Rotary positions go on past the trained length, which is part of what is studied. Learned ones cannot."""
+    width, limit = inputs["input_ids"].shape[1], getattr(model.config, "max_position_embeddings", None)
+    require(
+        limit is None or hasattr(model.config, "rope_parameters") or width + new_tokens <= limit,
+        f"A prompt has {width} tokens and its answer up to {new_tokens}, but the model reads at most {limit}. {cure}",
+    )
+
+
+def identity(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """What a folder of results records of its model."""
+    words = digest([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template])
+    return {"model": fingerprint(model), "dtype": str(model.dtype), "tokenizer": words}
+
+
 @torch.no_grad()
-def causal_loss(model: Any, ids: list[int]) -> float:
-    """The mean next-token loss with an empty prefix, so that no encoder sees what is scored."""
-    tokens = torch.tensor([ids], device=model.device)
-    options = {"prefix_lengths": [0]} if getattr(model.config, "has_encoder", False) else {}
+def token_losses(model: Any, ids: list[int], prefix: int = 0) -> list[float]:
+    """The loss of each token after the first and after the prefix, which is all that an encoder reads."""
+    tokens, first = torch.tensor([ids], device=model.device), max(1, prefix)
+    options = {"prefix_lengths": [prefix]} if getattr(model.config, "has_encoder", False) else {}
     logits = model(tokens, use_cache=False, **options).logits
-    return F.cross_entropy(logits[0, :-1].float(), tokens[0, 1:]).item()
+    return F.cross_entropy(logits[0, first - 1 : -1].float(), tokens[0, first:], reduction="none").tolist()
 
 
 def cache_bytes(cache: Any) -> int:

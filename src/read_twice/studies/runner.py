@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +22,11 @@ Row = dict[str, Any]
 def digest(content: Any) -> str:
     """A short name for data, which changes if the data does."""
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+
+def evenly_spaced(items: Sequence[Job], limit: int | None) -> list[Job]:
+    count = min(limit or len(items), len(items))
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def processes(device: torch.device | None = None) -> PartialState:

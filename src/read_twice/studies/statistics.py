@@ -16,6 +16,10 @@ class Estimate(NamedTuple):
         value, low, high = (f"{100 * number:{sign}.0f}" for number in self)
         return f"{value} ({low} to {high})"
 
+    def plain(self, digits: int) -> str:
+        value, low, high = (f"{number:,.{digits}f}" for number in self)
+        return value if math.isnan(self.low) else f"{value} ({low} to {high})"
+
 
 def proportion(outcomes: Sequence[bool]) -> Estimate:
     """Wilson's interval, which stays meaningful at 0 and 1."""
@@ -31,6 +35,24 @@ def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> Estimate
     wins, losses, count = pairs.count((True, False)), pairs.count((False, True)), len(pairs) + 2
     centre, half = (wins - losses) / count, Z * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / count) / count
     return Estimate((wins - losses) / len(pairs), max(-1.0, centre - half), min(1.0, centre + half))
+
+
+def _student(count: int) -> float:
+    """The 97.5% point of Student's t for a mean of `count` values."""
+    known = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+    return known[count - 2] if count - 2 < len(known) else Z + 2.372 / (count - 1) + 3.1 / (count - 1) ** 2
+
+
+def pooled_mean(groups: Iterable[Sequence[float]]) -> Estimate:
+    """The mean of all values, with an interval that takes only the groups as independent. One group gives none."""
+    totals = [(math.fsum(group), len(group)) for group in groups]
+    count, size = len(totals), sum(length for _, length in totals)
+    mean = math.fsum(total for total, _ in totals) / size
+    if count < 2:
+        return Estimate(mean, math.nan, math.nan)
+    spread = math.fsum((total - mean * length) ** 2 for total, length in totals) * count / (count - 1)
+    half = _student(count) * math.sqrt(spread) / size
+    return Estimate(mean, mean - half, mean + half)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

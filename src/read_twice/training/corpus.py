@@ -46,9 +46,9 @@ class TokenizedSet(Dataset[dict[str, Tensor]]):
         return {"input_ids": ids} | ({"labels": Example.supervised_from(ids, start).labels} if start else {})
 
 
-def texts(records: Records, column: str) -> Iterator[str]:
+def texts(records: Records, column: str, cure: str = "Rename that column.") -> Iterator[str]:
     for place, record in records:
-        require(column in record, f"{place}: no `{column}` among {', '.join(record)}. Name it with --text-column.")
+        require(column in record, f"{place}: no `{column}` among {', '.join(record)}. {cure}")
         text = record[column]
         require(isinstance(text, str), f"{place}: `{column}` must be text, not {text!r:.40}.")
         require_encodable(text, place)
@@ -76,7 +76,9 @@ def train_tokenizer(documents: Iterable[str], size: int) -> PreTrainedTokenizerF
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT)
 
 
-def blocks(documents: Iterable[str], tokenizer: Any, size: int, supervised_from: int = 0) -> TokenizedSet:
+def blocks(
+    documents: Iterable[str], tokenizer: Any, size: int, supervised_from: int = 0, flag: str = "--block-size"
+) -> TokenizedSet:
     """The documents joined by end-of-text tokens and cut into blocks, as in the paper. A shorter rest is dropped."""
     result, documents = TokenizedSet(), iter(documents)
     end, waiting = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], []
@@ -87,7 +89,7 @@ def blocks(documents: Iterable[str], tokenizer: Any, size: int, supervised_from:
         for start in range(0, whole, size):
             result.add(waiting[start : start + size], supervised_from)
         waiting = waiting[whole:]
-    require(len(result), f"The text has {len(waiting)} tokens, less than one block of {size}. Lower --block-size.")
+    require(len(result), f"The text has {len(waiting)} tokens, less than one block of {size}. Lower {flag}.")
     return result
 
 

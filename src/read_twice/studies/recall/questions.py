@@ -44,6 +44,26 @@ def read_questions(source: str, encoding: str = "utf-8-sig") -> list[Question]:
     return list(questions.values())
 
 
+def read_question_list(source: str, encoding: str) -> list[dict[str, Any]]:
+    """Records of a `question`, with `id` and `answers` where they are given. Plain text has one question a line."""
+    found: list[dict[str, Any]] = []
+    for place, record in read_records(source, ("question",), encoding, "validation"):
+        if record.keys() == {"text"} and isinstance(record["text"], str):
+            found += [{"question": line.strip()} for line in record["text"].splitlines() if line.strip()]
+            continue
+        answers = [] if record.get("answers") in (None, "") else _answers(record["answers"])
+        require(
+            all(isinstance(text, str) and text.strip() for text in (record.get("question"), *answers)),
+            f"{place}: a record needs text as its `question`, and any `answers` must be text too.",
+        )
+        require_encodable("".join([record["question"], *answers]), place)
+        optional = {"id": record.get("id"), "answers": [answer.strip() for answer in answers]}
+        kept = {name: value for name, value in optional.items() if value not in (None, "", [])}
+        found.append({"question": record["question"].strip()} | kept)
+    require(found, f"{source} holds no questions.")
+    return found
+
+
 def _answers(given: Any) -> list[Any]:
     """A list, one answer, a table cell that holds a JSON list, or SQuAD's {"text": [...]}."""
     if isinstance(given, str) and re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', given, re.DOTALL):

@@ -27,36 +27,40 @@ class Retrieval:
     seed: int = 0
 
 
-def _words(text: str) -> list[str]:
+def words(text: str) -> list[str]:
     """Splits snake_case and camelCase too."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
 
 
-class Pools:
-    """BM25 over the names, descriptions and parameter names of all the tools of a split."""
+def _key(tool: Tool) -> str:
+    return json.dumps(tool, sort_keys=True)
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self.tools = list(
-            {json.dumps(tool, sort_keys=True): tool for entry in entries for tool in entry.tools}.values()
-        )
+
+class Pools:
+    """BM25 over the names, descriptions and parameter names of all the tools of a split, and of any `others`."""
+
+    def __init__(self, entries: Sequence[Entry], others: Sequence[Tool] = ()) -> None:
+        distinct = {_key(tool): tool for tool in (*(tool for entry in entries for tool in entry.tools), *others)}
+        self.tools, self.places = list(distinct.values()), {key: place for place, key in enumerate(distinct)}
         texts = [[t["name"], t.get("description", ""), *t["parameters"]["properties"]] for t in self.tools]
         self.index = needs("bm25s").BM25()
-        self.index.index([_words(" ".join(text)) for text in texts], show_progress=False)
+        self.index.index([words(" ".join(text)) for text in texts], show_progress=False)
 
     def pool(self, entry: Entry, size: int, retrieval: Retrieval) -> list[Tool]:
         """No two tools share a name, and a name of the entry's own keeps the entry's definition."""
         rng = random.Random(f"{retrieval.seed} {entry.id}")
-        scores = self.index.get_scores(_words(entry.request) or [""]).astype(float)
+        scores = self.index.get_scores(words(entry.request) or [""]).astype(float)
         if retrieval.beta is not None:
             noise = np.random.default_rng(rng.getrandbits(64)).gumbel(size=len(scores))
             scores = retrieval.beta * scores / (scores.max() or 1) + noise
-        own, ranked = {tool["name"]: tool for tool in entry.tools}, dict[str, Tool]()
-        for tool in (self.tools[index] for index in np.argsort(-scores, kind="stable")):
-            if own.get(tool["name"], tool) == tool:
-                ranked.setdefault(tool["name"], tool)
-        needed = [tool["name"] for tool in entry.needed] if retrieval.beta is None else []
-        kept = {*needed, *[name for name in ranked if name not in needed][: max(0, size - len(needed))]}
-        pool = [tool for name, tool in ranked.items() if name in kept]
+        own = {tool["name"]: self.places[_key(tool)] for tool in entry.tools}
+        kept = {tool["name"]: own[tool["name"]] for tool in entry.needed} if retrieval.beta is None else {}
+        for place in np.argsort(-scores, kind="stable"):
+            if len(kept) >= size:
+                break
+            if own.get(name := self.tools[place]["name"], place) == place:
+                kept.setdefault(name, place)
+        pool = [self.tools[place] for place in sorted(kept.values(), key=lambda place: (-scores[place], place))]
         if retrieval.order == "shuffled":
             rng.shuffle(pool)
         return pool[::-1] if retrieval.order == "best_last" else pool

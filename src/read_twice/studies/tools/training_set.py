@@ -1,17 +1,23 @@
 """Turns conversations into examples: drops what overlaps the evaluation, and pads each pool with distractors."""
 
+import inspect
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from read_twice.configuration.base import require
+from read_twice.configuration.base import RecurrentConfig, require
+from read_twice.core.causal_lm import IGNORE
 from read_twice.prompting.encoding import TextGuard
 from read_twice.studies.tools.bfcl import Entry, Tool
 from read_twice.studies.tools.calls import is_writable, write_calls
 from read_twice.studies.tools.conversations import Turn
+from read_twice.studies.tools.pools import Pools, Retrieval
 from read_twice.studies.tools.prompts import Prompting
+from read_twice.studies.tools.renaming import new_name
+from read_twice.training.collators import DataCollatorForSFT
 from read_twice.training.corpus import TokenizedSet
 
 SIMILAR = 0.7  # the Jaccard similarity of two questions' words from which they count as one
@@ -35,9 +41,9 @@ class Overlap:
             for word in words:
                 self.questions[word].append(words)
 
-    def has_name(self, name: str) -> bool:
-        """Ignoring case and punctuation."""
-        return _bare(name) in self.names
+    def __contains__(self, name: object) -> bool:
+        """Whether a function is named like one of theirs, ignoring case and punctuation."""
+        return _bare(str(name)) in self.names
 
     def has_question(self, text: str) -> bool:
         words = _words(text)
@@ -49,11 +55,11 @@ class Overlap:
         return any(len(words & other) >= SIMILAR * len(words | other) for other in others)
 
 
-def _flaw(turn: Turn, known: dict[str, Tool], overlap: Overlap, max_tools: int) -> str | None:
+def _flaw(turn: Turn, known: dict[str, Tool], overlap: Overlap) -> str | None:
     names = {call.name for call in turn.calls}
     if any(map(overlap.has_question, turn.asked)):
         return "a question of the evaluation"
-    if any(map(overlap.has_name, names)):
+    if any(name in overlap for name in names):
         return "a function of the evaluation"
     if not all(name in known or any(tool["name"] == name for tool in turn.tools) for name in names):
         return "a call to a function that has no definition"
@@ -61,45 +67,104 @@ def _flaw(turn: Turn, known: dict[str, Tool], overlap: Overlap, max_tools: int) 
         return "a name that is not Python's"
     if re.search(r"'API_call_\d+'", write_calls(turn.calls)):  # Seal-Tools' name for a result
         return "a call that needs another's result"
-    return "more functions than a pool holds" if len(names) > max_tools else None
+    return None
 
 
-def training_set(
-    turns: Sequence[Turn],
-    listed: Sequence[Tool],
-    overlap: Overlap,
-    tokenizer: Any,
-    prompting: Prompting,
-    max_tools: int,
-    max_length: int,
-    seed: int,
-) -> tuple[TokenizedSet, Counter[str]]:
-    """The examples, and how many turns were dropped for each reason.
+@dataclass(frozen=True)
+class Sampling:
+    """How turns become examples. A pool has a random size up to `max_tools`.
 
-    A pool has a random size up to `max_tools` and a random order. It holds the called tools, then the others that the
-    conversation offered, then any others; none is named like a tool of the evaluation.
+    With an `order`, pools are retrieved by BM25, as in the evaluation. Without, a pool is shuffled, and holds the
+    called tools, then the others that the conversation offered, then any others. Each turn is drawn `draws` times, and
+    a share `renamed` of the pools get new names.
     """
-    known = {tool["name"]: tool for tool in listed}
-    everything = {tool["name"]: tool for turn in turns for tool in turn.tools} | known
-    distractors = [tool for name, tool in everything.items() if not overlap.has_name(name)]
-    examples, dropped, rng, guard = TokenizedSet(), Counter[str](), random.Random(seed), TextGuard(tokenizer)
-    for turn in turns:
-        if flaw := _flaw(turn, known, overlap, max_tools):
-            dropped[flaw] += 1
-            continue
-        offered = {tool["name"]: tool for tool in turn.tools if not overlap.has_name(tool["name"])}
-        pool = {call.name: offered.get(call.name) or known[call.name] for call in turn.calls}
-        size = rng.randint(max(1, len(pool)), max_tools)
-        for tool in (*offered.values(), *rng.sample(distractors, min(len(distractors), size))):
-            if len(pool) < size:
-                pool.setdefault(tool["name"], tool)
-        shown = rng.sample(list(pool.values()), len(pool))
-        prompt = prompting.encode(tokenizer, [shown], [turn.request])["input_ids"][0].tolist()
-        answer = guard.encode(guard.hide(" " * (not tokenizer.chat_template) + write_calls(turn.calls)))
-        if len(ids := [*prompt, *answer, tokenizer.eos_token_id]) > max_length:
-            dropped["more tokens than --max-length"] += 1
-        else:
-            examples.add(ids, len(prompt))
-    reasons = "; ".join(f"{count} for {reason}" for reason, count in dropped.items())
-    require(len(examples), f"No example is left. Dropped: {reasons}." if dropped else "The data holds no tool calls.")
-    return examples, dropped
+
+    prompting: Prompting
+    max_tools: int = 24
+    max_length: int = 8192
+    order: str | None = None
+    max_calls: int | None = None
+    renamed: float = 0.0
+    draws: int = 1
+
+
+class TrainingData:
+    """The turns that can be trained on, and distractors. No tool of either is named like one of the evaluation."""
+
+    def __init__(self, turns: Sequence[Turn], listed: Sequence[Tool], overlap: Overlap) -> None:
+        self.overlap, self.known = overlap, {tool["name"]: tool for tool in listed}
+        self.tools = {tool["name"]: tool for turn in turns for tool in turn.tools} | self.known
+        self.distractors = [tool for name, tool in self.tools.items() if name not in overlap]
+        flaws = [_flaw(turn, self.known, overlap) for turn in turns]
+        self.turns = [turn for turn, flaw in zip(turns, flaws, strict=True) if flaw is None]
+        self.total, self.dropped = len(turns), Counter(filter(None, flaws))
+
+    def examples(self, tokenizer: Any, sampling: Sampling, seed: int) -> tuple[TokenizedSet, str]:
+        """The examples, and a line for each reason for which turns were dropped."""
+        require(tokenizer.eos_token_id is not None, "The tokenizer has no `eos_token` to end an answer with; add one.")
+        examples, dropped, rng, guard = TokenizedSet(), self.dropped.copy(), random.Random(seed), TextGuard(tokenizer)
+        turns = []
+        for turn in self.turns:
+            if len({call.name for call in turn.calls}) > sampling.max_tools:
+                dropped["more functions than a pool holds"] += 1
+            elif len(turn.calls) > (sampling.max_calls or len(turn.calls)):
+                dropped["more calls than --max-calls"] += 1
+            else:
+                turns.append(turn)
+        too_long = set()
+        for number, shown in self._pools(turns, sampling, rng):
+            turn, names = turns[number], {tool["name"]: tool["name"] for tool in shown}
+            for tool in shown if sampling.renamed and rng.random() < sampling.renamed else ():
+                name = new_name(tool, rng, self.overlap)
+                names[tool["name"]] = tool["name"] if name in (*names, *names.values()) else name
+            pool = [tool | {"name": names[tool["name"]]} for tool in shown]
+            prompt = sampling.prompting.encode(tokenizer, [pool], [turn.request])["input_ids"][0].tolist()
+            calls = write_calls([call._replace(name=names[call.name]) for call in turn.calls])
+            answer = guard.encode(guard.hide(" " * (not tokenizer.chat_template) + calls))
+            if len(ids := [*prompt, *answer, tokenizer.eos_token_id]) > sampling.max_length:
+                too_long.add(number)
+            else:
+                examples.add(ids, len(prompt))
+        dropped += Counter({"more tokens than --max-length": len(too_long)})
+        lines = "".join(f"Dropped {n:,} of {self.total:,} turns, for {why}.\n" for why, n in dropped.most_common())
+        require(
+            len(examples),
+            f"No example is left. {' '.join(lines.split())}" if lines else "The data holds no tool calls.",
+        )
+        return examples, lines
+
+    def _pools(self, turns: list[Turn], sampling: Sampling, rng: random.Random) -> Iterator[tuple[int, list[Tool]]]:
+        offers = [{tool["name"]: tool for tool in turn.tools if tool["name"] not in self.overlap} for turn in turns]
+        called = [
+            {call.name: offered.get(call.name) or self.known[call.name] for call in turn.calls}
+            for turn, offered in zip(turns, offers, strict=True)
+        ]
+        entries = [Entry(str(n), turn.request, list(called[n].values()), turn.calls) for n, turn in enumerate(turns)]
+        index = Pools(entries, self.distractors) if sampling.order and turns and self.distractors else None
+        for number in list(range(len(turns))) * sampling.draws:
+            pool = dict(called[number])
+            size = rng.randint(max(1, len(pool)), sampling.max_tools)
+            if index is not None and sampling.order and pool:  # a retrieved tool might fit a request that needs none
+                yield number, index.pool(entries[number], size, Retrieval(sampling.order, seed=rng.getrandbits(32)))
+                continue
+            for tool in (*offers[number].values(), *rng.sample(self.distractors, min(len(self.distractors), size))):
+                if len(pool) < size:
+                    pool.setdefault(tool["name"], tool)
+            yield number, rng.sample(list(pool.values()), len(pool))
+
+
+def answer_collator(model: Any, tokenizer: Any, packing: bool = False) -> Callable[[Any], dict[str, Any]]:
+    """Batches for any causal LM. Prompts are most of the tokens, so their logits are not computed if it can help it."""
+    is_ours, collator = isinstance(model.config, RecurrentConfig), DataCollatorForSFT(tokenizer, packing)
+    require(is_ours or not packing, "--packing needs a JRT or GatedSSM model.")
+    can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def collate(features: Any) -> dict[str, Any]:
+        batch: dict[str, Any] = collator(features)
+        kept = int((batch["labels"] != IGNORE).any(0).cummax(0).values.sum()) + 1
+        if not is_ours:
+            batch.pop("prefix_mask", None)
+            batch["labels"] = batch["labels"][:, -kept:] if can_skip else batch["labels"]
+        return batch | ({"logits_to_keep": kept} if can_skip else {})
+
+    return collate

@@ -1,0 +1,35 @@
+"""Run one of the papers' controlled experiments, and draw its figure."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+
+from read_twice.studies.experiments import gate_schedule, horn_rules, key_value, set_disjointness, toy_gating
+from read_twice.studies.experiments.experiment import Experiment
+from read_twice.studies.optional import needs
+from read_twice.studies.runner import processes
+
+EXPERIMENTS: dict[str, Mapping[str, Experiment]] = {
+    "set-disjointness": set_disjointness.PRESETS,
+    "toy-gating": toy_gating.PRESETS,
+    "key-value": key_value.PRESETS,
+    "horn-rules": horn_rules.PRESETS,
+    "gate-schedule": gate_schedule.PRESETS,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", choices=EXPERIMENTS)
+    parser.add_argument(
+        "--preset", choices=("small", "paper"), default="small", help="paper needs GPUs (default: small)"
+    )
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or one to resume")
+    parser.add_argument("--seed", type=int, default=0, help="the first of the runs' seeds (default: 0)")
+
+
+def run(args: argparse.Namespace) -> None:
+    needs("matplotlib")
+    state = processes()
+    report = EXPERIMENTS[args.name][args.preset].conduct(args.out, args.seed)
+    if state.is_main_process:
+        print(f"\n{report}\nWrote {args.out}")

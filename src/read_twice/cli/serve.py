@@ -1,0 +1,32 @@
+"""Serve a model through transformers' OpenAI-compatible server, on this machine only."""
+
+import argparse
+import runpy
+import sys
+
+import torch
+
+from read_twice.cli.options import pass_on_flags
+from read_twice.configuration.base import require
+from read_twice.conversion.source import Source
+from read_twice.studies.optional import needs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass_on_flags(parser, "Every flag of `transformers serve` works too, such as --device and --dtype.")
+    parser.add_argument("model", help="a folder or hub id")
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000")
+
+
+def run(args: argparse.Namespace) -> None:
+    require(0 < args.port < 2**16, f"--port must be from 1 to 65535, not {args.port}.")
+    for module in ("fastapi", "uvicorn", "openai"):
+        needs(module, "serve")
+    require(
+        (Source(args.model).read_json("config.json") or {}).get("architectures"),
+        f"{args.model} is no whole transformers checkpoint. Run `read-twice convert` on it, or merge its adapter.",
+    )
+    dtype = "auto" if torch.accelerator.is_available() else "float32"
+    own = ["--host", "127.0.0.1", "--port", str(args.port), "--dtype", dtype]
+    sys.argv = ["", "serve", args.model, *own, *args.other_flags]
+    runpy.run_module("read_twice.cli.server", run_name="__main__", alter_sys=True)

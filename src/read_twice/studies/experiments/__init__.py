@@ -1,0 +1,1 @@
+"""The controlled experiments of both papers."""

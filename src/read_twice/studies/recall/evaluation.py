@@ -1,0 +1,87 @@
+"""Asks a model a task's questions in each of several ways, and notes what each answer cost."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from read_twice.configuration.base import RecurrentConfig, require
+from read_twice.prompting.pieces import Pieces, left_padded
+from read_twice.studies.measures import continuing, first_lines, read, require_room
+from read_twice.studies.recall.prompts import WAYS, Item, Way, prompt
+from read_twice.studies.recall.questions import contains, plain_ids
+from read_twice.studies.runner import Row, Runner, digest
+
+ANSWER_TOKENS = 48
+ECHO_WORDS = 5  # an output repeats the prompt if it starts with this many words that stand there in a row
+
+
+class Task(NamedTuple):
+    """`others` supply filler and examples. Without `pieces`, prompts get no special tokens, as in the paper."""
+
+    asked: Sequence[Item]
+    others: Sequence[Item]
+    pieces: Pieces | None
+
+
+def repeats_prompt(output: str, text: str) -> bool:
+    start, words = (re.findall(r"\w+", part.lower()) for part in (output, text))
+    return len(start) >= ECHO_WORDS and f" {' '.join(start[:ECHO_WORDS])} " in f" {' '.join(words)} "
+
+
+@dataclass
+class Examiner:
+    model: Any
+    tokenizer: Any
+    runner: Runner
+    batch_size: int
+
+    def check(self, name: str, task: Task) -> None:
+        way, config = WAYS[name], self.model.config
+        is_ours = isinstance(config, RecurrentConfig)
+        require(is_ours or not (way.saved or way.strategy), f"`{name}` needs a JRT or GatedSSM model.")
+        require(task.pieces or not way.saved, f"`{name}` needs documents apart from their questions; give --data.")
+        if way.strategy:
+            self.model._plan_reading(None, way.strategy)
+
+    def run(self, title: str, task: Task, name: str) -> list[Row]:
+        """Jobs are named by their content, so changed data is asked again."""
+        texts = [(item, prompt(item, WAYS[name], task.others, self.tokenizer)) for item in task.asked]
+        jobs = {f"{job[0].id} {digest(job)}": job for job in sorted(texts, key=lambda job: len(job[0].plain))}
+        work = partial(self._answer, task.pieces, WAYS[name], {"task": title, "prompt": name})
+        return self.runner.collect(f"{title}, {name}", jobs, work, self.batch_size)
+
+    def _answer(self, pieces: Pieces | None, way: Way, labels: Row, batch: list[tuple[Item, str]]) -> list[Row]:
+        model, tokenizer = self.model, self.tokenizer
+        options: dict[str, Any] = {"prefix_strategy": way.strategy} if way.strategy else {}
+        if pieces and way.saved:
+            options["cache"] = read(model, left_padded(tokenizer, [pieces.opening(i.document) for i, _ in batch]))[0]
+            rows = [pieces.sequel(text[len(item.document) :]) for item, text in batch]
+            inputs = continuing(options["cache"], left_padded(tokenizer, rows))
+        else:
+            rows = [pieces.whole(text) if pieces else plain_ids(tokenizer, text) for _, text in batch]
+            inputs = left_padded(tokenizer, rows)
+            require_room(model, inputs, ANSWER_TOKENS, "Lower --context-length, or use fewer passes.")
+        start = time.perf_counter()
+        outputs = first_lines(model, tokenizer, inputs, ANSWER_TOKENS, **options)
+        seconds = (time.perf_counter() - start) / len(batch)
+        return [
+            labels
+            | {"id": item.id, "output": output, "answers": item.answers, "correct": contains(output, item.answers)}
+            | {"repeats_prompt": repeats_prompt(output, text), "seconds": seconds}
+            | {"tokens": self._tokens(way, len(row), len(plain_ids(tokenizer, output)))}
+            for (item, text), row, output in zip(batch, rows, outputs, strict=True)
+        ]
+
+    def _tokens(self, way: Way, length: int, written: int) -> int:
+        """That pass through the model, with the copies and the padding that `generate` adds."""
+        config = self.model.config
+        if way.saved or not isinstance(config, RecurrentConfig):
+            return length + written
+        repeats, own = (getattr(self.model.generation_config, n, None) for n in ("prompt_repeats", "prefix_strategy"))
+        plan, limit = self.model._plan_reading(repeats, way.strategy or own), getattr(config, "encoder_length", None)
+        length = max(length * plan.repeats, limit or 0 if plan.left_pad else 0)
+        again = [length + i for i in range(written) if plan.iterative and (limit is None or length + i < limit)]
+        return length + written + sum(again)

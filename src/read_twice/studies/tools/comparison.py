@@ -1,0 +1,58 @@
+"""Compares a study's models question by question."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from read_twice.studies.runner import Row
+from read_twice.studies.statistics import paired_difference, proportion, table
+from read_twice.studies.tools.bfcl import Entry
+from read_twice.studies.tools.report import RATES, Results, write_report
+
+COMPARED = ("correct", "names_correct", "hallucinated")
+
+
+def _differences(rows: list[Row], others: list[Row]) -> list[str]:
+    by_id = {row["id"]: row for row in others}
+    pairs = ([[row[key] for row in rows], [by_id[row["id"]][key] for row in rows]] for key in COMPARED)
+    return [paired_difference(*pair).percent("+") for pair in pairs]
+
+
+def _origin(row: Row, needed: str, trained: Collection[str]) -> str:
+    """Where the first name of an output came from, whether or not the rest of it parses."""
+    name = match[1] if (match := re.match(r"\W*([\w.]+)\(", row["output"])) else None
+    return "right" if name == needed else "pool" if name in row["pool"] else "training" if name in trained else "none"
+
+
+def write_comparison(
+    folder: Path, free: Results, constrained: Results, entries: Sequence[Entry], trained: Collection[str]
+) -> str:
+    """The report of `free`, then where names came from, the gaps to its first model, and the constraint's effect."""
+    needed, (reference, *others) = {entry.id: entry.expected[0].name for entry in entries}, free
+    origins = []
+    for label, cells in free.items():
+        for size, rows in cells.items():
+            found = [_origin(row, needed[row["id"]], trained) for row in rows]
+            shares = (
+                proportion([x == kind for x in found]).percent() for kind in ("right", "pool", "training", "none")
+            )
+            origins.append((label, size, *shares))
+    first = [
+        (size, proportion([row["pool"][0] == needed[row["id"]] for row in rows]).percent())
+        for size, rows in free[reference].items()
+    ]
+    gaps = [(name, k, *_differences(rows, free[reference][k])) for name in others for k, rows in free[name].items()]
+    effects = [
+        (name, size, *_differences(rows, free[name][size]))
+        for name, cells in constrained.items()
+        for size, rows in cells.items()
+        if size in free[name]
+    ]
+    points = [f"{RATES[key]}, points" for key in COMPARED]
+    sections = [
+        table(["First name written", "Tools", "Right, %", "Another of the pool", "From training", "Other"], origins),
+        table(["Tools", "The pool's first tool is the right one, %"], first),
+        table([f"Lead over {reference}", "Tools", *points], gaps),
+        table(["Gain from constraining names", "Tools", *points], effects),
+    ]
+    return write_report(folder, free, False, more="".join(f"\n{section}" for section in sections))

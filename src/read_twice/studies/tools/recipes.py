@@ -1,0 +1,122 @@
+"""What `tools study` trains and measures: at the paper's scale, and on two CPU cores."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from read_twice.studies.tools.pretraining import Pretraining
+from read_twice.studies.tools.prompts import Prompting
+from read_twice.studies.tools.training_set import Sampling
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEMOTRON = "hf://datasets/nvidia/Nemotron-Agentic-v1/data/tool_calling.jsonl"
+
+
+class Arm(NamedTuple):
+    """One fine-tuned model. `source` is a folder, a hub id or an architecture to pretrain.
+
+    With a `preset`, the source is a teacher to convert first.
+    """
+
+    name: str
+    source: str
+    scale: float = 1.0
+    repeats: int = 1
+    preset: str | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """Models that are fine-tuned and measured alike.
+
+    `gated` is swept over `scales`, and also reads twice. `training` holds fields of `TrainingArguments`. Pools of
+    `constrained_sizes` are measured again with the names constrained, and all sizes again at each of `betas`.
+    """
+
+    baselines: tuple[Arm, ...]
+    sampling: Sampling
+    training: dict[str, Any]
+    pool_sizes: tuple[int, ...]
+    constrained_sizes: tuple[int, ...]
+    gated: str | None = None
+    scales: tuple[float, ...] = ()
+    pretraining: Pretraining | None = None
+    lora: int | None = None
+    betas: tuple[float, ...] = ()
+    limit: int | None = None
+    batch_size: int = 8
+    max_new_tokens: int = 256
+    data: list[str] = field(default_factory=list)
+    max_records: int | None = None
+
+    @property
+    def arms(self) -> list[Arm]:
+        """The first is the one that the others are compared with."""
+        if self.gated is None:
+            return list(self.baselines)
+        scales = sorted({1.0, *self.scales}, key=lambda scale: (scale != 1, scale))
+        swept = [Arm(f"gated-s{scale:g}", self.gated, scale) for scale in scales]
+        return [*swept, Arm("gated-s1-twice", self.gated, repeats=2), *self.baselines]
+
+
+SCHEDULE = {"lr_scheduler_type": "linear", "warmup_steps": 0.05, "num_train_epochs": 1, "adam_beta2": 0.95}
+SHAPES: dict[str, dict[str, Any]] = {  # 2.1 million parameters each, to within 2%
+    "gated-ssm": {"hidden_size": 192, "num_hidden_layers": 6, "head_dim": 48, "state_size": 128},
+    "jrt": {
+        "hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 432,
+        "layer_types": ["conv", "linear_attention", "sliding_attention", "linear_attention"], "sliding_window": 64,
+        "encoder_length": 2048, "use_official_mask": False,
+    },
+    "transformer": {
+        "hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 472,
+        "attention_bias": True,
+    },
+}  # fmt: skip
+
+RECIPES = {
+    "paper": {
+        "gates": Part(
+            gated="state-spaces/mamba2-1.3b",
+            scales=(0.01, 0.1, 0.3, 3.0, 10.0),
+            baselines=(Arm("jrt", "hazyresearch/JRT-1B-50B"), Arm("transformer", "EleutherAI/pythia-1.4b")),
+            data=[NEMOTRON],
+            max_records=50_000,
+            sampling=Sampling(Prompting(), order="best_first"),
+            training=SCHEDULE
+            | {"learning_rate": 5e-5, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 16}
+            | {"bf16": True, "gradient_checkpointing": True},
+            pool_sizes=(2, 4, 8, 16, 24, 32, 64, 128),
+            constrained_sizes=(4, 24, 128),
+            betas=(0.05, 10.0),
+        )
+    },
+    "small": {
+        "gates": Part(
+            gated="gated-ssm",
+            scales=(0.03, 0.2, 5.0),
+            baselines=(Arm("jrt", "jrt"), Arm("transformer", "transformer")),
+            pretraining=Pretraining(
+                SHAPES, 2048, 256, 6000, SCHEDULE | {"learning_rate": 4e-3, "per_device_train_batch_size": 8}
+            ),
+            sampling=Sampling(Prompting("compact"), 4, 512, "best_first", max_calls=1, renamed=0.5, draws=5),
+            training=SCHEDULE
+            | {"learning_rate": 1.5e-3, "per_device_train_batch_size": 8, "train_sampling_strategy": "group_by_length"},
+            pool_sizes=(1, 2, 4, 8),
+            constrained_sizes=(4,),
+            batch_size=32,
+            max_new_tokens=80,
+        ),
+        "lora": Part(
+            baselines=(Arm("teacher", SMOLLM2), Arm("converted", SMOLLM2, preset="faithful")),
+            lora=16,
+            sampling=Sampling(Prompting("compact"), 4, 512, "best_first", max_calls=1, renamed=0.5),
+            training=SCHEDULE
+            | {"learning_rate": 1e-3, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+            | {"max_steps": 80, "save_steps": 20},
+            pool_sizes=(2, 4, 8),
+            constrained_sizes=(4,),
+            limit=150,
+            batch_size=15,
+            max_new_tokens=80,
+        ),
+    },
+}

@@ -1,0 +1,170 @@
+"""Runs one part of a recipe: prepares each model, fine-tunes it, measures it, and reports them together."""
+
+import re
+import shutil
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from accelerate import PartialState
+from peft import PeftModel
+from transformers import TrainingArguments, set_seed
+
+from read_twice.configuration.base import require
+from read_twice.conversion.convert import convert
+from read_twice.conversion.loading import load_model, load_tokenizer
+from read_twice.core.fingerprint import fingerprint
+from read_twice.core.settings import claim
+from read_twice.studies.runner import digest
+from read_twice.studies.tools.bfcl import Entry, Tool
+from read_twice.studies.tools.calls import write_calls
+from read_twice.studies.tools.comparison import write_comparison
+from read_twice.studies.tools.conversations import Turn
+from read_twice.studies.tools.evaluation import Evaluation
+from read_twice.studies.tools.pools import Retrieval
+from read_twice.studies.tools.prompts import describe
+from read_twice.studies.tools.recipes import Arm, Part
+from read_twice.studies.tools.renaming import new_name
+from read_twice.studies.tools.report import Results, write_report
+from read_twice.studies.tools.training_set import Overlap, TrainingData, answer_collator
+from read_twice.training.callbacks import MemoryLengthCallback
+from read_twice.training.checkpoints import is_whole, last_whole_checkpoint
+from read_twice.training.run import train, with_lora
+
+VERSION = 1  # of the folder
+CATEGORY = "simple_python"
+
+
+@dataclass
+class Study:
+    """`arguments` makes a run's `TrainingArguments` from its folder and fields, and `flags` names what it changes."""
+
+    folder: Path
+    part: Part
+    entries: Sequence[Entry]
+    overlap: Overlap
+    turns: Sequence[Turn]
+    listed: Sequence[Tool]
+    text: Sequence[str]
+    arguments: Callable[..., TrainingArguments]
+    flags: Sequence[str]
+
+    @cached_property
+    def data(self) -> TrainingData:
+        return TrainingData(self.turns, self.listed, self.overlap)
+
+    @cached_property
+    def data_digest(self) -> str:
+        return digest([self.turns, self.listed, self.entries])
+
+    def run(self, only: Collection[str] | None = None) -> str:
+        """The report. With `only`, the named arms are prepared for a later run, and nothing is reported."""
+        self._claim(self.folder, {"study": "tools"})
+        results: dict[float | None, Results] = {}
+        constrained = Results()
+        for arm in self.part.arms:
+            if only is None or arm.name in only:
+                model, tokenizer = self._tuned(arm)
+                measure = partial(self._measure, arm, model, tokenizer)
+                for beta in (None, *self.part.betas):
+                    results.setdefault(beta, {})[arm.name] = measure(self.part.pool_sizes, beta)
+                constrained[arm.name] = measure(self.part.constrained_sizes, constrained=True)
+                del model, measure  # before the next one is loaded
+        if only is not None or not PartialState().is_main_process:
+            return ""
+        for beta in self.part.betas:
+            write_report(self.folder, results[beta], True, f"report-beta-{beta:g}")
+        return write_comparison(self.folder, results[None], constrained, self.entries, self.data.tools.keys())
+
+    def _claim(self, folder: Path, settings: dict[str, Any]) -> None:
+        with PartialState().main_process_first():
+            claim(folder, settings, VERSION)
+
+    def _train_once(self, folder: Path, fields: dict[str, Any], work: Callable[..., None]) -> None:
+        """`work` takes the arguments and a checkpoint to resume from."""
+        is_done = is_whole(folder)
+        PartialState().wait_for_everyone()
+        if not is_done:
+            training = self.arguments(folder, **{"save_steps": 100, "save_total_limit": 2} | fields)
+            set_seed(training.seed)
+            work(training, last_whole_checkpoint(folder))
+            for checkpoint in folder.glob("checkpoint-*") if training.should_save else ():
+                shutil.rmtree(checkpoint)
+            PartialState().wait_for_everyone()
+
+    def _lines(self) -> list[list[str]]:
+        """Sentences, tools under new names, and requests with their calls. None overlaps the evaluation."""
+        require(self.text, "Pretraining needs plain text; name some with --text.")
+        sentences = [s for text in self.text for s in re.split(r"(?<=[.!?])\s+|\n", text) if len(s) > 40]
+        rng, turns = Random(0), self.data.turns
+        tools = [tool | {"name": new_name(tool, rng, self.overlap)} for tool in [*self.data.distractors] * 4]
+        said = [turn.asked[-1] for turn in turns] + [write_calls([call]) for turn in turns for call in turn.calls]
+        return [sentences, [describe(tool, self.part.sampling.prompting.style) for tool in tools], said]
+
+    def _base(self, arm: Arm) -> str:
+        """The checkpoint that the arm starts from."""
+        recipe = self.part.pretraining
+        if recipe is not None and arm.source in recipe.shapes:
+            folder, shape = self.folder / "pretrained" / arm.source, {"shapes": recipe.shapes[arm.source]}
+            inputs = {"data": self.data_digest, "text": digest(self.text), "flags": self.flags}
+            self._claim(folder, asdict(recipe) | shape | inputs)
+            self._train_once(folder, recipe.training, lambda *run: recipe.run(arm.source, self._lines(), *run))
+        elif arm.preset is not None:
+            folder = self.folder / "converted" / arm.name
+            with PartialState().main_process_first():
+                if not folder.exists():
+                    convert(arm.source, folder, preset=arm.preset)
+        else:
+            return arm.source
+        return str(folder.resolve())
+
+    def _tuned(self, arm: Arm) -> tuple[Any, Any]:
+        base, folder, part = self._base(arm), self.folder / arm.name, self.part
+        model = load_model(base, dtype="float32").requires_grad_(True)
+        tokenizer, is_gated = load_tokenizer(base, model.config), model.config.model_type == "gated_ssm"
+        require(
+            is_gated or arm.source != part.gated,
+            f"{arm.source} is no GatedSSM (Mamba-2), so it has no decay to scale. Give it as a --baseline.",
+        )
+        prompting = replace(part.sampling.prompting, repeats=arm.repeats)
+        sampling = replace(part.sampling, prompting=prompting, max_length=part.sampling.max_length * arm.repeats)
+        settings = {"base": fingerprint(model), "scale": arm.scale, "lora": part.lora, "data": self.data_digest}
+        self._claim(folder, settings | asdict(sampling) | {"training": part.training, "flags": self.flags})
+
+        def fine_tune(training: TrainingArguments, checkpoint: str | None) -> None:
+            if arm.scale != 1:
+                model.scale_decay(arm.scale)
+            examples, dropped = self.data.examples(tokenizer, sampling, training.seed)
+            if training.should_log:
+                print(f"Fine-tuning {arm.name}.\n{dropped}", end="")
+            parts = {"processing_class": tokenizer, "data_collator": answer_collator(model, tokenizer)}
+            adapted = with_lora(model, part.lora, target_modules="all-linear")
+            callbacks = [MemoryLengthCallback()] * is_gated
+            train(training, checkpoint, callbacks, model=adapted, train_dataset=examples, **parts)
+
+        self._train_once(folder / "model", part.training, fine_tune)
+        # Read back, so that a resumed study measures the same weights as an unbroken one.
+        device = PartialState().device
+        dtype = "bfloat16" if part.training.get("bf16") and device.type != "cpu" else "float32"
+        tuned = load_model(base if part.lora else str(folder / "model"), dtype=dtype)
+        if part.lora:
+            tuned = PeftModel.from_pretrained(tuned, folder / "model").merge_and_unload()
+        return tuned.to(device), tokenizer
+
+    def _measure(
+        self,
+        arm: Arm,
+        model: Any,
+        tokenizer: Any,
+        sizes: Sequence[int],
+        beta: float | None = None,
+        constrained: bool = False,
+    ) -> dict[int, list[dict[str, Any]]]:
+        part, name = self.part, "constrained" if constrained else "free" if beta is None else f"beta-{beta:g}"
+        prompting = replace(part.sampling.prompting, repeats=arm.repeats)
+        evaluation = Evaluation(Retrieval(beta=beta), prompting, constrained, part.max_new_tokens)
+        asked = {CATEGORY: self.entries}, sizes, part.limit, part.batch_size
+        return evaluation.run(self.folder / arm.name / name, model, tokenizer, *asked)[CATEGORY]
