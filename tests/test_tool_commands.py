@@ -120,18 +120,19 @@ def test_overlap_is_dropped_and_pools_are_padded():
 
 
 def test_retrieved_pools_are_ordered_and_renamed_with_their_calls():
-    listed = [tool(f"get{thing.title()}", f"Counts every {thing} nearby.") for thing in THINGS]
-    calls = [{"api": "getElm", "parameters": {"x": 1}}]
+    listed = [tool(f"get{thing.title()}", f"Counts every {thing} nearby.", x="int", y="str") for thing in THINGS]
+    calls = [{"api": "getElm", "parameters": {"x": "1", "y": "2"}}]
     turns, _ = read_turns(("here", {"query": "An elm?", "calling": calls * count}) for count in (1, 2))
     data, tokenizer = TrainingData(turns, listed, Overlap([Entry("a", "z", [tool("every_elm")], [])])), byte_tokenizer()
-    sampling = Sampling(Prompting("compact"), 4, order="best_last", max_calls=1, renamed=0.5, draws=80)
+    sampling = Sampling(Prompting("compact"), 4, order="best_last", single_calls=True, renamed=0.5, draws=80)
     examples, dropped = data.examples(tokenizer, sampling, 0)
-    assert len(examples) == 80 and "1 of 2 turns, for more calls" in dropped
+    assert len(examples) == 80 and "1 of 2 turns, for not making" in dropped
     called = []
     for example in map(examples.__getitem__, range(80)):
         prompt, answer = tokenizer.decode(example["input_ids"], skip_special_tokens=True).split("Calls: ")
         called.append(parse_calls(answer)[0].name)
-        assert f"\n{called[-1]}() Counts every elm nearby.\n\nAn elm?" in prompt
+        assert f"\n{called[-1]}(x: integer, y: string) Counts every elm nearby.\n\nAn elm?" in prompt
+        assert answer.endswith("(x=1, y='2')]")
     assert 25 < called.count("getElm") < 55 and len(set(called)) > 15
     assert not {"every_elm", "every.elm", "everyElm"} & set(called)
 

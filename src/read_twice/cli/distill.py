@@ -104,12 +104,16 @@ def run(args: argparse.Namespace) -> None:
     data = ReportData.prepare(teacher, tokenizer, "\n\n".join(held_out), args.eval_stretches, asked, counts)
 
     settings = {name: getattr(args, name) for name in ("preset", "minutes", "tokens", "length", "recall_layers")}
-    settings |= {"teacher": teacher_digest(teacher), "data": digest(documents), "other_flags": args.other_flags}
+    settings |= {
+        "teacher": (known := teacher_digest(teacher)),
+        "data": digest(documents),
+        "trainer_flags": args.other_flags,
+    }
     state.wait_for_everyone()  # so that no process fills the folder before all have looked
     with state.main_process_first():
         claim(work, settings, stages.VERSION)
     budget = Budget(tokens=args.tokens) if args.tokens else Budget(seconds=60 * args.minutes)
-    model = join(teacher, stages.distill(teacher, examples, preset, budget, training, args.recall_layers))
+    model = join(teacher, stages.distill(teacher, known, examples, preset, budget, training, args.recall_layers), known)
     if state.is_main_process and not (destination / "config.json").exists():
         save_beside(model, tokenizer, destination)
     report = write_report(destination / "report", teacher, model, tokenizer, data, preset.repeats)

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_tool_prompt_arguments(parser)
     parser.add_argument("--max-tools", type=positive, default=24, help="in a pool (default: 24)")
     parser.add_argument("--order", choices=ORDERS, help="retrieve pools by BM25 (default: random tools, shuffled)")
-    parser.add_argument("--max-calls", type=positive, metavar="N", help="turns with more are left out")
+    parser.add_argument("--single-calls", action="store_true", help="keep only the turns that make one call")
     parser.add_argument("--renamed", type=float, default=0.0, metavar="SHARE", help="of pools that get new names")
     parser.add_argument("--max-length", type=positive, default=8192, help="longer ones are left out (default: 8192)")
     parser.add_argument("--max-records", type=positive, metavar="N", help="read only the first of the data")
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     model = load_model(args.model, dtype="float32").requires_grad_(True)
     tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
     prompting, collator = Prompting(args.style, args.repeats), answer_collator(model, tokenizer, args.packing)
-    sampling = Sampling(prompting, args.max_tools, args.max_length, args.order, args.max_calls, args.renamed)
+    sampling = Sampling(prompting, args.max_tools, args.max_length, args.order, args.single_calls, args.renamed)
 
     def examples(held_out: bool) -> TokenizedSet:
         turns, listed = read_turns(itertools.islice(records(args, ("messages", "query"), held_out), args.max_records))

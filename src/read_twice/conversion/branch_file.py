@@ -51,9 +51,10 @@ def _other_teacher(path: Path, name: str) -> str:
     return f"{path.name} was trained for another teacher than {name}. Train this one's with `read-twice distill`."
 
 
-def join(teacher: Any, path: Path) -> JRTForCausalLM:
+def join(teacher: Any, path: Path, digest: str | None = None) -> JRTForCausalLM:
+    """`digest` is the teacher's, if it is known already."""
     metadata = _metadata(path)
-    require(metadata["teacher"] == teacher_digest(teacher), _other_teacher(path, teacher.name_or_path))
+    require(metadata["teacher"] == (digest or teacher_digest(teacher)), _other_teacher(path, teacher.name_or_path))
     return build_hybrid(teacher, hybrid_config(teacher, **json.loads(metadata["layout"])), load_file(path))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments, set_seed
 
-from read_twice.conversion.branch_file import join, teacher_digest, write_branches
+from read_twice.conversion.branch_file import join, write_branches
 from read_twice.conversion.distill.budget import Budget, Meter
 from read_twice.conversion.distill.examples import Examples
 from read_twice.conversion.distill.layers import rank_layers
@@ -23,16 +23,17 @@ SEARCH_SHARE, FIT_SHARE, TUNE_SHARE = 0.08, 0.17, 0.75  # of the budget
 
 def distill(
     teacher: Any,
+    digest: str,
     examples: Examples,
     preset: Preset,
     budget: Budget,
     training: TrainingArguments,
     recall_layers: Sequence[int] | None = None,
 ) -> Path:
-    """Works in `training.output_dir`, and returns the file of trained branches."""
+    """Works in `training.output_dir`, and returns the file of trained branches. `digest` is the teacher's."""
     folder, state, depth = Path(training.output_dir), training.distributed_state, teacher.config.num_hidden_layers
     ranked, fitted, tuned = (folder / name for name in ("layers.json", "fitted.safetensors", "branches.safetensors"))
-    digest, done = teacher_digest(teacher), {path for path in (ranked, fitted, tuned) if path.exists()}
+    done = {path for path in (ranked, fitted, tuned) if path.exists()}
     state.wait_for_everyone()
 
     def finish(name: str, meter: Meter, **found: Any) -> None:
@@ -60,7 +61,7 @@ def distill(
         finish("fitting", meter)
 
     if tuned not in done:
-        model, lanes = join(teacher, fitted), training.world_size * training.per_device_train_batch_size
+        model, lanes = join(teacher, fitted, digest), training.world_size * training.per_device_train_batch_size
         data = Episodes(examples, preset.recall_share, training.seed, lanes)
         meter = tune(model, teacher, data, budget.share(TUNE_SHARE), training)
         if state.is_main_process:

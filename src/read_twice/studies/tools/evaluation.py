@@ -33,6 +33,7 @@ class Evaluation:
         sizes: Sequence[int],
         limit: int | None,
         batch_size: int,
+        offset: int = 0,
     ) -> Results:
         """Asks `limit` evenly spaced questions of each split. A later run in the folder may add sizes or questions."""
         runner, results = (
@@ -40,7 +41,11 @@ class Evaluation:
             Results(),
         )
         for category, entries in splits.items():
-            pools, asked, results[category] = Pools(entries), evenly_spaced(entries, limit), {}
+            pools, asked, results[category] = (
+                Pools(entries),
+                evenly_spaced([*entries[offset:], *entries[:offset]], limit),
+                {},
+            )
             for size in sorted(set(sizes)):
                 jobs = [(entry, pools.pool(entry, size, self.retrieval)) for entry in asked]
                 jobs.sort(key=lambda job: len(f"{job[0].request}{job[1]}"))

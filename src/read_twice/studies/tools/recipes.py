@@ -43,6 +43,7 @@ class Part:
     lora: int | None = None
     betas: tuple[float, ...] = ()
     limit: int | None = None
+    offset: int = 0
     batch_size: int = 8
     max_new_tokens: int = 256
     data: list[str] = field(default_factory=list)
@@ -97,7 +98,7 @@ RECIPES = {
             pretraining=Pretraining(
                 SHAPES, 2048, 256, 6000, SCHEDULE | {"learning_rate": 4e-3, "per_device_train_batch_size": 8}
             ),
-            sampling=Sampling(Prompting("compact"), 4, 512, "best_first", max_calls=1, renamed=0.5, draws=5),
+            sampling=Sampling(Prompting("compact"), 4, 512, "best_first", single_calls=True, renamed=0.5, draws=5),
             training=SCHEDULE
             | {"learning_rate": 1.5e-3, "per_device_train_batch_size": 8, "train_sampling_strategy": "group_by_length"},
             pool_sizes=(1, 2, 4, 8),
@@ -108,13 +109,14 @@ RECIPES = {
         "lora": Part(
             baselines=(Arm("teacher", SMOLLM2), Arm("converted", SMOLLM2, preset="faithful")),
             lora=16,
-            sampling=Sampling(Prompting("compact"), 4, 512, "best_first", max_calls=1, renamed=0.5),
+            sampling=Sampling(Prompting("compact"), 4, 512, "best_first", single_calls=True, renamed=0.5),
             training=SCHEDULE
             | {"learning_rate": 1e-3, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
-            | {"max_steps": 80, "save_steps": 20},
+            | {"max_steps": 100, "save_steps": 20},
             pool_sizes=(2, 4, 8),
             constrained_sizes=(4,),
             limit=150,
+            offset=1,  # the questions at offset 0 were used to mend this recipe
             batch_size=15,
             max_new_tokens=80,
         ),

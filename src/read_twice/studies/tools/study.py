@@ -166,5 +166,5 @@ class Study:
         part, name = self.part, "constrained" if constrained else "free" if beta is None else f"beta-{beta:g}"
         prompting = replace(part.sampling.prompting, repeats=arm.repeats)
         evaluation = Evaluation(Retrieval(beta=beta), prompting, constrained, part.max_new_tokens)
-        asked = {CATEGORY: self.entries}, sizes, part.limit, part.batch_size
+        asked = {CATEGORY: self.entries}, sizes, part.limit, part.batch_size, part.offset
         return evaluation.run(self.folder / arm.name / name, model, tokenizer, *asked)[CATEGORY]

@@ -12,10 +12,10 @@ from read_twice.configuration.base import RecurrentConfig, require
 from read_twice.core.causal_lm import IGNORE
 from read_twice.prompting.encoding import TextGuard
 from read_twice.studies.tools.bfcl import Entry, Tool
-from read_twice.studies.tools.calls import is_writable, write_calls
+from read_twice.studies.tools.calls import Call, is_writable, write_calls
 from read_twice.studies.tools.conversations import Turn
 from read_twice.studies.tools.pools import Pools, Retrieval
-from read_twice.studies.tools.prompts import Prompting
+from read_twice.studies.tools.prompts import Prompting, type_name
 from read_twice.studies.tools.renaming import new_name
 from read_twice.training.collators import DataCollatorForSFT
 from read_twice.training.corpus import TokenizedSet
@@ -70,6 +70,17 @@ def _flaw(turn: Turn, known: dict[str, Tool], overlap: Overlap) -> str | None:
     return None
 
 
+def _typed(arguments: dict[str, Any], tool: Tool) -> dict[str, Any]:
+    """Unquotes numbers where the schema asks for one. Some data sets quote them, and a model would learn that."""
+    patterns = {"integer": r"-?\d{1,18}", "float": r"-?\d{1,18}(\.\d+)?"}
+    typed = dict(arguments)
+    for name, value in arguments.items():
+        pattern = patterns.get(type_name(tool["parameters"]["properties"].get(name, {}).get("type")))
+        if pattern and isinstance(value, str) and re.fullmatch(pattern, value):
+            typed[name] = float(value) if "." in value else int(value)
+    return typed
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How turns become examples. A pool has a random size up to `max_tools`.
@@ -83,7 +94,7 @@ class Sampling:
     max_tools: int = 24
     max_length: int = 8192
     order: str | None = None
-    max_calls: int | None = None
+    single_calls: bool = False
     renamed: float = 0.0
     draws: int = 1
 
@@ -107,8 +118,8 @@ class TrainingData:
         for turn in self.turns:
             if len({call.name for call in turn.calls}) > sampling.max_tools:
                 dropped["more functions than a pool holds"] += 1
-            elif len(turn.calls) > (sampling.max_calls or len(turn.calls)):
-                dropped["more calls than --max-calls"] += 1
+            elif sampling.single_calls and len(turn.calls) != 1:
+                dropped["not making exactly one call"] += 1
             else:
                 turns.append(turn)
         too_long = set()
@@ -119,7 +130,8 @@ class TrainingData:
                 names[tool["name"]] = tool["name"] if name in (*names, *names.values()) else name
             pool = [tool | {"name": names[tool["name"]]} for tool in shown]
             prompt = sampling.prompting.encode(tokenizer, [pool], [turn.request])["input_ids"][0].tolist()
-            calls = write_calls([call._replace(name=names[call.name]) for call in turn.calls])
+            tools = {tool["name"]: tool for tool in shown}
+            calls = write_calls([Call(names[name], _typed(given, tools[name])) for name, given in turn.calls])
             answer = guard.encode(guard.hide(" " * (not tokenizer.chat_template) + calls))
             if len(ids := [*prompt, *answer, tokenizer.eos_token_id]) > sampling.max_length:
                 too_long.add(number)
