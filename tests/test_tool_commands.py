@@ -16,9 +16,10 @@ from read_twice.studies.tools import evaluation
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, read_entries
 from read_twice.studies.tools.calls import Call, parse_calls
 from read_twice.studies.tools.conversations import read_turns
+from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import Pools, Retrieval
 from read_twice.studies.tools.prompts import Prompting, describe
-from read_twice.studies.tools.training_set import Overlap, Sampling, TrainingData, answer_collator
+from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator
 from read_twice.training import records as record_module
 from read_twice.training.records import read_records
 

@@ -5,14 +5,16 @@ import json
 
 import pytest
 import torch
-from helpers import close, tiny_teacher
+from helpers import byte_tokenizer, close, tiny_teacher
 from safetensors.torch import load_file
 from tool_helpers import tool, write_bfcl
 from training_helpers import launch, saved_text_model, write_jsonl
 from transformers import Trainer
 
 from read_twice.cli.main import main
+from read_twice.conversion.branch_file import teacher_digest, write_branches
 from read_twice.conversion.loading import load_model
+from read_twice.conversion.teacher import PRESETS, build_hybrid, hybrid_config
 from read_twice.studies.small_models import new_model
 from read_twice.studies.tools.bfcl import Entry
 from read_twice.studies.tools.calls import Call
@@ -69,6 +71,24 @@ def test_the_study_pretrains_sweeps_resumes_and_refuses_other_settings(tmp_path,
     assert json.loads((folder / "gated-s1-twice/free/settings.json").read_text())["prompting"]["repeats"] == 2
     capsys.readouterr()
     assert main(study(tmp_path, "a", *options, "--seed", "3")) == 1 and "flags was" in capsys.readouterr().err
+
+
+def test_the_lora_part_converts_its_teacher(tmp_path, monkeypatch):
+    teacher, part = tiny_teacher("llama", vocab_size=259), RECIPES["small"]["lora"]
+    teacher.save_pretrained(tmp_path / "teacher")
+    byte_tokenizer(chat=True).save_pretrained(tmp_path / "teacher")
+    hybrid = build_hybrid(
+        teacher, hybrid_config(teacher, PRESETS["compact"].layers(teacher.config.num_hidden_layers, ()), 64)
+    )
+    write_branches(tmp_path / "branches.safetensors", hybrid, teacher_digest(teacher), torch.float32)
+    monkeypatch.setattr(
+        "read_twice.conversion.convert.ready_branches", lambda preset: tmp_path / "branches.safetensors"
+    )
+    arms = tuple(arm._replace(source=str(tmp_path / "teacher")) for arm in part.baselines)
+    monkeypatch.setitem(RECIPES["small"], "lora", dataclasses.replace(part, baselines=arms, max_new_tokens=2))
+    assert main(study(tmp_path, "out", "--part", "lora")) == 0
+    assert "| Lead over teacher |" in (tmp_path / "out/lora/report.md").read_text()
+    assert load_model(str(tmp_path / "out/lora/converted/model")).config.model_type == "jrt"
 
 
 @pytest.mark.slow

@@ -104,11 +104,8 @@ def run(args: argparse.Namespace) -> None:
     data = ReportData.prepare(teacher, tokenizer, "\n\n".join(held_out), args.eval_stretches, asked, counts)
 
     settings = {name: getattr(args, name) for name in ("preset", "minutes", "tokens", "length", "recall_layers")}
-    settings |= {
-        "teacher": (known := teacher_digest(teacher)),
-        "data": digest(documents),
-        "trainer_flags": args.other_flags,
-    }
+    known = teacher_digest(teacher)
+    settings |= {"teacher": known, "data": digest(documents), "trainer_flags": args.other_flags}
     state.wait_for_everyone()  # so that no process fills the folder before all have looked
     with state.main_process_first():
         claim(work, settings, stages.VERSION)

@@ -9,9 +9,10 @@ from read_twice.configuration.base import require
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
 from read_twice.studies.tools.conversations import read_turns
+from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import ORDERS
 from read_twice.studies.tools.prompts import Prompting
-from read_twice.studies.tools.training_set import Overlap, Sampling, TrainingData, answer_collator
+from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.run import train, with_lora
 

@@ -15,9 +15,9 @@ from read_twice.studies.optional import needs
 from read_twice.studies.runner import processes
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
 from read_twice.studies.tools.conversations import read_turns
+from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.recipes import RECIPES, Arm, Part
 from read_twice.studies.tools.study import CATEGORY, Study
-from read_twice.studies.tools.training_set import Overlap
 from read_twice.training.corpus import texts
 from read_twice.training.records import read_records
 

@@ -41,11 +41,8 @@ class Evaluation:
             Results(),
         )
         for category, entries in splits.items():
-            pools, asked, results[category] = (
-                Pools(entries),
-                evenly_spaced([*entries[offset:], *entries[:offset]], limit),
-                {},
-            )
+            pools, results[category] = Pools(entries), {}
+            asked = evenly_spaced([*entries[offset:], *entries[:offset]], limit)
             for size in sorted(set(sizes)):
                 jobs = [(entry, pools.pool(entry, size, self.retrieval)) for entry in asked]
                 jobs.sort(key=lambda job: len(f"{job[0].request}{job[1]}"))

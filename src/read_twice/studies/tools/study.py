@@ -24,12 +24,13 @@ from read_twice.studies.tools.calls import write_calls
 from read_twice.studies.tools.comparison import write_comparison
 from read_twice.studies.tools.conversations import Turn
 from read_twice.studies.tools.evaluation import Evaluation
+from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import Retrieval
 from read_twice.studies.tools.prompts import describe
 from read_twice.studies.tools.recipes import Arm, Part
 from read_twice.studies.tools.renaming import new_name
 from read_twice.studies.tools.report import Results, write_report
-from read_twice.studies.tools.training_set import Overlap, TrainingData, answer_collator
+from read_twice.studies.tools.training_set import TrainingData, answer_collator
 from read_twice.training.callbacks import MemoryLengthCallback
 from read_twice.training.checkpoints import is_whole, last_whole_checkpoint
 from read_twice.training.run import train, with_lora
@@ -113,7 +114,7 @@ class Study:
             self._claim(folder, asdict(recipe) | shape | inputs)
             self._train_once(folder, recipe.training, lambda *run: recipe.run(arm.source, self._lines(), *run))
         elif arm.preset is not None:
-            folder = self.folder / "converted" / arm.name
+            folder = self.folder / "hybrids" / arm.name
             with PartialState().main_process_first():
                 if not folder.exists():
                     convert(arm.source, folder, preset=arm.preset)
