@@ -13,7 +13,7 @@ class Estimate(NamedTuple):
     high: float
 
     def percent(self, sign: str = "") -> str:
-        value, low, high = (f"{100 * number:{sign}.0f}" for number in self)
+        value, low, high = (f"{round(100 * number):{sign}}" for number in self)
         return f"{value} ({low} to {high})"
 
     def plain(self, digits: int) -> str:

@@ -112,5 +112,5 @@ class ToyGating(Experiment):
 
 PRESETS = {
     "paper": ToyGating(200_000, 20_000, (0.5, 0.1, 0.01, 0.001, 0.0002), (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7)),
-    "small": ToyGating(20_000, 1500, (0.5, 0.02, 0.001), (1e-3, 1e-4, 1e-5, 2e-6)),
+    "small": ToyGating(70_000, 1500, (0.1, 0.0001), (1e-3, 1e-4, 1e-5, 2e-6)),
 }
