@@ -92,3 +92,12 @@ def test_measures_stop_at_a_newline_and_use_no_prefix():
     assert (
         first_lines(model, tokenizer, jrt_prompt(tokenizer, "x", ["y?", "why?"]), 9, sequence_bias=bias) == ["ab"] * 2
     )
+
+
+def test_a_second_command_in_the_folder_is_named(tmp_path):
+    def work(jobs):
+        Runner(tmp_path, {})
+        return [{}]
+
+    with pytest.raises(ValueError, match="Another command"):
+        Runner(tmp_path, {}).collect("step", {"a": 1}, work)

@@ -73,6 +73,8 @@ class Runner:
                     os.fsync(file.fileno())
                     bar.update(len(keys))
             self._gather()
+            if any(key not in self.rows for key in missing):
+                raise ValueError(f"Another command is working in {self.folder}. Wait for it, then run this again.")
         return [self.rows[key] for key in keyed]
 
 
