@@ -86,7 +86,8 @@ class ToyGating(Experiment):
             d.set(xlabel=r"memory length $\tau$", ylabel="distance", title="Reach at 75% accuracy")
             for axes in (a, b, c, d):
                 axes.legend()
-        peaks = [(f"{r['at']:g}", f"{max(p['memorising'] for p in r['history']):.2f}") for r in plateaus]
+        before = ([p["memorising"] for p in r["history"] if p["retrieving"] < 0.1] for r in plateaus)
+        peaks = [(f"{r['at']:g}", f"{max(margins):.2f}") for r, margins in zip(plateaus, before, strict=True)]
         times = [
             (f"{r['at']:g}", f"{r['time']:,.0f}", f"{r['time'] / x:.1f}") for r, x in zip(escapes, laws, strict=True)
         ]
@@ -102,7 +103,7 @@ class ToyGating(Experiment):
         ]
         return "\n".join(
             [
-                table(["Initial retention", f"Highest memorising margin (plateau {TASK.plateau:.2f})"], peaks),
+                table(["Initial retention", f"Memorising margin before escape (plateau {TASK.plateau:.2f})"], peaks),
                 table(["Initial retention a", "Escape time", "Times a log(1 / a)"], times),
                 table(["Memory length", "Mean accuracy over distances", "Predicted"], means),
                 table(["Memory length t", "Reach", "Predicted", "Over t log(d / t)"], spans),
