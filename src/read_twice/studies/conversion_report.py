@@ -16,7 +16,7 @@ from read_twice.core.fingerprint import fingerprint
 from read_twice.prompting.prompt import jrt_prompt
 from read_twice.studies.measures import cost, first_lines, token_losses
 from read_twice.studies.recall.questions import Question, at_distance, contains, plain_ids
-from read_twice.studies.runner import Row, Runner, digest
+from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
 from read_twice.studies.statistics import paired_difference, proportion, table
 
 ANSWER_TOKENS, TIMED_TOKENS, BATCH_SIZE = 48, 32, 8
@@ -49,8 +49,7 @@ class ReportData:
         require(len(ids) > 1, "The evaluation text is empty; give more text.")
         limit = teacher.config.max_position_embeddings
         length, timed = min(TEXT_LENGTH, limit, len(ids)), min(TIMED_LENGTH, limit)
-        available = len(ids) // length
-        starts = sorted({index * available // count * length for index in range(count)})
+        starts = evenly_spaced(range(0, len(ids) - length + 1, length), count)
         questions = {
             distance: list(itertools.islice(at_distance(asked, tokenizer, distance), counts[distance]))
             for distance in sorted(counts)

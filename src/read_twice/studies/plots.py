@@ -19,11 +19,11 @@ def panels(path: Path, rows: int, columns: int) -> Iterator[list[Any]]:
         figure.savefig(draft, dpi=90)
 
 
-def curve(axes: Any, label: str, points: Mapping[Any, Estimate], style: str = "o-", **options: Any) -> None:
+def curve(axes: Any, label: str, points: Mapping[Any, Estimate]) -> None:
     """Shares, drawn as percentages with a band for their intervals."""
     if points:
         values, lows, highs = ([100 * part for part in parts] for parts in zip(*points.values(), strict=True))
-        (line,) = axes.plot(list(points), values, style, label=label.replace("$", r"\$"), markersize=4, **options)
+        (line,) = axes.plot(list(points), values, "o-", label=label.replace("$", r"\$"), markersize=4)
         axes.fill_between(list(points), lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
 
 

@@ -36,10 +36,8 @@ class Evaluation:
         offset: int = 0,
     ) -> Results:
         """Asks `limit` evenly spaced questions of each split. A later run in the folder may add sizes or questions."""
-        runner, results = (
-            Runner(folder, identity(model, tokenizer) | {"data": digest(splits)} | asdict(self)),
-            Results(),
-        )
+        runner = Runner(folder, identity(model, tokenizer) | {"data": digest(splits)} | asdict(self))
+        results = Results()
         for category, entries in splits.items():
             pools, results[category] = Pools(entries), {}
             asked = evenly_spaced([*entries[offset:], *entries[:offset]], limit)
