@@ -56,6 +56,22 @@ def test_attention_matches_the_reference(case, backend, device):
 
 
 @fast
+@pytest.mark.parametrize(
+    "case", [{"length": 1}, {"length": 1, "spans": [[0, 0, 0], [1, 0, 1]]}, {"length": 5}], ids=str
+)
+def test_grouped_queries_share_a_state(case, backend, device):
+    def grouped(q, k, v, sums, norms, _, spans):
+        output, state = attention.attend_grouped(q, k, v, (sums, norms), spans)
+        return *state, output
+
+    def in_turn(q, *others):
+        first, second = (attend_reference(q[:, :, start::2], *others) for start in (0, 1))
+        return *first[:2], torch.stack([first[2], second[2]], dim=3).flatten(2, 3)
+
+    compare(grouped, in_turn, (torch.randn(2, case["length"], 6, 3), *attention_inputs(**case)[1:]), device)
+
+
+@fast
 @pytest.mark.parametrize("case", SCAN_CASES, ids=str)
 def test_scan_matches_the_reference(case, backend, device):
     compare(run_scan, scan_reference, scan_inputs(**case), device)

@@ -6,11 +6,14 @@ import pytest
 import torch
 from helpers import cache_of, close, tiny, tokens
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from read_twice.kernels import extension
 from read_twice.kernels.layer_ops import native, op, plain
+from read_twice.kernels.layer_ops.onednn import TrainedProjection
 
 pytestmark = pytest.mark.skipif(not extension.builds(), reason="the native extension is not built")
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -23,12 +26,56 @@ def build(request, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_projections(dtype, build):
-    for rows, inputs, outputs in ((1, 768, 131), (3, 37, 5), (12, 64, 600), (13, 37, 5), (150, 3000, 20), (2, 1, 1)):
+    streamed = (1, 768, 131), (3, 37, 5), (12, 64, 600), (2, 1, 1)
+    for rows, inputs, outputs in (*streamed, (13, 37, 5), (32, 70, 13), (33, 70, 13), (150, 3000, 20)):
         x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs).to(dtype)
         for scale in (1, 1e-6):  # float16 has subnormal numbers there
             narrow = (weight * scale).to(dtype)
             close(native.linear_native(x, narrow, None) / scale, F.linear(x, narrow.float()) / scale, 1e-5)
         close(native.linear_native(x, narrow, bias), F.linear(x, narrow.float(), bias.float()), 1e-5)
+
+
+@pytest.mark.parametrize("slow_torch", [False, True])
+def test_many_rows_leave_torch_only_where_it_is_slow(slow_torch, monkeypatch):
+    x, weight = torch.randn(2, 40, 256), torch.randn(256, 256, requires_grad=True)
+    op.runs_natively(x)  # the first-use check calls the kernel too
+    monkeypatch.setattr(op, "outruns_torch", lambda: slow_torch)
+    with torch.no_grad(), mock.patch.object(op, "linear_native", wraps=native.linear_native) as called:
+        close(op.linear(x, weight, None), F.linear(x, weight), 1e-5)
+    assert called.called == slow_torch
+    with torch.autocast("cpu"):
+        assert op.linear(x, weight, None).dtype == torch.bfloat16
+    assert ("Trained" in op.linear(x, weight, None).grad_fn.name()) == (slow_torch and HAS_ONEDNN)
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="this torch has no oneDNN")
+@pytest.mark.parametrize("trained", [(0, 1, 2), (0,), (1,), (2,)])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_gradients_of_a_projection(trained, checkpointed):
+    args = [torch.randn(3, 31, 90)[:, 1:, :37], torch.randn(21, 37), torch.randn(21)]
+    leaves, apply = [args[index].requires_grad_() for index in trained], TrainedProjection.apply
+    found, expected = checkpoint(apply, *args, use_reentrant=False) if checkpointed else apply(*args), F.linear(*args)
+    close(found, expected, 1e-5)
+    assert checkpointed or (found.grad_fn.saved_tensors[0] is not None) == (1 in trained)
+    for seed in (torch.randn(21, 3, 30).permute(1, 2, 0), torch.ones(()).expand(3, 30, 21)):
+        pairs = (torch.autograd.grad(output, leaves, seed, retain_graph=True) for output in (found, expected))
+        for a, b in zip(*pairs, strict=True):
+            close(a, b, 1e-5)
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="this torch has no oneDNN")
+def test_a_model_trains_alike_on_either_product(model, monkeypatch):
+    def gradients(slow_torch):
+        monkeypatch.setattr(op, "outruns_torch", lambda: slow_torch)
+        loss = model(ids, prefix_lengths=[35, 35]).logits.logsumexp(-1).sum()
+        return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+    ids = tokens(2, 50)
+    monkeypatch.setattr(op, "MIN_WEIGHTS", 0)
+    with mock.patch.object(TrainedProjection, "apply", wraps=TrainedProjection.apply) as called:
+        for a, b in zip(gradients(True), gradients(False), strict=True):
+            close(a, b, 1e-4)
+    assert called.called
 
 
 def check_both_passes(fast, definition, *args):

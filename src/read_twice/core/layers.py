@@ -24,7 +24,7 @@ def is_stock(module: nn.Module, kind: type) -> bool:
 
 def project(module: nn.Module, x: Tensor) -> Tensor:
     """module(x), by the native kernel if that skips nothing. Quantisers only recognise `nn.Linear` itself."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not x.is_cpu or not is_stock(module, nn.Linear):
+    if torch.compiler.is_compiling() or not x.is_cpu or not is_stock(module, nn.Linear):
         return module(x)
     return linear(x, module.weight, module.bias)  # type: ignore[arg-type]
 

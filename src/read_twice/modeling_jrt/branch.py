@@ -14,7 +14,7 @@ from transformers import initialization as init
 
 from read_twice.core.layers import project
 from read_twice.core.layout import Layout
-from read_twice.kernels.prefix_attention.op import absorb, attend, empty_state
+from read_twice.kernels.prefix_attention.op import absorb, attend, attend_grouped, empty_state
 from read_twice.kernels.spans import States
 
 SHARPNESS = 32.0  # the kernel's argument for a perfect match; large, so that its square term dominates
@@ -115,14 +115,10 @@ class LinearBranch(nn.Module):
         """The layer's output before its projection, the state, and a function that gives it for a shortened layout."""
         start, spans = state or self._start(heads.x, heads.k, heads.v, layout), layout.spans_on(heads.x)
         keys, strength, values = written = self.decoder(heads.x, heads.k, heads.v)
-        # The kernels take one state for each query head, so a group's is repeated for the call and kept once.
-        k, v = (part.repeat_interleave(self.per_group, dim=2) for part in (keys, values))
-        sums, norms = (part.repeat_interleave(self.per_group, dim=1) for part in start[:2])
-        found, keyed = attend(self.query(heads.q), k, v, (sums, norms), spans)
+        found, keyed = attend_grouped(self.query(heads.q), keys, values, (start[0], start[1]), spans)
         mean, plain = attend(torch.full_like(strength, SHARPNESS), strength, values, (start[2], start[3]), spans)
-        end = *(part[:, :: self.per_group].contiguous() for part in keyed), *plain
         output = self.mix(heads.x, exact, sink_share, found, mean, layout.positions)
-        return output, end, lambda part: _absorb(written, start, part.spans_on(values))
+        return output, (*keyed, *plain), lambda part: _absorb(written, start, part.spans_on(values))
 
 
 def _absorb(written: tuple[Tensor, Tensor, Tensor], state: States, spans: Tensor | None) -> States:

@@ -143,6 +143,14 @@ PyObject* has_bfloat16(PyObject*, PyObject*) {
 #endif
 }
 
+PyObject* is_amd(PyObject*, PyObject*) {
+#if defined(__x86_64__)
+    return PyBool_FromLong(__builtin_cpu_is("amd"));
+#else
+    return PyBool_FromLong(0);
+#endif
+}
+
 PyObject* instruction_sets(PyObject*, PyObject*) {
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f")) return PyUnicode_FromString("avx512 avx2");
@@ -169,6 +177,7 @@ PyMethodDef methods[] = {
     {"ssm_step", ssm_step, METH_VARARGS, nullptr},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, nullptr},
     {"has_bfloat16", has_bfloat16, METH_NOARGS, "Whether this processor multiplies bfloat16 itself."},
+    {"is_amd", is_amd, METH_NOARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The wider builds that this processor runs, widest first."},
     {"is_multithreaded", is_multithreaded, METH_NOARGS, "Whether this build has OpenMP."},
     {nullptr, nullptr, 0, nullptr},

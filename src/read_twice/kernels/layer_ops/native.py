@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from read_twice.kernels.extension import address, describe, load, new_floats, packed, strided
 from read_twice.kernels.spans import check_shapes
 
-MAX_STREAMED_ROWS = 16  # up to here a projection is bound by reading its weights; beyond, torch's matrix product wins
+MAX_STREAMED_ROWS = 16  # up to here a projection is bound by reading its weights
+MAX_NATIVE_ROWS = 64  # beyond, torch's matrix product is as quick on most processors
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
@@ -38,7 +39,7 @@ def _weights(tensor: Tensor | None, size: int) -> tuple[int, int]:
 def linear_native(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     x, outputs = packed(x), weight.shape[0]
     inputs = x.shape[-1]
-    output = x.new_empty((*x.shape[:-1], outputs))
+    output = new_floats((*x.shape[:-1], outputs))
     load().linear(
         *(x.data_ptr(), _weights(weight, outputs * inputs), _weights(bias, outputs), output.data_ptr()),
         *(x.numel() // inputs, inputs, outputs, torch.get_num_threads()),

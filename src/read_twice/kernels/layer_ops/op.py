@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from read_twice.kernels.dispatch import VARIABLE, differentiable, warn_once
 from read_twice.kernels.extension import builds, load
 from read_twice.kernels.layer_ops.native import (
-    MAX_STREAMED_ROWS,
+    MAX_NATIVE_ROWS,
     conv_native,
     conv_native_backward,
     linear_native,
@@ -18,6 +18,7 @@ from read_twice.kernels.layer_ops.native import (
     norm_native_backward,
     readable,
 )
+from read_twice.kernels.layer_ops.onednn import MIN_WEIGHTS, TrainedProjection
 from read_twice.kernels.layer_ops.plain import conv_plain, norm_plain
 
 
@@ -69,11 +70,19 @@ def conv(x: Tensor, tail: Tensor, weight: Tensor, bias: Tensor | None, positions
     return differentiable(conv_native, conv_plain, conv_native_backward, x, tail, weight, bias, positions)[0]
 
 
+def outruns_torch() -> bool:
+    """Whether torch's float32 product is slow at any size: its MKL leaves an AMD processor's AVX-512 unused."""
+    return "avx512" in builds() and load().is_amd() and torch.backends.mkl.is_available()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (runs_natively(x, weight, bias) and is_plain_inference() and x.dtype == weight.dtype):
+    usable = runs_natively(x, weight, bias) and x.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
+    if not usable or x.numel() == 0:
         return F.linear(x, weight, bias)
+    many = x.numel() > MAX_NATIVE_ROWS * x.shape[-1]
+    if torch.is_grad_enabled():
+        pays = many and x.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and outruns_torch()
+        return (TrainedProjection.apply if pays and torch.backends.mkldnn.is_available() else F.linear)(x, weight, bias)
     # Without instructions for them, torch multiplies narrow types ten times slower than it does float32.
-    torch_is_quick = x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and load().has_bfloat16())
-    if x.numel() == 0 or (torch_is_quick and x.numel() > MAX_STREAMED_ROWS * x.shape[-1]):
-        return F.linear(x, weight, bias)
-    return linear_native(x, weight, bias).to(x.dtype)
+    quick = not outruns_torch() if x.dtype == torch.float32 else x.dtype == torch.bfloat16 and load().has_bfloat16()
+    return F.linear(x, weight, bias) if many and quick else linear_native(x, weight, bias).to(x.dtype)

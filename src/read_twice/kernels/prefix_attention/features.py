@@ -9,6 +9,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def feature_count(feature_dim: int) -> int:
@@ -23,4 +24,11 @@ def build_feature_table(feature_dim: int, device: torch.device) -> tuple[Tensor,
     return first, second, weight.float()
 
 
-feature_table = functools.cache(build_feature_table)
+feature_table = functools.cache(torch.inference_mode(False)(build_feature_table))  # training may use it later
+
+
+def query_features(q: Tensor) -> Tensor:
+    """For float32 queries [..., f]."""
+    first, second, weight = feature_table(q.shape[-1], q.device)
+    q = F.pad(q, (1, 0), value=1)
+    return q[..., first] * q[..., second] * weight

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from read_twice.kernels.dispatch import Operator, example_tensors, in_full_precision, needs_gradient, operator_name
 from read_twice.kernels.prefix_attention.chunked import attend_chunked
-from read_twice.kernels.prefix_attention.features import feature_count
+from read_twice.kernels.prefix_attention.features import feature_count, query_features
 from read_twice.kernels.prefix_attention.native import attend_native, attend_native_backward
 from read_twice.kernels.prefix_attention.reference import attend_reference
 from read_twice.kernels.spans import check_shapes
@@ -32,6 +32,28 @@ def attend(
     """Causal linear attention that continues `state`. `log_decay`, a constant for each head, fades the sums only."""
     sums, norms, output = _run(q, k, v, *state, log_decay, spans)
     return output, (sums, norms)
+
+
+def attend_grouped(q: Tensor, k: Tensor, v: Tensor, state: State, spans: Tensor | None = None) -> tuple[Tensor, State]:
+    """`attend` for queries that have several heads to each head of k, v and the state."""
+    if q.shape[1] == 1 and q.is_cpu and not torch.compiler.is_compiling():  # copying the state would be most of a step
+        state = absorb(k, v, state, spans)
+        (output,) = in_full_precision(_read_state, q.device, q, *state, spans)
+        return output.to(v.dtype), state
+    size = q.shape[2] // k.shape[2]
+    sums, norms = (part.repeat_interleave(size, dim=1) for part in state)
+    k, v = (part.repeat_interleave(size, dim=2) for part in (k, v))
+    output, (sums, norms) = attend(q, k, v, (sums, norms), spans)
+    return output, (sums[:, ::size].contiguous(), norms[:, ::size].contiguous())
+
+
+def _read_state(q: Tensor, sums: Tensor, norms: Tensor, spans: Tensor | None) -> tuple[Tensor]:
+    """The output for one token a row, which the state already holds."""
+    features = query_features(q[:, 0].float()).unflatten(1, (sums.shape[1], -1))
+    totals = features @ norms[..., None]
+    if spans is not None:
+        totals = totals.masked_fill(spans[:, 2, None, None, None] == 0, torch.inf)
+    return ((features @ sums / totals).flatten(1, 2)[:, None],)
 
 
 def absorb(k: Tensor, v: Tensor, state: State, spans: Tensor | None = None, log_decay: Tensor | None = None) -> State:
