@@ -133,6 +133,8 @@ def test_an_experiment_writes_its_results_and_figure(name, tmp_path, monkeypatch
     assert results["version"] == 1 and len(results["runs"]) == len(preset.runs(0))
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG") and "| --- |" in capsys.readouterr().out
     assert main(["experiment", name, "--out", str(tmp_path), "--seed", "1"]) == 1
+    assert main(["experiment", name, "--out", str(tmp_path), "--preset", "x"]) == 1
+    assert "no preset 'x'; choose from small" in capsys.readouterr().err
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
+from read_twice.configuration.base import require
 from read_twice.studies.experiments import gate_schedule, horn_rules, key_value, set_disjointness, toy_gating
 from read_twice.studies.experiments.experiment import Experiment
 from read_twice.studies.optional import needs
@@ -21,15 +22,17 @@ EXPERIMENTS: dict[str, Mapping[str, Experiment]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", choices=EXPERIMENTS)
     parser.add_argument(
-        "--preset", choices=("small", "paper"), default="small", help="paper needs GPUs (default: small)"
+        "--preset", default="small", help="small (the default), paper, which needs GPUs, or hard, for gate-schedule"
     )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or one to resume")
     parser.add_argument("--seed", type=int, default=0, help="the first of the runs' seeds (default: 0)")
 
 
 def run(args: argparse.Namespace) -> None:
+    presets = EXPERIMENTS[args.name]
+    require(args.preset in presets, f"{args.name} has no preset {args.preset!r}; choose from {', '.join(presets)}.")
     needs("matplotlib")
     state = processes()
-    report = EXPERIMENTS[args.name][args.preset].conduct(args.out, args.seed)
+    report = presets[args.preset].conduct(args.out, args.seed)
     if state.is_main_process:
         print(f"\n{report}\nWrote {args.out}")

@@ -112,4 +112,8 @@ PRESETS = {
         Pairs(24, 1, 1, 24, 0.3), SMALL_SSM, 0.003, 0.1, 6, 2, (6, 12, 24), (0, 1, 3, 5),
         Fitting(900, 48, 1e-2, muon=True, probes=30), 3,
     ),
+    "hard": GateSchedule(
+        Pairs(144, 1, 1, 144, 0.3), SMALL_SSM, 0.003, 0.1, 6, 2, (6, 36, 144), (0, 1, 3, 5),
+        Fitting(900, 48, 1e-2, muon=True, probes=30), 3,
+    ),
 }  # fmt: skip

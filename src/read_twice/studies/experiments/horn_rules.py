@@ -111,7 +111,7 @@ class HornRules(Experiment):
                 axes.set(xlabel="rules", ylabel="first turns right, %", ylim=(0, 102))
                 doubling(axes, list(TESTED))
             memory.set(xlabel="before training", ylabel="after", title="Median memory length, tokens")
-            absent.legend()
+            renamed.legend()
         shown = ["No oracle, %", "Random name, %", *(f"{n} rules, %" for n in TESTED[::4])]
         return table(["Model", *shown, "Memory length before", "After"], lines)
 
