@@ -67,6 +67,18 @@ def test_the_schedule_moves_the_gates(tmp_path):
     close(rates(model) - rates(trainable("ssm")), torch.tensor([[1, 4.0, 1, 1, 1, 1]] * 2).log())
 
 
+def test_a_function_holds_the_gate_weak_and_then_tightens_it(tmp_path):
+    def tightened(progress):
+        return 0.003 * (0.1 / 0.003) ** min(1, max(0, (progress - 0.4) / 0.4))
+
+    model = trainable("ssm")
+    trainer = trainer_for(model, tmp_path, learning_rate=0, max_steps=5)
+    trainer.add_callback(DecayScheduleCallback(tightened))
+    trainer.train()
+    assert logged(trainer, "decay_scale").tolist() == pytest.approx([0.003, 0.003, 0.0003**0.5, 0.1, 0.1])
+    close(rates(model) - rates(trainable("ssm")), torch.full((2, 6), 0.1).log())
+
+
 @pytest.mark.parametrize("adapter", [None, {}, {"modules_to_save": ["gate_bias"]}], ids=str)
 def test_a_schedule_resumes_where_it_was(adapter, tmp_path):
     def run(folder, checkpoint=None):

@@ -28,7 +28,7 @@ def test_a_run_resumes_after_a_torn_line_and_refuses_other_settings(tmp_path):
     (tmp_path / "predictions.part-1.jsonl").write_text(lines[3])  # left by another process
     seen.clear()
     assert Runner(tmp_path, {"model": "a"}).collect("squares", jobs, work, 2) == first and seen == [2, 4]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["predictions.jsonl", "settings.json"]
+    assert sorted(path.name for path in tmp_path.glob("*.json*")) == ["predictions.jsonl", "settings.json"]
     with pytest.raises(ValueError, match="model was 'a', not 'b'"):
         Runner(tmp_path, {"model": "b"})
 
@@ -54,6 +54,7 @@ def test_intervals_have_their_known_values():
         ("a.json", json.dumps([{"context": "It is 19.", "question": "Age?", "answers": {"text": ["19"]}}])),
         ("a.jsonl", json.dumps({"context": "It is 19.", "question": "Age?", "answers": 19})),
         ("a.csv", "\ufeffMy questions\r\nContext;Question;Answers\r\n\r\nIt is 19.;Age?;19\r\n"),
+        ("a.csv", "Context,Question,Answer\nIt is 19.,Age?,19\n"),
         ("a.csv", 'context,question,answers\nIt is 19.,Age?,"[""19""]"\n'),
     ],
 )
@@ -94,10 +95,11 @@ def test_measures_stop_at_a_newline_and_use_no_prefix():
     )
 
 
-def test_a_second_command_in_the_folder_is_named(tmp_path):
+def test_a_second_command_in_the_folder_is_refused_and_loses_nothing(tmp_path):
     def work(jobs):
-        Runner(tmp_path, {})
-        return [{}]
+        with pytest.raises(ValueError, match="Another command"):
+            Runner(tmp_path, {})
+        return [{"n": 1}]
 
-    with pytest.raises(ValueError, match="Another command"):
-        Runner(tmp_path, {}).collect("step", {"a": 1}, work)
+    Runner(tmp_path, {}).collect("step", {"a": 1}, work)
+    assert Runner(tmp_path, {}).rows == {"step/a": {"key": "step/a", "n": 1}}

@@ -10,11 +10,11 @@ from typing import Any
 from transformers import TextStreamer
 
 from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_model, positive, read_text
-from read_twice.configuration.base import MAX_REPEATS, RecurrentConfig, require
+from read_twice.configuration.base import RecurrentConfig, require, require_repeats
 from read_twice.core.files import require_free, write_text
 from read_twice.prompting.layouts import LAYOUTS
 from read_twice.prompting.prompt import jrt_prompt
-from read_twice.studies.measures import continuations
+from read_twice.studies.measures import continuations, require_room
 from read_twice.studies.recall.many import Reader
 from read_twice.studies.recall.questions import contains, read_question_list
 from read_twice.studies.statistics import proportion
@@ -51,7 +51,7 @@ def _check(args: argparse.Namespace) -> None:
     )
     require(args.question is None or args.question.strip() or args.cue, "The question is empty; give one, or a --cue.")
     require(args.questions or not args.out, "--out takes the answers to --questions.")
-    require((args.repeats or 1) <= MAX_REPEATS, f"--repeats must be at most {MAX_REPEATS}, not {args.repeats}.")
+    require_repeats("--repeats", args.repeats or 1)
     for path in filter(None, (args.out, args.save_state)):
         require_free(path, "remove it first")
 
@@ -59,12 +59,8 @@ def _check(args: argparse.Namespace) -> None:
 def _fresh(args: argparse.Namespace, model: Any, tokenizer: Any, document: str, questions: list[str]) -> Any:
     options = {"layout": args.layout, "cue": args.cue, "max_length": args.max_length}
     inputs = jrt_prompt(tokenizer, document, questions, args.repeats or 2, **options)
-    length, limit = inputs["input_ids"].shape[1], getattr(model.config, "max_position_embeddings", None)
-    if limit is not None and length + args.max_new_tokens > limit:
-        raise ValueError(
-            f"The prompt has {length} tokens and the answer up to {args.max_new_tokens}, but {args.model} reads at "
-            f"most {limit}. Lower --repeats or --max-new-tokens, or cut the document with --max-length."
-        )
+    cure = "Lower --repeats or --max-new-tokens, or cut the document with --max-length."
+    require_room(model, inputs["input_ids"].shape[1] + args.max_new_tokens, cure)
     return inputs
 
 

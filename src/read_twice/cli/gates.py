@@ -1,7 +1,6 @@
 """Show how many tokens each head of a Mamba-2 model remembers on a text."""
 
 import argparse
-import importlib.util
 import math
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_model, positive, read_text
 from read_twice.configuration.base import require
 from read_twice.core.files import require_free, staged
+from read_twice.studies.optional import needs
 from read_twice.training.memory import memory_lengths
 
 SHADES = ".:-=+*#@"  # one for each power of four, from under 4 tokens to 16,384 and more
@@ -52,7 +52,7 @@ def _plot(lengths: Tensor, path: Path) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.plot:
         require(args.plot.suffix.lower() in (".png", ".svg", ".pdf"), "--plot must end in .png, .svg or .pdf.")
-        require(importlib.util.find_spec("matplotlib"), "--plot needs matplotlib; run `pip install matplotlib`.")
+        needs("matplotlib")
         require_free(args.plot, "remove it first")
     text = read_text(args.text, args.encoding).strip()[: CHARACTERS_PER_TOKEN * args.max_tokens]
     model, tokenizer = open_model(args)

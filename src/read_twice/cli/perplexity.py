@@ -6,10 +6,10 @@ from pathlib import Path
 
 from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_study_model, positive
 from read_twice.configuration.base import require
-from read_twice.studies.measures import identity, token_losses
+from read_twice.studies.measures import identity, require_room, token_losses
 from read_twice.studies.optional import needs
 from read_twice.studies.recall.perplexity import count_bigrams, slices, write_report
-from read_twice.studies.runner import Runner, digest, evenly_spaced
+from read_twice.studies.runner import Runner, digest, evenly_spaced, processes
 from read_twice.training.corpus import blocks, texts
 from read_twice.training.records import read_records
 
@@ -35,16 +35,16 @@ def run(args: argparse.Namespace) -> None:
     require(args.length >= 4, "--length must be at least 4.")
     needs("matplotlib")
     model, tokenizer = open_study_model(args)
-    limit = getattr(model.config, "max_position_embeddings", None) or args.length
-    require(args.length <= limit, f"{args.model} reads at most {limit} tokens; lower --length.")
+    require_room(model, args.length, "Lower --length.")
     text = blocks(documents(args.data, "test"), tokenizer, args.length, flag="--length")
     sequences = [text[index]["input_ids"].tolist() for index in evenly_spaced(range(len(text)), args.limit)]
-    counts = count_bigrams(sequences, documents(args.train_data, "train"), tokenizer)
+    is_main = processes(args.device).is_main_process
+    counts = count_bigrams(sequences, documents(args.train_data, "train"), tokenizer) if is_main else {}
     runner = Runner(args.out, identity(model, tokenizer) | {"length": args.length})
     jobs = {f"{number} {digest(ids)}": ids for number, ids in enumerate(sequences)}
     rows = runner.collect(
         "sequences", jobs, lambda batch: [{"losses": token_losses(model, batch[0], args.length // 2)}]
     )
-    if runner.state.is_main_process:
+    if is_main:
         found = slices(sequences, [row["losses"] for row in rows], counts, args.rare)
         print(f"\n{write_report(args.out, found)}\nWrote {args.out}")

@@ -25,6 +25,11 @@ def require_integer(name: str, value: object, minimum: int = 1) -> None:
     require(valid, f"`{name}` must be an integer of at least {minimum}, not {value!r}.")
 
 
+def require_repeats(name: str, value: Any) -> None:
+    require_integer(name, value)
+    require(value <= MAX_REPEATS, f"`{name}` must be at most {MAX_REPEATS}, not {value}.")
+
+
 def require_positive(name: str, value: Any) -> None:
     require(is_number(value) and value > 0, f"`{name}` must be a positive number, not {value!r}.")
 

@@ -11,8 +11,7 @@ from read_twice.conversion.source import Source
 
 def load_model(name: str, **options: Any) -> Any:
     source = Source(name, options)
-    fields = source.read_json("config.json") or {}
-    if not fields and (adapter := source.read_json("adapter_config.json")):
+    if not source.find("config.json") and (adapter := source.read_json("adapter_config.json")):
         base = _load_whole(str(adapter.get("base_model_name_or_path")), options)
         return PeftModel.from_pretrained(base, name).merge_and_unload()
     return _load_whole(name, options)

@@ -12,7 +12,7 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from read_twice.configuration.base import MAX_REPEATS, require, require_integer
+from read_twice.configuration.base import require, require_integer, require_repeats
 from read_twice.core.cache import RecurrentCache
 from read_twice.core.plan import ReadingPlan
 from read_twice.core.versions import CACHE_NAME, either_cache
@@ -109,8 +109,7 @@ class RecurrentGenerationMixin(GenerationMixin):
 
     def _plan_reading(self, repeats: Any, strategy: Any) -> ReadingPlan:
         repeats = 1 if repeats is None else repeats
-        require_integer("prompt_repeats", repeats)
-        require(repeats <= MAX_REPEATS, f"`prompt_repeats` must be at most {MAX_REPEATS}, not {repeats}.")
+        require_repeats("prompt_repeats", repeats)
         require(
             strategy is None or strategy in STRATEGIES,
             f"`prefix_strategy` must be one of {', '.join(STRATEGIES)}, not {strategy!r}.",

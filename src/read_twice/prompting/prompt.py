@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import BatchEncoding
 
-from read_twice.configuration.base import MAX_REPEATS, require, require_integer
+from read_twice.configuration.base import require, require_integer, require_repeats
 from read_twice.prompting.encoding import TextGuard
 from read_twice.prompting.layouts import LAYOUTS, prompt_text
 from read_twice.prompting.pieces import left_padded
@@ -41,8 +41,7 @@ def jrt_prompt(
         system: a system message for the chat template.
         max_length: the most tokens in a row. The end of the context is cut, alike in every copy, and nothing else.
     """
-    require_integer("repeats", repeats)
-    require(repeats <= MAX_REPEATS, f"`repeats` must be at most {MAX_REPEATS}, not {repeats}.")
+    require_repeats("repeats", repeats)
     require(layout in LAYOUTS, f"`layout` must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
     if max_length is not None:
         require_integer("max_length", max_length)

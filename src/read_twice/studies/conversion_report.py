@@ -15,11 +15,11 @@ from read_twice.core.files import write_text
 from read_twice.core.fingerprint import fingerprint
 from read_twice.prompting.prompt import jrt_prompt
 from read_twice.studies.measures import cost, first_lines, token_losses
-from read_twice.studies.recall.questions import Question, at_distance, contains, plain_ids
+from read_twice.studies.recall.questions import ANSWER_TOKENS, Question, at_distance, contains, plain_ids
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
 from read_twice.studies.statistics import paired_difference, proportion, table
 
-ANSWER_TOKENS, TIMED_TOKENS, BATCH_SIZE = 48, 32, 8
+TIMED_TOKENS, BATCH_SIZE = 32, 8
 TEXT_LENGTH, TIMED_LENGTH = 2048, 8192
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
-from read_twice.configuration.base import MAX_REPEATS, RecurrentConfig, require, require_integer
+from read_twice.configuration.base import RecurrentConfig, require_repeats
 from read_twice.prompting.pieces import left_padded
 from read_twice.studies.measures import read
 
@@ -28,8 +28,7 @@ class ReadTwiceLM(HFLM):
     """
 
     def __init__(self, pretrained: Any, repeats: int = 1, **options: Any) -> None:
-        require_integer("repeats", repeats)
-        require(repeats <= MAX_REPEATS, f"`repeats` must be at most {MAX_REPEATS}, not {repeats}.")
+        require_repeats("repeats", repeats)
         super().__init__(pretrained, **options)
         self.repeats = repeats
 

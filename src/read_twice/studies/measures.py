@@ -69,12 +69,12 @@ def continuing(cache: RecurrentCache, inputs: Any) -> Any:
     return inputs
 
 
-def require_room(model: Any, inputs: Any, new_tokens: int, cure: str) -> None:
-    """Rotary positions go on past the trained length, which is part of what is studied. Learned ones cannot."""
-    width, limit = inputs["input_ids"].shape[1], getattr(model.config, "max_position_embeddings", None)
+def require_room(model: Any, tokens: int, cure: str, may_extrapolate: bool = False) -> None:
+    """Rotary positions can go on past the trained length, where that is what is studied. Learned ones cannot."""
+    limit = getattr(model.config, "max_position_embeddings", None)
     require(
-        limit is None or hasattr(model.config, "rope_parameters") or width + new_tokens <= limit,
-        f"A prompt has {width} tokens and its answer up to {new_tokens}, but the model reads at most {limit}. {cure}",
+        limit is None or tokens <= limit or (may_extrapolate and hasattr(model.config, "rope_parameters")),
+        f"This needs {tokens} tokens, but the model reads at most {limit}. {cure}",
     )
 
 

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
+from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from read_twice.core.files import write_text
@@ -41,7 +43,22 @@ class Runner:
         self.folder, self.state, self.path = folder, PartialState(), folder / "predictions.jsonl"
         with self.state.main_process_first():
             claim(folder, settings, VERSION)
-        self._gather()
+        with self._alone():
+            self._gather()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Keeps other commands out while this one writes. The system frees the lock if it is killed."""
+        with ExitStack() as stack:
+            try:
+                if self.state.is_main_process:
+                    stack.enter_context(FileLock(self.folder / ".lock", timeout=0))
+            except Timeout:
+                raise ValueError(
+                    f"Another command is working in {self.folder}. Wait for it, then run this again."
+                ) from None
+            self.state.wait_for_everyone()
+            yield
 
     def _gather(self) -> None:
         self.state.wait_for_everyone()
@@ -60,22 +77,24 @@ class Runner:
     ) -> list[Row]:
         """Each job's result, in order. Neighbours share a batch, so order the jobs by length."""
         keyed = {f"{title}/{name}": job for name, job in jobs.items()}
-        if missing := [key for key in keyed if key not in self.rows]:
-            rank = self.state.process_index
-            own = missing[rank :: self.state.num_processes]
-            path = self.folder / f"predictions.part-{rank}.jsonl" if rank else self.path
-            with path.open("a", encoding="utf-8") as file, tqdm(desc=title, total=len(own), disable=rank > 0) as bar:
-                for start in range(0, len(own), batch_size):
-                    keys = own[start : start + batch_size]
-                    results = zip(keys, work([keyed[key] for key in keys]), strict=True)
-                    file.writelines(json.dumps({"key": key} | row) + "\n" for key, row in results)
-                    file.flush()
-                    os.fsync(file.fileno())
-                    bar.update(len(keys))
-            self._gather()
-            if any(key not in self.rows for key in missing):
-                raise ValueError(f"Another command is working in {self.folder}. Wait for it, then run this again.")
+        if missing := {key: job for key, job in keyed.items() if key not in self.rows}:
+            with self._alone():
+                self._do(title, missing, work, batch_size)
+                self._gather()
         return [self.rows[key] for key in keyed]
+
+    def _do(self, title: str, jobs: dict[str, Job], work: Callable[[list[Job]], list[Row]], batch_size: int) -> None:
+        rank = self.state.process_index
+        own = list(jobs)[rank :: self.state.num_processes]
+        path = self.folder / f"predictions.part-{rank}.jsonl" if rank else self.path
+        with path.open("a", encoding="utf-8") as file, tqdm(desc=title, total=len(own), disable=rank > 0) as bar:
+            for start in range(0, len(own), batch_size):
+                keys = own[start : start + batch_size]
+                results = zip(keys, work([jobs[key] for key in keys]), strict=True)
+                file.writelines(json.dumps({"key": key} | row) + "\n" for key, row in results)
+                file.flush()
+                os.fsync(file.fileno())
+                bar.update(len(keys))
 
 
 def _read(path: Path) -> dict[str, Row]:

@@ -11,10 +11,9 @@ from read_twice.configuration.base import RecurrentConfig, require
 from read_twice.prompting.pieces import Pieces, left_padded
 from read_twice.studies.measures import continuing, first_lines, read, require_room
 from read_twice.studies.recall.prompts import WAYS, Item, Way, prompt
-from read_twice.studies.recall.questions import contains, plain_ids
+from read_twice.studies.recall.questions import ANSWER_TOKENS, contains, plain_ids
 from read_twice.studies.runner import Row, Runner, digest
 
-ANSWER_TOKENS = 48
 ECHO_WORDS = 5  # an output repeats the prompt if it starts with this many words that stand there in a row
 
 
@@ -63,7 +62,8 @@ class Examiner:
         else:
             rows = [pieces.whole(text) if pieces else plain_ids(tokenizer, text) for _, text in batch]
             inputs = left_padded(tokenizer, rows)
-            require_room(model, inputs, ANSWER_TOKENS, "Lower --context-length, or use fewer passes.")
+            cure = "Lower --context-length, or use fewer passes."
+            require_room(model, max(map(len, rows)) + ANSWER_TOKENS, cure, may_extrapolate=True)
         start = time.perf_counter()
         outputs = first_lines(model, tokenizer, inputs, ANSWER_TOKENS, **options)
         seconds = (time.perf_counter() - start) / len(batch)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from read_twice.configuration.base import require
 from read_twice.training.corpus import require_encodable
-from read_twice.training.records import read_records
+from read_twice.training.records import Located, read_records
 
 COLUMNS = ("context", "question", "answers")
+ANSWER_TOKENS = 48  # that a model may write
 
 
 class Question(NamedTuple):
@@ -25,9 +26,15 @@ def contains(output: str, answers: Sequence[str]) -> bool:
     return any(answer.lower() in output.lower() for answer in answers)
 
 
+def _records(source: str, columns: Sequence[str], encoding: str) -> Located:
+    """`answer` is taken for `answers`."""
+    for place, record in read_records(source, columns, encoding, "validation"):
+        yield place, ({"answers": record["answer"]} if "answer" in record else {}) | record
+
+
 def read_questions(source: str, encoding: str = "utf-8-sig") -> list[Question]:
     questions: dict[str, Question] = {}
-    for place, record in read_records(source, COLUMNS, encoding, "validation"):
+    for place, record in _records(source, COLUMNS, encoding):
         missing = [name for name in COLUMNS if record.get(name) in (None, "")]
         require(not missing, f"{place}: no `{'`, `'.join(missing)}`. A record needs {', '.join(COLUMNS)}.")
         texts = [record["context"], record["question"], *_answers(record["answers"])]
@@ -47,7 +54,7 @@ def read_questions(source: str, encoding: str = "utf-8-sig") -> list[Question]:
 def read_question_list(source: str, encoding: str) -> list[dict[str, Any]]:
     """Records of a `question`, with `id` and `answers` where they are given. Plain text has one question a line."""
     found: list[dict[str, Any]] = []
-    for place, record in read_records(source, ("question",), encoding, "validation"):
+    for place, record in _records(source, ("question",), encoding):
         if record.keys() == {"text"} and isinstance(record["text"], str):
             found += [{"question": line.strip()} for line in record["text"].splitlines() if line.strip()]
             continue

@@ -54,10 +54,8 @@ class Evaluation:
 
     def _answer(self, model: Any, tokenizer: Any, batch: list[tuple[Entry, list[Tool]]]) -> list[Row]:
         inputs = self.prompting.encode(tokenizer, [pool for _, pool in batch], [entry.request for entry, _ in batch])
-        require_room(
-            model, inputs, self.max_new_tokens, "Use smaller pools, --style compact or fewer --max-new-tokens."
-        )
-        width = inputs["input_ids"].shape[1]
+        width, cure = inputs["input_ids"].shape[1], "Use smaller pools, --style compact or fewer --max-new-tokens."
+        require_room(model, width + self.max_new_tokens, cure, may_extrapolate=True)
         names = [[tool["name"] for tool in pool] for _, pool in batch]
         processors = LogitsProcessorList([ToolNameLogitsProcessor(tokenizer, names, width)] if self.constrained else [])
         outputs = continuations(model, tokenizer, inputs, self.max_new_tokens, logits_processor=processors)
