@@ -2,16 +2,18 @@
 
 import json
 import math
+from contextlib import nullcontext
 
 import pytest
 from helpers import byte_tokenizer, hub_tokenizer, shared_file, text_model
+from matplotlib.figure import Figure
 from training_helpers import saved_text_model, write_jsonl
 
 from read_twice import jrt_prompt
 from read_twice.cli.main import main
 from read_twice.prompting.pieces import Pieces
 from read_twice.studies.measures import token_losses
-from read_twice.studies.recall import evaluation, suite
+from read_twice.studies.recall import evaluation, report, suite
 from read_twice.studies.recall.perplexity import count_bigrams, slices
 from read_twice.studies.recall.prompts import WAYS, Item, prompt
 from read_twice.studies.recall.questions import Question
@@ -72,8 +74,8 @@ def test_recall_scores_resumes_and_averages_the_nine_columns(tmp_path, monkeypat
     command = ["recall", saved_text_model("ssm", tmp_path / "model"), "--out", str(tmp_path / "out"), "--device", "cpu"]
     assert main([*command, "--tasks", "FDA"]) == 0 and len(asked) == 8 and asked[0] == "Hue: red. It is. Hue:"
     assert main(command) == 0 and len(asked) == 36
-    report = capsys.readouterr().out
-    assert "| default | 0.0 |\n| jrt | 100.0 |" in report and "| drop | jrt | 2 | 100 (34 to 100) | +100 (" in report
+    shown = capsys.readouterr().out
+    assert "| default | 0.0 |\n| jrt | 100.0 |" in shown and "| drop | jrt | 2 | 100 (34 to 100) | +100 (" in shown
     assert main([*command, "--context-length", "99"]) == 1 and "context_length was" in capsys.readouterr().err
 
 
@@ -97,6 +99,14 @@ def test_recall_runs_every_way_on_a_users_file(tmp_path, monkeypatch, capsys):
     assert outputs[:3] == outputs[3:]  # without an encoder, a saved state is a fresh prompt's
     assert recall(ssm, "c", "--prompts", "iterative") == 1 and "needs a JRT model" in capsys.readouterr().err
     assert recall(ssm, "d", "--window-only") == 1 and "Only a converted hybrid" in capsys.readouterr().err
+
+
+def test_only_costs_that_lie_far_apart_get_a_logarithmic_axis(tmp_path, monkeypatch):
+    plots = list(Figure(layout="constrained").subplots(1, 2))
+    monkeypatch.setattr(report, "panels", lambda *_: nullcontext(plots))
+    costs = {"default": {"tokens": 300, "seconds": 1}, "iterative": {"tokens": 10_000, "seconds": 15}}
+    report.write_report(tmp_path, {"task": {way: [{"correct": True} | cost] for way, cost in costs.items()}})
+    assert [axes.get_xscale() for axes in plots] == ["log", "linear"]
 
 
 def test_an_echo_is_five_words_of_the_prompt():

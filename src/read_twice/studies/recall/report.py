@@ -32,11 +32,14 @@ def write_report(folder: Path, results: Results) -> str:
     with panels(folder / "report.png", len(results), len(COSTS)) as plots:
         places = ((task, cost) for task in results for cost in COSTS)
         for axes, (task, cost) in zip(plots, places, strict=True):
+            spent = {way: fmean(row[cost] for row in rows) for way, rows in results[task].items()}
             for number, (way, rows) in enumerate(results[task].items()):
                 value, low, high = (100 * part for part in proportion([row["correct"] for row in rows]))
-                spent, bar = fmean(row[cost] for row in rows), [[max(0, value - low)], [max(0, high - value)]]
-                axes.errorbar(spent, value, bar, fmt="os"[number // 10], label=way, elinewidth=0.8)
-            axes.set(xlabel=COSTS[cost], ylabel="accuracy, %", xlim=(0, None), ylim=(0, None))
+                bar = [[max(0, value - low)], [max(0, high - value)]]
+                axes.errorbar(spent[way], value, bar, fmt="os"[number // 10], label=way, elinewidth=0.8)
+            axes.set(xlabel=COSTS[cost], ylabel="accuracy, %", ylim=(0, None))
+            is_wide = max(spent.values()) > 20 * min(spent.values())  # as with iterative encoding
+            axes.set(**{"xscale": "log"} if is_wide else {"xlim": (0, None)})
             axes.set_title(task, parse_math=False)
         plots[0].figure.legend(*plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     write_text(folder / "report.md", report)
