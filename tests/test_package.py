@@ -13,8 +13,9 @@ from helpers import FIXTURES, ROOT, byte_tokenizer
 from selection_helpers import SLOTS, byte_teacher, document, fact, question
 
 ORDER = [
-    "support", "configuration", "kernels", "prompting", "state", "generation", "hub", "core", "modeling_jrt",
-    "modeling_gated_ssm", "hybrids", "gates", "training", "conversion", "serving", "studies", "cli",
+    "support", "configuration", "kernels", "data", "chat", "prompting", "state", "selection", "generation", "hub",
+    "core", "modeling_jrt", "modeling_gated_ssm", "hybrids", "gates", "training", "conversion", "reader", "server",
+    "studies", "cli",
 ]  # fmt: skip
 PACKAGE = ROOT / "src" / "read_twice"
 

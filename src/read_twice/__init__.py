@@ -8,11 +8,12 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
+from read_twice.chat.tool_names import ToolNameLogitsProcessor
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.conversion.convert import to_mamba2
-from read_twice.conversion.reader import read_foreign, translate_config
+from read_twice.conversion.foreign import read_foreign, translate_config
 from read_twice.core.pretrained import RecurrentPreTrainedModel
 from read_twice.gates.memory import memory_lengths
 from read_twice.gates.scaling import scale_decay
@@ -32,9 +33,8 @@ from read_twice.modeling_jrt.model import (
     JRTModel,
 )
 from read_twice.prompting.prompt import jrt_prompt
-from read_twice.prompting.tool_names import ToolNameLogitsProcessor
-from read_twice.serving.reader import Answer, Reader
-from read_twice.serving.stores import Passage
+from read_twice.reader.reader import Answer, Reader
+from read_twice.reader.stores import Passage
 from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
 from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
 

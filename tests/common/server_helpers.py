@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from read_twice.cli.main import main
-from read_twice.serving import stand_in
+from read_twice.server import stand_in
 
 
 class _Queue(queue.Queue):

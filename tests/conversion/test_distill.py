@@ -16,7 +16,7 @@ from read_twice.cli.main import main
 from read_twice.conversion import branch_file
 from read_twice.conversion.distill import examples as example_module
 from read_twice.conversion.distill import transfer, tuning
-from read_twice.conversion.distill.budget import Budget, Meter
+from read_twice.conversion.distill.budget import ComputeBudget, Meter
 from read_twice.conversion.distill.context import Context
 from read_twice.conversion.distill.examples import Examples, hold_out
 from read_twice.conversion.distill.layers import rank_layers
@@ -75,7 +75,7 @@ def test_the_search_finds_the_only_layer_that_attends():
         def recall(self, seed):
             return ids, 0, labels
 
-    assert rank_layers(model, Imitation(), Meter(Budget(tokens=400), "search"), 0)[0] == 1
+    assert rank_layers(model, Imitation(), Meter(ComputeBudget(tokens=400), "search"), 0)[0] == 1
 
 
 def test_the_fit_scores_the_layer_that_runs_and_lowers_its_error():
@@ -92,7 +92,7 @@ def test_the_fit_scores_the_layer_that_runs_and_lowers_its_error():
         return found
 
     before = error()
-    transfer.fit_branches(model, examples, Meter(Budget(tokens=12000), "fit"), 0)
+    transfer.fit_branches(model, examples, Meter(ComputeBudget(tokens=12000), "fit"), 0)
     assert error() < 0.8 * before
 
 

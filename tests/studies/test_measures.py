@@ -4,7 +4,7 @@ import torch
 from helpers import byte_tokenizer, close, text_model, tokens
 
 from read_twice import jrt_prompt
-from read_twice.serving.answers import first_lines
+from read_twice.reader.answers import first_lines
 from read_twice.studies.measures import token_losses
 
 

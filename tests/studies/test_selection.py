@@ -7,8 +7,8 @@ from training_helpers import read_jsonl, saved_text_model, write_jsonl
 
 from read_twice import Passage, jrt_prompt
 from read_twice.cli.main import main
-from read_twice.serving.answers import first_lines
-from read_twice.serving.questions import Question
+from read_twice.data.questions import Question
+from read_twice.reader.answers import first_lines
 from read_twice.studies.selection import methods
 from read_twice.studies.selection.tasks import Need, facts_task, joined_task, word_overlap
 
@@ -58,7 +58,7 @@ def test_recall_compares_every_method_and_resumes(tmp_path, monkeypatch, capsys)
     last = [row for row in rows if "everything" in row["key"]][-1]
     inputs = jrt_prompt(tokenizer, task.document, f"What is the locker code of {last['id']}?", repeats=1)
     assert [last["output"]] == first_lines(byte_teacher(), tokenizer, inputs, 3)
-    monkeypatch.setattr(methods.Contestants, "answer", lambda *_: pytest.fail("asked again"))
+    monkeypatch.setattr(methods.Comparison, "answer", lambda *_: pytest.fail("asked again"))
     assert main(command) == 0 and capsys.readouterr().out == report
 
 

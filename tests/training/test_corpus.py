@@ -3,7 +3,7 @@
 from helpers import byte_tokenizer
 from tokenizer_helpers import awkward_text
 
-from read_twice.prompting import encoding, seams
+from read_twice.chat import encoding, seams
 from read_twice.training import corpus
 from read_twice.training.corpus import blocks, train_tokenizer
 

@@ -12,15 +12,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_model, positive
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.prompting.layouts import LAYOUTS
-from read_twice.serving.asking import Asker, answer_records, converse, print_sources, stream_answer
-from read_twice.serving.documents import Document, gather, read_standard_input
-from read_twice.serving.questions import read_question_list
-from read_twice.serving.reader import Reader
-from read_twice.serving.rereader import Rereader
-from read_twice.studies.statistics import proportion
+from read_twice.data.documents import Document, gather, read_standard_input
+from read_twice.data.questions import read_question_list
+from read_twice.prompting.prompt import LAYOUTS
+from read_twice.reader.asking import Asker, answer_records, converse, print_sources, stream_answer
+from read_twice.reader.reader import Reader
+from read_twice.reader.rereader import Rereader
 from read_twice.support.checks import require, require_repeats
 from read_twice.support.files import append_line, require_new_file
+from read_twice.support.statistics import proportion
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

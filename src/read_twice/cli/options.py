@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.conversion.loading import load_model, load_tokenizer
-from read_twice.serving.documents import read_file, read_standard_input
+from read_twice.data.documents import read_file, read_standard_input
 from read_twice.studies.runner import processes
 from read_twice.studies.tools.prompts import STYLES
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_study_model, positive
 from read_twice.conversion.loading import load_model
-from read_twice.serving.questions import Question, read_questions
+from read_twice.data.questions import Question, read_questions
 from read_twice.studies.recall.prompts import WAYS
 from read_twice.studies.recall.run import RecallRun
 from read_twice.studies.recall.suite import ANSWER_LENGTH, COLUMNS

@@ -12,10 +12,10 @@ import torch
 from read_twice.cli.options import pass_on_flags
 from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import merged_copy
-from read_twice.conversion.reader import MODELS
+from read_twice.conversion.foreign import MODELS
 from read_twice.conversion.source import Source
-from read_twice.serving.server.settings import DEFAULT_CACHE_MIB, DEFAULT_MAX_TOKENS, Settings, StartError
-from read_twice.serving.stand_in import standing_in
+from read_twice.server.settings import DEFAULT_CACHE_MIB, DEFAULT_MAX_TOKENS, ServerSettings, StartError
+from read_twice.server.stand_in import standing_in
 from read_twice.support.checks import require, require_integer
 from read_twice.support.optional import needs
 
@@ -63,7 +63,7 @@ def _by_name(files: Sequence[str], model: str) -> dict[str, str]:
     return documents
 
 
-def _settings(args: argparse.Namespace, source: Source, documents: dict[str, str]) -> Settings:
+def _settings(args: argparse.Namespace, source: Source, documents: dict[str, str]) -> ServerSettings:
     config = source.read_json("config.json")
     if config is None:
         raise FileNotFoundError(
@@ -82,7 +82,7 @@ def _settings(args: argparse.Namespace, source: Source, documents: dict[str, str
         "A model that selects knows the marks of its own chat template only. Use --chat-template with-tools, or none.",
     )
     saved_limit = (source.read_json("generation_config.json") or {}).get("max_new_tokens") or 0
-    return Settings(
+    return ServerSettings(
         model=args.model,
         model_type=model_type,
         slots=config.get("slots"),
@@ -94,13 +94,13 @@ def _settings(args: argparse.Namespace, source: Source, documents: dict[str, str
     )
 
 
-def _serve(args: argparse.Namespace, settings: Settings) -> None:
+def _serve(args: argparse.Namespace, settings: ServerSettings) -> None:
     dtype = "auto" if torch.accelerator.is_available() else "float32"
     own = ["--host", "127.0.0.1", "--port", str(args.port), "--dtype", dtype]
     sys.argv = ["", "serve", args.model, *own, *args.other_flags]
     try:
         with settings.in_force():
-            runpy.run_module("read_twice.serving.server.start", run_name="__main__", alter_sys=True)
+            runpy.run_module("read_twice.server.start", run_name="__main__", alter_sys=True)
     except RuntimeError as error:  # an error in the model's process arrives as text
         kind, _, message = str(error).partition(": ")
         if kind != StartError.__name__:

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from read_twice.conversion.adapters import lineage, with_adapters
-from read_twice.conversion.reader import MODELS, has_tokenizer, model_type_of, unsupported
+from read_twice.conversion.foreign import MODELS, has_tokenizer, model_type_of, unsupported
 from read_twice.gates.finder import SUPPORTED, has_gates
 from read_twice.hybrids.switch import is_hybrid, use_fast_kernels
 from read_twice.support.checks import require

@@ -18,7 +18,7 @@ from read_twice.core.pretrained import RecurrentPreTrainedModel
 from read_twice.core.trl import is_trls_forward, naming_prompts
 from read_twice.generation.mixin import RecurrentGenerationMixin
 from read_twice.generation.plan import ReadingPlan
-from read_twice.generation.reading import HiddenStates, PromptReader
+from read_twice.generation.reading import HiddenStates, Prefiller
 from read_twice.hub.adapters import CarriesSettings
 from read_twice.state.cache import RecurrentCache
 from read_twice.support.versions import CACHE_NAME, either_cache
@@ -122,7 +122,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             return_dict = self.config.return_dict
         if reading_plan is not None and cache is not None:
             check_further_arguments(kwargs)
-            reader = PromptReader(self.model, cache, reading_plan, bool(output_hidden_states))
+            reader = Prefiller(self.model, cache, reading_plan, bool(output_hidden_states))
             logits, all_hidden = self._read_prompt(reader, tokens, attention_mask, int(logits_to_keep))
             result = RecurrentLMOutput(logits=logits, hidden_states=all_hidden, **{CACHE_NAME: cache})
             return result if return_dict else result.to_tuple()
@@ -156,7 +156,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         return result if return_dict else result.to_tuple()
 
     def _read_prompt(
-        self, reader: PromptReader, tokens: Tensor, attention_mask: Tensor | None, logits_to_keep: int
+        self, reader: Prefiller, tokens: Tensor, attention_mask: Tensor | None, logits_to_keep: int
     ) -> tuple[Tensor, HiddenStates | None]:
         """Assisted decoding appends its drafts to the prompt, and asks for one more column of logits for each."""
         mask = real_tokens(attention_mask, tokens, None)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.chat.encoding import TextGuard
 from read_twice.gates.finder import find_gates
 from read_twice.gates.memory import memory_lengths
-from read_twice.prompting.encoding import TextGuard
 from read_twice.support.files import staged
 
 SHADES = ".:-=+*#@"  # one for each power of four, from under 4 tokens to 16,384 and more

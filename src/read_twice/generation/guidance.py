@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from read_twice.generation.plan import ReadingPlan
 
 
-class NegativePromptReader:
+class NegativePromptModel:
     """Stands in for the model in transformers' guidance processor, which sends the prompt and then each new token."""
 
     def __init__(self, model: PreTrainedModel, plan: ReadingPlan) -> None:

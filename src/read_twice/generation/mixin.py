@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 
 from read_twice.generation.call import GenerateCall, WatchedCriteria
 from read_twice.generation.crowding import follow_the_kernels, yielding_to_neighbours
-from read_twice.generation.guidance import NegativePromptReader
+from read_twice.generation.guidance import NegativePromptModel
 from read_twice.generation.plan import plan_reading, with_prompt_arguments
 from read_twice.support.checks import require
 from read_twice.support.versions import CACHE_NAME, either_cache
@@ -145,7 +145,7 @@ class RecurrentGenerationMixin(GenerationMixin):
         for processor in processors:
             is_guidance = isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor)
             if is_guidance and call is not None and processor.model is self:
-                processor.model = NegativePromptReader(self, call.plan)
+                processor.model = NegativePromptModel(self, call.plan)
                 processor.unconditional_context["use_cache"] = True
         return processors
 

@@ -19,7 +19,7 @@ HiddenStates = tuple[Tensor, ...]  # each layer's input and the last output, [ba
 
 
 @dataclass(frozen=True)
-class PromptReader:
+class Prefiller:
     """`keeps_hidden` is `output_hidden_states`."""
 
     backbone: PreTrainedModel

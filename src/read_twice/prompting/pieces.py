@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import BatchEncoding, PreTrainedTokenizerBase
 
-from read_twice.prompting.encoding import TextGuard
+from read_twice.chat.encoding import TextGuard
 from read_twice.support.checks import require
 
 PLACE = "read-twice-message"

@@ -1,17 +1,24 @@
-"""What the cache of one of transformers' hybrids holds, as a value. transformers writes to its caches in place."""
+"""The cache of one of transformers' hybrids as a value, and which model wrote it. transformers writes in place."""
 
+import json
+import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import DynamicCache, PreTrainedConfig
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
+
+from read_twice.state.fingerprint import fingerprint
+from read_twice.state.signature import ANOTHER_MODEL
+from read_twice.support.checks import require
+from read_twice.support.settings import differences
 
 GROWING = ("keys", "values")  # [batch, heads, tokens, width]
 
 
-class HybridState(NamedTuple):
+class HybridSnapshot(NamedTuple):
     """Nothing ever writes to the tensors.
 
     Attributes:
@@ -24,11 +31,11 @@ class HybridState(NamedTuple):
     length: int
 
     @classmethod
-    def empty(cls) -> "HybridState":
+    def empty(cls) -> "HybridSnapshot":
         return cls({}, 0)
 
     @classmethod
-    def of(cls, cache: DynamicCache, length: int) -> "HybridState":
+    def of(cls, cache: DynamicCache, length: int) -> "HybridSnapshot":
         """Takes the tensors of a cache, which must not be used again."""
         tensors: dict[str, Tensor] = {}
         for index, layer in enumerate(cache.layers):
@@ -38,11 +45,11 @@ class HybridState(NamedTuple):
         return cls(tensors, length)
 
     @classmethod
-    def stacked(cls, states: Sequence["HybridState"]) -> "HybridState":
+    def stacked(cls, states: Sequence["HybridSnapshot"]) -> "HybridSnapshot":
         """One batch of all their rows. Shorter keys and values are padded on the left, which the caller must mask."""
         length = max(state.length for state in states)
 
-        def padded(state: HybridState, name: str) -> Tensor:
+        def padded(state: HybridSnapshot, name: str) -> Tensor:
             tensor = state.tensors[name]
             return F.pad(tensor, (0, 0, length - state.length, 0)) if name.endswith(GROWING) else tensor
 
@@ -70,7 +77,7 @@ class HybridState(NamedTuple):
                     layer.cumulative_length_linear.fill_(self.length)
         return cache
 
-    def fitted_to(self, sample: "HybridState") -> "HybridState | None":
+    def fitted_to(self, sample: "HybridSnapshot") -> "HybridSnapshot | None":
         """On the devices of `sample`, a model's state after any tokens, or None if that model cannot continue it."""
 
         def wanted_shape(name: str) -> tuple[int, ...]:
@@ -80,3 +87,41 @@ class HybridState(NamedTuple):
         if {name: tuple(t.shape) for name, t in self.tensors.items()} != {n: wanted_shape(n) for n in sample.tensors}:
             return None
         return self._replace(tensors={name: t.to(sample.tensors[name]) for name, t in self.tensors.items()})
+
+
+# Fields that do not bear on a state: those of storage, speed, training and generation, and those that the weights or
+# the state's own tensors already show. A field that is not known here counts.
+IDLE_FIELDS = re.compile(
+    r"_\w+|auto_map|use_cache|use_mamba_kernels|use_mem_eff_path|(mamba_)?chunk_size|num_logits_to_keep"
+    r"|\w+_token_id|output_\w+|\w*dropout|\w+_coef(ficient)?|initializer_range|layer_types|\w*layers_block_type"
+    r"|decay_scales"
+)
+
+
+class HybridSignature(NamedTuple):
+    """The config stands beside the fingerprint, not inside it, since each transformers release may add fields.
+
+    Attributes:
+        fingerprint: of the model's type, weights and active adapters. A decay scale is in the weights.
+        config: the fields that bear on the state, as JSON gives them back.
+    """
+
+    fingerprint: str
+    config: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "HybridSignature":
+        general = PreTrainedConfig().to_dict()
+        own = {name: value for name, value in model.config.to_dict().items() if name not in general}
+        fields = {name: value for name, value in own.items() if not IDLE_FIELDS.fullmatch(name)}
+        return cls(fingerprint(model.get_decoder()), json.loads(json.dumps(fields, default=str)))
+
+    def require_same(self, other: "HybridSignature") -> None:
+        require(self.fingerprint == other.fingerprint, ANOTHER_MODEL)
+        shared = [name for name in self.config if name in other.config]
+        changes = differences({name: self.config[name] for name in shared}, {n: other.config[n] for n in shared})
+        require(
+            not changes,
+            f"This state was written by another model: in its config, {'; '.join(changes)}. Restore that, or read the "
+            "text again.",
+        )

@@ -9,18 +9,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from read_twice.chat.encoding import plain_ids
 from read_twice.conversion.teacher import window_control
-from read_twice.prompting.encoding import plain_ids
+from read_twice.data.questions import Question, contains
 from read_twice.prompting.prompt import jrt_prompt
-from read_twice.serving.answers import first_lines
-from read_twice.serving.questions import Question, contains
+from read_twice.reader.answers import first_lines
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.measures import cost, token_losses
-from read_twice.studies.recall.questions import ANSWER_TOKENS, at_distance
+from read_twice.studies.recall.prompts import ANSWER_TOKENS, at_distance
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
-from read_twice.studies.statistics import paired_difference, proportion, table
 from read_twice.support.checks import require
 from read_twice.support.files import write_text
+from read_twice.support.statistics import paired_difference, proportion, table
 
 TIMED_TOKENS, BATCH_SIZE = 32, 8
 TEXT_LENGTH, TIMED_LENGTH = 2048, 8192

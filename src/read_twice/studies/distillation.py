@@ -6,7 +6,7 @@ from pathlib import Path
 
 from read_twice.conversion.distill.examples import Examples
 from read_twice.conversion.distill.pipeline import Distillation
-from read_twice.serving.questions import Question, read_questions
+from read_twice.data.questions import Question, read_questions
 from read_twice.studies.conversion_report import ReportData, write_report
 from read_twice.studies.runner import digest
 

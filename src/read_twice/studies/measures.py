@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import StoppingCriteria, StoppingCriteriaList
 
-from read_twice.serving.answers import GREEDY
+from read_twice.reader.answers import GREEDY
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.runner import digest

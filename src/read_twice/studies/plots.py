@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from read_twice.studies.statistics import Estimate
 from read_twice.support.files import staged
 from read_twice.support.optional import needs
+from read_twice.support.statistics import Estimate
 
 
 @contextmanager

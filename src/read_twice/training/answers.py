@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from read_twice.chat.conversations import Conversation, is_tool_record, read_conversation
+from read_twice.chat.tools import Tool, read_tool
+from read_twice.data.cells import require_writable
 from read_twice.support.checks import require
-from read_twice.training.cells import require_writable
 from read_twice.training.chats import AnswerEncoder, Encoded
-from read_twice.training.conversations.formats import Conversation, is_tool_record, read_conversation
-from read_twice.training.conversations.tools import Tool, read_tool
 from read_twice.training.corpus import Records, TokenizedSet
 from read_twice.training.tally import Tally
 

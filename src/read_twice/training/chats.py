@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.prompting.encoding import TextGuard
+from read_twice.chat.conversations import Conversation
+from read_twice.chat.encoding import TextGuard
+from read_twice.chat.renderer import Renderer, cure
+from read_twice.chat.tags import split_results
 from read_twice.support.checks import require
-from read_twice.training.conversations.formats import Conversation
-from read_twice.training.conversations.tags import split_results
 from read_twice.training.examples import Example
-from read_twice.training.rendering import Renderer, cure
 
 SEAL_RESULT = re.compile(r"'API_call_\d+'")  # Seal-Tools' name for what another call returns
 

@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 
+from read_twice.chat.conversations import NO_COLUMNS, read_conversation
+from read_twice.chat.templates import set_chat_template
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.core.labels import IGNORE
+from read_twice.data.cells import from_arrow
+from read_twice.data.records import with_plain_keys
 from read_twice.support.checks import is_number, require, require_integer
-from read_twice.training.cells import from_arrow
 from read_twice.training.chats import AnswerEncoder
-from read_twice.training.conversations.formats import read_conversation
-from read_twice.training.examples import NO_COLUMNS, Example, collate, documents
-from read_twice.training.records import with_plain_keys
-from read_twice.training.templates import set_chat_template
+from read_twice.training.examples import Example, collate, documents
 
 Features = Sequence[Mapping[str, Any]]
 

@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from read_twice.prompting.encoding import TextGuard
-from read_twice.prompting.seams import PIECE
+from read_twice.chat.encoding import TextGuard
+from read_twice.chat.seams import PIECE
+from read_twice.data.decoding import require_encodable
+from read_twice.data.records import Sources
 from read_twice.support.checks import require
 from read_twice.training.examples import Example
-from read_twice.training.records import Sources
 
 END_OF_TEXT = "<|endoftext|>"
 MAX_TOKENS = 2**32  # held in memory, four bytes each
-SURROGATE = re.compile("[\ud800-\udfff]")
 WORD_END = re.compile(r"(?<=\S)[ \n]")  # a byte-level BPE starts a new word here, whatever surrounds it
 
 Records = Iterable[tuple[str, dict[str, Any]]]
@@ -63,11 +63,6 @@ def texts(records: Records, column: str, cure: str = "Rename that column.") -> I
 def documents_in(sources: Sources, column: str) -> Iterator[str]:
     """The texts of the column that a user named with --text-column."""
     return texts(sources.records([column]), column, "Name it with --text-column.")
-
-
-def require_encodable(text: str, place: str) -> None:
-    if not text.isascii() and SURROGATE.search(text):
-        raise ValueError(f"{place}: the text holds half of a surrogate pair, such as a cut emoji. Remove it.")
 
 
 def _cut_between_words(documents: Iterable[str]) -> Iterator[str]:

@@ -12,10 +12,6 @@ from read_twice.core.labels import IGNORE
 from read_twice.support.checks import require
 
 PADDING = {"labels": IGNORE, "mlm_targets": IGNORE, "official_mask": 1}  # anything else is padded with zeros
-NO_COLUMNS = (
-    "Trainer hides columns that the model does not take: set `remove_unused_columns=False` in its arguments, and with "
-    "TRL also `dataset_kwargs={'skip_prepare_dataset': True}`."
-)
 
 
 @dataclass

@@ -2,18 +2,17 @@
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.chat.conversations import COLUMNS
 from read_twice.configuration.base import RecurrentConfig
+from read_twice.data.records import Sources
 from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
 from read_twice.support.checks import require
 from read_twice.training.answers import answers
 from read_twice.training.collators import DataCollatorForSFT
-from read_twice.training.conversations.formats import COLUMNS
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import Job
-from read_twice.training.lora import with_lora_on_projections
 from read_twice.training.preview import print_example
-from read_twice.training.records import Sources
-from read_twice.training.run import train, with_lora
+from read_twice.training.run import train, with_lora, with_lora_on_projections
 from read_twice.training.stops import SaveStopsCallback, add_stops, stops_of
 from read_twice.training.tally import Tally
 

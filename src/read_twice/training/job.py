@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 
+from read_twice.data.records import Sources
 from read_twice.gates.finder import SUPPORTED, has_gates
 from read_twice.gates.scaling import scale_decay
 from read_twice.support.checks import require
 from read_twice.training.callbacks import DecayScheduleCallback, MemoryLengthCallback
-from read_twice.training.records import Sources
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from helpers import byte_tokenizer, tiny_teacher
 from hybrid_models import FAMILIES, text_hybrid
 from study_helpers import FACTS
 
-from read_twice.serving.questions import Question
+from read_twice.data.questions import Question
 from read_twice.studies.recall import evaluation
 from read_twice.studies.recall.tasks import own_task
 from read_twice.studies.runner import Runner
@@ -29,12 +29,12 @@ TASK = own_task(QUESTIONS, TOKENIZER, is_chat=True, context_length=None, distanc
 def test_a_hybrids_saved_state_answers_as_a_fresh_prompt_for_fewer_tokens(family, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "ANSWER_TOKENS", 4)
     model = text_hybrid(family, max_position_embeddings=32)  # a study may go past the trained length
-    examiner = evaluation.Examiner(model, TOKENIZER, Runner(tmp_path, {}), batch_size=2)
-    examiner.check("saved", TASK)
-    for saved, fresh in zip(*(examiner.run("facts", TASK, way) for way in ("saved", "default")), strict=True):
+    evaluator = evaluation.Evaluator(model, TOKENIZER, Runner(tmp_path, {}), batch_size=2)
+    evaluator.check("saved", TASK)
+    for saved, fresh in zip(*(evaluator.run("facts", TASK, way) for way in ("saved", "default")), strict=True):
         assert saved["output"] == fresh["output"] != "" and saved["tokens"] < fresh["tokens"] - 20
 
 
 def test_a_model_without_a_state_cannot_save_one():
     with pytest.raises(ValueError, match=r"`saved` needs one of these: JRT, .* Falcon-H1"):
-        evaluation.Examiner(tiny_teacher("llama"), TOKENIZER, None, 1).check("saved", TASK)
+        evaluation.Evaluator(tiny_teacher("llama"), TOKENIZER, None, 1).check("saved", TASK)

@@ -6,7 +6,7 @@ import pytest
 from helpers import byte_tokenizer
 
 from read_twice.studies.recall.perplexity import count_bigrams, slices
-from read_twice.studies.statistics import pooled_mean
+from read_twice.support.statistics import pooled_mean
 
 
 def test_perplexity_slices_find_repeated_rare_bigrams():

@@ -4,8 +4,8 @@ import pytest
 from helpers import byte_tokenizer
 
 from read_twice import jrt_prompt
+from read_twice.data.questions import Question
 from read_twice.prompting.pieces import Pieces
-from read_twice.serving.questions import Question
 from read_twice.studies.recall.prompts import WAYS, Item, prompt
 
 

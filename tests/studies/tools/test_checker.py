@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from helpers import shared_file
 from tool_helpers import tool
 
+from read_twice.chat.calls import Call, write_calls
 from read_twice.studies.tools import bfcl
-from read_twice.studies.tools.calls import Call, write_calls
 from read_twice.studies.tools.checker import score
 
 

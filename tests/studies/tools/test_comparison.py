@@ -1,7 +1,7 @@
 """The report that compares a study's models."""
 
+from read_twice.chat.calls import Call
 from read_twice.studies.tools.bfcl import Entry
-from read_twice.studies.tools.calls import Call
 from read_twice.studies.tools.comparison import write_comparison
 
 

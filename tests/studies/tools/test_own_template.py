@@ -7,9 +7,9 @@ from helpers import byte_tokenizer
 from tool_helpers import tool
 from tool_templates import TEMPLATES, tool_tokenizer
 
-from read_twice.prompting.marked_names import MarkedNameLogitsProcessor
+from read_twice.chat.calls import Call, parse_calls
+from read_twice.chat.marked_names import MarkedNameLogitsProcessor
 from read_twice.studies.tools.bfcl import Entry
-from read_twice.studies.tools.calls import Call, parse_calls
 from read_twice.studies.tools.checker import score
 from read_twice.studies.tools.conversations import read_turns
 from read_twice.studies.tools.overlap import Overlap

@@ -7,8 +7,8 @@ from helpers import byte_tokenizer, close, text_model, tiny_teacher
 from tool_helpers import THINGS, tool
 
 from read_twice import DataCollatorForSFT
+from read_twice.chat.calls import parse_calls
 from read_twice.studies.tools.bfcl import Entry
-from read_twice.studies.tools.calls import parse_calls
 from read_twice.studies.tools.conversations import read_turns
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.prompts import Prompting

@@ -15,20 +15,20 @@ WARM_UP = 0.03  # of a stage
 
 
 @dataclass(frozen=True)
-class Budget:
+class ComputeBudget:
     """Exactly one of the two is set."""
 
     seconds: float | None = None
     tokens: float | None = None
 
-    def share(self, fraction: float) -> "Budget":
-        return Budget(self.seconds and self.seconds * fraction, self.tokens and self.tokens * fraction)
+    def share(self, fraction: float) -> "ComputeBudget":
+        return ComputeBudget(self.seconds and self.seconds * fraction, self.tokens and self.tokens * fraction)
 
 
 class Meter:
     """Counts what a stage has spent, and shows it. Every process calls `add` equally often, and all stop together."""
 
-    def __init__(self, budget: Budget, title: str, seconds: float = 0, tokens: float = 0) -> None:
+    def __init__(self, budget: ComputeBudget, title: str, seconds: float = 0, tokens: float = 0) -> None:
         self.budget, self.seconds, self.tokens, self.clock = budget, seconds, tokens, time.monotonic()
         shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         hidden = not PartialState().is_main_process

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from read_twice.chat.encoding import TextGuard
 from read_twice.core.labels import IGNORE
-from read_twice.prompting.encoding import TextGuard
-from read_twice.prompting.layouts import prompt_text
+from read_twice.prompting.prompt import prompt_text
 from read_twice.support.checks import require
 
 MIN_CHARACTERS, MAX_CHARACTERS = 20_000, 2**30  # of text, held in memory

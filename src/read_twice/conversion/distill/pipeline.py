@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from read_twice.conversion.branch_file import join, teacher_digest
 from read_twice.conversion.convert import save_beside
 from read_twice.conversion.distill import stages
-from read_twice.conversion.distill.budget import Budget
+from read_twice.conversion.distill.budget import ComputeBudget
 from read_twice.conversion.distill.examples import Examples, hold_out
 from read_twice.conversion.loading import load_tokenizer
 from read_twice.conversion.teacher import PRESETS, load_teacher
@@ -40,8 +40,8 @@ class Recipe:
     trainer_flags: Sequence[str]
 
     @property
-    def budget(self) -> Budget:
-        return Budget(tokens=self.tokens) if self.tokens else Budget(seconds=60 * self.minutes)
+    def budget(self) -> ComputeBudget:
+        return ComputeBudget(tokens=self.tokens) if self.tokens else ComputeBudget(seconds=60 * self.minutes)
 
 
 class Distillation:

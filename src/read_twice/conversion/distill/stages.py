@@ -9,7 +9,7 @@ import torch
 from transformers import TrainingArguments, set_seed
 
 from read_twice.conversion.branch_file import join, write_branches
-from read_twice.conversion.distill.budget import Budget, Meter
+from read_twice.conversion.distill.budget import ComputeBudget, Meter
 from read_twice.conversion.distill.examples import Examples
 from read_twice.conversion.distill.layers import rank_layers
 from read_twice.conversion.distill.transfer import fit_branches
@@ -26,7 +26,7 @@ def distill(
     digest: str,
     examples: Examples,
     preset: Preset,
-    budget: Budget,
+    budget: ComputeBudget,
     training: TrainingArguments,
     recall_layers: Sequence[int] | None = None,
 ) -> Path:

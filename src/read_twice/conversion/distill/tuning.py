@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import Dataset
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 
-from read_twice.conversion.distill.budget import Budget, Meter, parameter_groups
+from read_twice.conversion.distill.budget import ComputeBudget, Meter, parameter_groups
 from read_twice.conversion.distill.context import Context
 from read_twice.conversion.distill.examples import PIECES, Examples
 from read_twice.core.labels import IGNORE
@@ -108,7 +108,7 @@ class Spending(TrainerCallback):
             write_json(folder / SPENT, {"seconds": self.meter.seconds, "tokens": self.meter.tokens})
 
 
-def tune(student: Any, teacher: Any, data: Episodes, budget: Budget, training: TrainingArguments) -> Meter:
+def tune(student: Any, teacher: Any, data: Episodes, budget: ComputeBudget, training: TrainingArguments) -> Meter:
     checkpoint = last_whole_checkpoint(Path(training.output_dir))
     spent = json.loads((Path(checkpoint) / SPENT).read_bytes()) if checkpoint else {}
     distiller, meter = Distiller(student, teacher), Meter(budget, "Tuning end to end", **spent)

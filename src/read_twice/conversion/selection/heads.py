@@ -8,13 +8,13 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.logging import tqdm
 
+from read_twice.chat.encoding import TextGuard
 from read_twice.conversion.selection.probes import invent_probes
 from read_twice.generation.selection.scores import best_matches, evidence
 from read_twice.generation.selection.sentences import LONGEST_SENTENCE, Sentence, in_chunks, split_sentences
 from read_twice.generation.selection.tokens import Vocabulary
 from read_twice.modeling_jrt.model import JRTModel
 from read_twice.modeling_jrt.skimmer import early_heads, unit_keys, unit_queries
-from read_twice.prompting.encoding import TextGuard
 
 DOCUMENTS, QUESTIONS = 4, 48
 HEADS, SHORTLIST = 8, 24

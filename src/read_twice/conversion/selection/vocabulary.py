@@ -9,9 +9,9 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from read_twice.chat.encoding import plain_ids
 from read_twice.configuration.selection import PromptFormat
 from read_twice.generation.selection.tokens import HASH_BASE, HASH_PRIME, Token, hash_of
-from read_twice.prompting.encoding import plain_ids
 from read_twice.prompting.pieces import PLACE, Pieces
 from read_twice.support.checks import require
 

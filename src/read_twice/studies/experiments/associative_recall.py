@@ -16,7 +16,7 @@ from read_twice.studies.experiments.fitting import Batch, Fitting, best_tokens, 
 from read_twice.studies.experiments.state_needed import Curve, state_needed
 from read_twice.studies.plots import curve, panels
 from read_twice.studies.runner import Row
-from read_twice.studies.statistics import Estimate, table
+from read_twice.support.statistics import Estimate, table
 
 GATED_SSM, ATTENTION = "gated-ssm", "attention"
 NAMES = bottleneck.NAMES | {GATED_SSM: "GatedSSM", ATTENTION: "Attention"}

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from read_twice.studies.runner import Row, Runner
-from read_twice.studies.statistics import Estimate, pooled_mean
 from read_twice.support.files import write_text
 from read_twice.support.settings import write_json
+from read_twice.support.statistics import Estimate, pooled_mean
 
 VERSION = 1  # of results.json
 

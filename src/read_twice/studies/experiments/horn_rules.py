@@ -17,7 +17,7 @@ from read_twice.studies.experiments.key_value import SMALL_SSM
 from read_twice.studies.plots import doubling, panels
 from read_twice.studies.runner import Row
 from read_twice.studies.small_models import new_model
-from read_twice.studies.statistics import table
+from read_twice.support.statistics import table
 
 RENAMED, TRAINED, NEAR = 0.1, 8, 3  # share of rules in the probes; most rules, and the useful one's place, otherwise
 TESTED, BETAS = (8, 16, 32, 64, 128), (0, 1)

@@ -14,7 +14,7 @@ from read_twice.studies.experiments.pairs import Pairs, escape_step
 from read_twice.studies.plots import curve, doubling, panels
 from read_twice.studies.runner import Row
 from read_twice.studies.small_models import new_model
-from read_twice.studies.statistics import table
+from read_twice.support.statistics import table
 
 
 def _last_tenth(shown: int) -> range:

@@ -13,7 +13,7 @@ from read_twice.studies.experiments.fitting import Batch, Fitting, accuracy, gen
 from read_twice.studies.plots import panels
 from read_twice.studies.runner import Row
 from read_twice.studies.small_models import new_model
-from read_twice.studies.statistics import table
+from read_twice.support.statistics import table
 
 RESERVED = 4  # ids; 1, 2 and 3 mark the parts
 READINGS = ("causal", "repeated", "prefix")

@@ -13,7 +13,7 @@ from read_twice.studies.experiments.fitting import Batch, Fitting, accuracy, gen
 from read_twice.studies.experiments.set_disjointness import RESERVED, draw_sets
 from read_twice.studies.plots import curve, doubling, panels
 from read_twice.studies.runner import Row
-from read_twice.studies.statistics import Estimate, pooled_mean, table
+from read_twice.support.statistics import Estimate, pooled_mean, table
 
 DEPTH = 5
 FILLERS = 4  # after each set. With the mark that follows, they outreach both convolutions, which see two tokens back

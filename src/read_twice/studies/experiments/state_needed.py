@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from read_twice.studies.statistics import Estimate, pooled_mean
+from read_twice.support.statistics import Estimate, pooled_mean
 
 Curve = Mapping[int, float]  # one seed's accuracy, by the bytes of state
 

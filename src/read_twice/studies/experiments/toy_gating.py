@@ -15,7 +15,7 @@ from read_twice.studies.experiments.toy_model import (
 )
 from read_twice.studies.plots import panels
 from read_twice.studies.runner import Row
-from read_twice.studies.statistics import table
+from read_twice.support.statistics import table
 
 TASK = Memorising(keys=32, length=8, distance=4, flips=0.1)
 SIZE, LENGTH, DISTANCES = 128, 1024, (1, 16, 128)  # of the retrieval panel

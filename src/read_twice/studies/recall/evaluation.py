@@ -7,18 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from read_twice.chat.encoding import plain_ids
 from read_twice.configuration.base import RecurrentConfig
+from read_twice.data.questions import contains
 from read_twice.generation.plan import plan_reading
 from read_twice.generation.prefill import prefill
-from read_twice.prompting.encoding import plain_ids
 from read_twice.prompting.pieces import Pieces, left_padded
-from read_twice.serving.answers import continuing, first_lines, require_room
-from read_twice.serving.hybrid_reading import SUPPORTED, continuing_states, has_hybrid_state, read_on
-from read_twice.serving.loose_end import shared_start
-from read_twice.serving.questions import contains
-from read_twice.state.hybrid_state import HybridState
-from read_twice.studies.recall.prompts import WAYS, Item, Way, prompt
-from read_twice.studies.recall.questions import ANSWER_TOKENS
+from read_twice.reader.answers import continuing, first_lines, require_room
+from read_twice.reader.hybrid_reading import SUPPORTED, continuing_states, has_hybrid_state, read_on
+from read_twice.reader.loose_end import shared_start
+from read_twice.state.hybrid_state import HybridSnapshot
+from read_twice.studies.recall.prompts import ANSWER_TOKENS, WAYS, Item, Way, prompt
 from read_twice.studies.runner import Row, Runner, digest
 from read_twice.support.checks import require
 
@@ -39,7 +38,7 @@ def repeats_prompt(output: str, text: str) -> bool:
 
 
 @dataclass
-class Examiner:
+class Evaluator:
     model: Any
     tokenizer: Any
     runner: Runner
@@ -69,7 +68,7 @@ class Examiner:
             wholes = [pieces.whole(text) for _, text in batch]
             openings = [pieces.opening(item.document) for item, _ in batch]
             ends = list(map(shared_start, openings, wholes))  # a document's last token may join what follows it
-            states = [read_on(model, HybridState.empty(), ids[:end]) for ids, end in zip(wholes, ends, strict=True)]
+            states = [read_on(model, HybridSnapshot.empty(), ids[:end]) for ids, end in zip(wholes, ends, strict=True)]
             rows = [ids[end:] for ids, end in zip(wholes, ends, strict=True)]
         elif pieces and way.saved:
             openings = [pieces.opening(item.document) for item, _ in batch]

@@ -1,11 +1,12 @@
 """The ways to present a document and a question, which separate what the paper's prompt changes at once."""
 
 import random
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from read_twice.prompting.encoding import plain_ids
-from read_twice.serving.questions import Question, contains
+from read_twice.chat.encoding import plain_ids
+from read_twice.data.questions import Question, contains
 from read_twice.support.checks import require
 
 
@@ -77,3 +78,27 @@ def prompt(item: Item, way: Way, others: Sequence[Item], tokenizer: Any) -> str:
     shots = "".join(f"{(other := next(strangers)).plain} {other.answers[0]}\n\n" for _ in range(way.shots))
     start = shots + f"{item.question} " * way.question_first + f"{earlier}\n" * (way.passes - 1)
     return start + (item.last if way.passes > 1 else item.plain)
+
+
+ANSWER_TOKENS = 48  # that a model may write
+
+
+def at_distance(questions: Sequence[Question], tokenizer: Any, distance: int) -> Iterator[Question]:
+    """Each question with a context that ends `distance` tokens after the last mention of an answer.
+
+    Other passages, which mention no answer, are added to reach that. A question is left out if it gives its own answer
+    away, if its passage has none, or if no other passage is free of it.
+    """
+    passages = list(dict.fromkeys(question.context for question in questions))
+    for question in questions:
+        pattern = "|".join(map(re.escape, sorted(question.answers, key=len, reverse=True)))
+        end = max((match.end() for match in re.finditer(pattern, question.context, re.IGNORECASE)), default=0)
+        if not end or contains(question.question, question.answers):
+            continue
+        rng, ids = random.Random(question.id), plain_ids(tokenizer, question.context[end:])
+        for _ in range(distance + 100):
+            if len(ids) >= distance:
+                yield question._replace(context=question.context[:end] + tokenizer.decode(ids[:distance]))
+                break
+            if not contains(other := rng.choice(passages), question.answers):
+                ids += plain_ids(tokenizer, f"\n\n{other}")

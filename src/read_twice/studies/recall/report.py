@@ -6,8 +6,8 @@ from statistics import fmean
 from read_twice.studies.plots import panels
 from read_twice.studies.recall.suite import AVERAGED
 from read_twice.studies.runner import Row
-from read_twice.studies.statistics import paired_difference, proportion, table
 from read_twice.support.files import write_text
+from read_twice.support.statistics import paired_difference, proportion, table
 
 Results = dict[str, dict[str, list[Row]]]  # by task, then by prompt; a task's rows are in one order
 COSTS = {"tokens": "tokens a question", "seconds": "seconds a question"}

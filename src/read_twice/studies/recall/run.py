@@ -8,9 +8,9 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.conversion.teacher import window_control
-from read_twice.serving.questions import Question
+from read_twice.data.questions import Question
 from read_twice.studies.measures import identity
-from read_twice.studies.recall.evaluation import Examiner, Task
+from read_twice.studies.recall.evaluation import Evaluator, Task
 from read_twice.studies.recall.report import write_report
 from read_twice.studies.recall.suite import AVERAGED
 from read_twice.studies.recall.tasks import own_task, suite_tasks
@@ -50,10 +50,10 @@ class RecallRun:
         tasks, ways = self._tasks(tokenizer), list(dict.fromkeys(self.ways))
         settings = {"context_length": self.context_length, "distance": self.distance, "no_chat": self.no_chat}
         runner = Runner(folder, identity(model, tokenizer) | settings)
-        examiner = Examiner(model, tokenizer, runner, self.batch_size)
+        evaluator = Evaluator(model, tokenizer, runner, self.batch_size)
         for way, task in itertools.product(ways, tasks.values()):
-            examiner.check(way, task)
-        results = {name: {way: examiner.run(name, task, way) for way in ways} for name, task in tasks.items()}
+            evaluator.check(way, task)
+        results = {name: {way: evaluator.run(name, task, way) for way in ways} for name, task in tasks.items()}
         return write_report(folder, results) if runner.state.is_main_process else None
 
     def _tasks(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, Task]:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from read_twice.prompting.encoding import plain_ids
-from read_twice.serving.questions import Question
+from read_twice.chat.encoding import plain_ids
+from read_twice.data.questions import Question
+from read_twice.data.records import read_records
 from read_twice.studies.recall.prompts import Item
-from read_twice.training.records import read_records
 
 ANSWER_LENGTH = 50  # tokens of a context length that are kept free
 

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from read_twice.data.questions import Question
 from read_twice.prompting.pieces import Pieces
-from read_twice.serving.questions import Question
 from read_twice.studies.recall.evaluation import Task
-from read_twice.studies.recall.prompts import Item
-from read_twice.studies.recall.questions import at_distance
+from read_twice.studies.recall.prompts import Item, at_distance
 from read_twice.studies.recall.suite import COLUMNS, around_answer, read_column
 from read_twice.studies.runner import evenly_spaced
 from read_twice.support.checks import require

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteriaList
 
+from read_twice.chat.encoding import plain_ids
+from read_twice.data.questions import contains
 from read_twice.generation.selection.passages import relative
 from read_twice.generation.selection.scores import fused
-from read_twice.prompting.encoding import plain_ids
 from read_twice.prompting.prompt import jrt_prompt
-from read_twice.serving.answers import AtNewline, first_lines
-from read_twice.serving.questions import contains
-from read_twice.serving.reader import Reader
-from read_twice.serving.skim_store import SkimStore
-from read_twice.serving.stores import Passage, Prompt, Request
-from read_twice.studies.recall.questions import ANSWER_TOKENS
+from read_twice.reader.answers import AtNewline, first_lines
+from read_twice.reader.reader import Reader
+from read_twice.reader.skim_store import SkimStore
+from read_twice.reader.stores import Passage, Prompt, Request
+from read_twice.studies.recall.prompts import ANSWER_TOKENS
 from read_twice.studies.runner import Row
 from read_twice.studies.selection.tasks import Case, LongTask, Need
 from read_twice.support.optional import needs
@@ -38,7 +38,7 @@ def was_kept(need: Need, sources: Sequence[Passage]) -> bool:
     return False
 
 
-class Contestants:
+class Comparison:
     """Answers one task's questions by each method. The document is read when it is first needed."""
 
     def __init__(

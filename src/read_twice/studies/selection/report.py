@@ -7,8 +7,8 @@ from statistics import fmean
 from read_twice.studies.plots import curve, doubling, panels
 from read_twice.studies.runner import Row
 from read_twice.studies.selection.tasks import LongTask
-from read_twice.studies.statistics import paired_difference, proportion, table
 from read_twice.support.files import write_text
+from read_twice.support.statistics import paired_difference, proportion, table
 
 Cells = dict[str, list[Row]]  # by method, in the order of the task's cases
 MEASURES = {"kept": "answer kept", "correct": "accuracy"}

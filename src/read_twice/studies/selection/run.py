@@ -7,15 +7,15 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.serving.questions import Question
+from read_twice.data.questions import Question
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Runner, digest, evenly_spaced
-from read_twice.studies.selection.methods import TEACHERS_METHODS, Contestants
+from read_twice.studies.selection.methods import TEACHERS_METHODS, Comparison
 from read_twice.studies.selection.report import Cells, write_selection_report
 from read_twice.studies.selection.tasks import LongTask, facts_task, joined_task
-from read_twice.studies.statistics import escaped
 from read_twice.support.checks import require
+from read_twice.support.statistics import escaped
 
 QUESTION_ROOM = 150  # tokens that the template, a question and its answer add to a document
 SORTED_BATCHES = 4  # whose prompts are sorted by length together
@@ -64,8 +64,8 @@ class SelectionRun:
                 methods.remove("everything")
                 name = escaped(task.name)
                 remarks += f"\n`everything` is left out of {name}: the teacher reads at most {limit:,} tokens.\n"
-            contestants = Contestants(task, model, tokenizer, teacher, self.batch_size)
-            results.append((task, self._ask(runner, contestants, methods)))
+            comparison = Comparison(task, model, tokenizer, teacher, self.batch_size)
+            results.append((task, self._ask(runner, comparison, methods)))
         return write_selection_report(folder, results, remarks) if runner.state.is_main_process else None
 
     def _tasks(self, tokenizer: PreTrainedTokenizerBase) -> list[LongTask]:
@@ -76,13 +76,13 @@ class SelectionRun:
         tasks += [facts_task(filler, tokenizer, length, True) for length in sorted(set(self.chain_lengths))]
         return [task._replace(cases=evenly_spaced(task.cases, self.limit)) for task in tasks]
 
-    def _ask(self, runner: Runner, contestants: Contestants, methods: list[str]) -> Cells:
+    def _ask(self, runner: Runner, comparison: Comparison, methods: list[str]) -> Cells:
         """Jobs are named by their content, so changed data, or another teacher, is asked again."""
-        task, cells = contestants.task, {}
+        task, cells = comparison.task, {}
         for method in methods:
             by_teacher = method in TEACHERS_METHODS
-            source = digest([task.document, fingerprint(contestants.teacher) if by_teacher else None])
+            source = digest([task.document, fingerprint(comparison.teacher) if by_teacher else None])
             jobs = {f"{case.id} {digest([source, case.question, case.answers])}": case for case in task.cases}
             size = 1 if method == "everything" else SORTED_BATCHES * self.batch_size
-            cells[method] = runner.collect(f"{task.name}, {method}", jobs, partial(contestants.answer, method), size)
+            cells[method] = runner.collect(f"{task.name}, {method}", jobs, partial(comparison.answer, method), size)
         return cells

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.prompting.encoding import plain_ids
-from read_twice.serving.questions import Question
+from read_twice.chat.encoding import plain_ids
+from read_twice.data.questions import Question
 from read_twice.support.checks import require
 from read_twice.support.optional import needs
 

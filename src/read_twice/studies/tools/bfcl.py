@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import cached_assets_path
 
-from read_twice.studies.tools.calls import Call
+from read_twice.chat.calls import Call
+from read_twice.data.records import read_records
 from read_twice.support.checks import require
 from read_twice.support.files import staged
-from read_twice.training.records import read_records
 
 COMMIT = "6ea57973c7a6097fd7c5915698c54c17c5b1b6c8"
 ORIGIN = (

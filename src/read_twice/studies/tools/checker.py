@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from read_twice.chat.calls import Call, parse_as_bfcl, parse_calls
 from read_twice.studies.tools.bfcl import Entry
-from read_twice.studies.tools.calls import Call, parse_as_bfcl, parse_calls
 
 TYPES = {
     "string": str, "any": str, "integer": int, "float": float, "boolean": bool, "array": list, "tuple": list,

@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from read_twice.chat.calls import Call, parse_calls, write_calls
+from read_twice.chat.conversations import COLUMNS, Conversation, is_tool_record, read_conversation
+from read_twice.chat.messages import Message, own_keys
+from read_twice.chat.tags import split_thought
+from read_twice.chat.tools import read_tool
+from read_twice.data.cells import require_writable
+from read_twice.data.records import Sources
 from read_twice.studies.tools.bfcl import Tool
-from read_twice.studies.tools.calls import Call, parse_calls, write_calls
 from read_twice.support.checks import require
-from read_twice.training.cells import require_writable
-from read_twice.training.conversations.formats import COLUMNS, Conversation, is_tool_record, read_conversation
-from read_twice.training.conversations.messages import Message, own_keys
-from read_twice.training.conversations.tags import split_thought
-from read_twice.training.conversations.tools import read_tool
-from read_twice.training.records import Sources
 from read_twice.training.tally import Tally
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import LogitsProcessorList
 
-from read_twice.prompting.marked_names import MarkedNameLogitsProcessor
-from read_twice.prompting.tool_names import ToolNameLogitsProcessor
-from read_twice.serving.answers import continuations, require_room
+from read_twice.chat.marked_names import MarkedNameLogitsProcessor
+from read_twice.chat.tool_names import ToolNameLogitsProcessor
+from read_twice.reader.answers import continuations, require_room
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
 from read_twice.studies.tools.bfcl import Entry, Tool

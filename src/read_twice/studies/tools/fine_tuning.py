@@ -2,15 +2,14 @@
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.data.records import Sources
 from read_twice.studies.tools.conversations import usable_turns
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator, answer_ends
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import Job
-from read_twice.training.lora import with_lora_on_projections
 from read_twice.training.preview import print_example
-from read_twice.training.records import Sources
-from read_twice.training.run import train
+from read_twice.training.run import train, with_lora_on_projections
 from read_twice.training.stops import SaveStopsCallback, add_stops
 
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.prompting.encoding import TextGuard
+from read_twice.chat.encoding import TextGuard
+from read_twice.chat.messages import Message
+from read_twice.chat.renderer import ASK, MARKER, Renderer
 from read_twice.studies.tools.bfcl import Tool
 from read_twice.support.checks import require
-from read_twice.training.conversations.messages import Message
-from read_twice.training.rendering import ASK, MARKER, Renderer
 
 OPTIONS = {"enable_thinking": False}  # Qwen3.5's and Nemotron 3's switch
 NO_THINKING = "/no_think"  # Nemotron Nano 2's, in the system message

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from read_twice.prompting.encoding import TextGuard
+from read_twice.chat.encoding import TextGuard
 from read_twice.studies.small_models import new_model
 from read_twice.studies.tools.induction import wire_induction
 from read_twice.support.checks import require

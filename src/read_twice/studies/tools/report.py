@@ -4,8 +4,8 @@ from pathlib import Path
 
 from read_twice.studies.plots import curve, doubling, panels
 from read_twice.studies.runner import Row
-from read_twice.studies.statistics import Estimate, proportion, table
 from read_twice.support.files import write_text
+from read_twice.support.statistics import Estimate, proportion, table
 
 RATES = {
     "correct": "Accuracy",

@@ -13,15 +13,16 @@ from accelerate import PartialState
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
+from read_twice.chat.calls import write_calls
 from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import convert
 from read_twice.conversion.loading import load_model, load_tokenizer
+from read_twice.data.records import Sources
 from read_twice.gates.finder import SUPPORTED, find_gates, has_gates
 from read_twice.gates.scaling import keeper_of, scale_decay
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.runner import digest, processes
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, Tool, read_entries
-from read_twice.studies.tools.calls import write_calls
 from read_twice.studies.tools.comparison import write_comparison
 from read_twice.studies.tools.conversations import Turn, usable_turns
 from read_twice.studies.tools.evaluation import Evaluation
@@ -30,19 +31,16 @@ from read_twice.studies.tools.own_template import own_template
 from read_twice.studies.tools.pools import Retrieval
 from read_twice.studies.tools.prompts import TEMPLATE, Prompting, describe
 from read_twice.studies.tools.recipes import Arm, Part
-from read_twice.studies.tools.renaming import new_name
 from read_twice.studies.tools.report import Results, write_report
 from read_twice.studies.tools.styles import default_style, recorded_style
-from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator
+from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator, new_name
 from read_twice.support.checks import require
 from read_twice.support.settings import claim
 from read_twice.training.callbacks import MemoryLengthCallback
 from read_twice.training.checkpoints import is_whole, last_whole_checkpoint
 from read_twice.training.corpus import texts
-from read_twice.training.lora import with_lora_on_projections
 from read_twice.training.provenance import decisive_flags
-from read_twice.training.records import Sources
-from read_twice.training.run import train
+from read_twice.training.run import train, with_lora_on_projections
 
 VERSION = 1  # of the folder
 CATEGORY = "simple_python"

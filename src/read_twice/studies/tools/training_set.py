@@ -4,30 +4,29 @@ import inspect
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.chat.calls import Call, is_writable, write_calls
+from read_twice.chat.encoding import TextGuard
+from read_twice.chat.messages import Message
+from read_twice.chat.renderer import Renderer
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.core.labels import IGNORE
 from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
-from read_twice.prompting.encoding import TextGuard
 from read_twice.studies.tools.bfcl import Entry, Tool
-from read_twice.studies.tools.calls import Call, is_writable, write_calls
 from read_twice.studies.tools.conversations import Turn
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.own_template import own_template
-from read_twice.studies.tools.pools import Pools, Retrieval
+from read_twice.studies.tools.pools import Pools, Retrieval, words
 from read_twice.studies.tools.prompts import TEMPLATE, Prompting, as_json_schema, type_name
-from read_twice.studies.tools.renaming import new_name
 from read_twice.support.checks import require
 from read_twice.training.chats import SEAL_RESULT
 from read_twice.training.collators import DataCollatorForSFT, Features
-from read_twice.training.conversations.messages import Message
 from read_twice.training.corpus import TokenizedSet
-from read_twice.training.rendering import Renderer
 
 NO_CALL = "None of these tools fits."  # in a model's own template, for a record that has no words in place of a call
 
@@ -197,3 +196,15 @@ def answer_collator(
         return batch | ({"logits_to_keep": kept} if can_skip else {})
 
     return collate
+
+
+def new_name(tool: Tool, rng: random.Random, taken: Container[str] = ()) -> str:
+    """Two to four words of its name and description, as snake_case, dotted.snake_case or camelCase."""
+    known = [word for word in words(f"{tool['name']} {tool.get('description', '')}") if len(word) > 2]
+    known = list(dict.fromkeys(known))
+    if len(known) < 2:
+        return tool["name"]
+    first, *rest = rng.sample(known, min(len(known), rng.randint(2, 4)))
+    snake = "_".join(rest)
+    name = rng.choice([f"{first}_{snake}", f"{first}.{snake}", first + "".join(map(str.title, rest))])
+    return name if name not in taken and is_writable(Call(name, {})) else tool["name"]

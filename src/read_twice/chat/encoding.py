@@ -1,0 +1,140 @@
+"""Tokenizes text without changing the tokenizer, and so that special-token strings in users' text stay text.
+
+A fast tokenizer's own `encode` and `__call__` write their truncation, padding and `split_special_tokens` to its
+backend, where another thread's call finds them. So the package tokenizes only through this module.
+"""
+
+import itertools
+import re
+import secrets
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from read_twice.chat.seams import PIECE, in_pieces
+
+# No text has it, and no filter of a template changes digits. With its single 9, it cannot overlap itself.
+MARK = "9" + "".join(secrets.choice("012345678") for _ in range(30))
+BATCH = 64  # short texts that are tokenized together
+
+
+class TextGuard:
+    """`hide` marks the special-token strings in text that goes into a template; `encode` reads those as plain text.
+
+    Threads may share one. It does not know of tokens that are added to the tokenizer later.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer, self.is_fast = tokenizer, hasattr(tokenizer, "backend_tokenizer")
+        self.added: dict[int, AddedToken] = dict(sorted(getattr(tokenizer, "added_tokens_decoder", {}).items()))
+        special = {*tokenizer.all_special_tokens, *(token.content for token in self.added.values() if token.special)}
+        pattern = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"
+        self.special = re.compile(pattern)
+        self.starts, self.unmarked = re.compile(f"(?={pattern})"), re.compile(f"(?<!{MARK})({pattern})")
+
+    def hide(self, value: Any) -> Any:
+        """Marks a string, or every string inside lists and dictionaries."""
+        if isinstance(value, str):
+            return self.starts.sub(MARK, value) if self.special.search(value) else value
+        if isinstance(value, Mapping):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def encode(self, rendered: str) -> list[int]:
+        """The ids of a template's output, in which only the unmarked special tokens are special."""
+        return list(itertools.chain.from_iterable(self.pieces(before=rendered)))
+
+    def plain(self, text: str) -> list[int]:
+        """The ids of a user's text."""
+        return list(itertools.chain.from_iterable(self.pieces(text)))
+
+    def each(self, texts: Iterable[str]) -> Iterator[Iterable[list[int]]]:
+        """The `pieces` of each of many texts. Short ones are tokenized together, on all cores."""
+        for is_short, run in itertools.groupby(texts, lambda text: self.is_fast and len(text) <= PIECE):
+            if not is_short:
+                yield from map(self.pieces, run)
+            while batch := list(itertools.islice(run, BATCH)):
+                yield from ([found.ids] for found in self._as_text.encode_batch_fast(batch, add_special_tokens=False))
+
+    def pieces(self, text: str = "", before: str = "") -> Iterator[list[int]]:
+        """The ids of a template's output and then a user's text, in pieces. Neither text is copied whole."""
+        if not self.is_fast:
+            yield self._encode_in_python(before + self.hide(text))
+        elif not before:
+            yield from in_pieces(self._as_text, [text])
+        elif MARK not in before and not self.special.search(text):
+            yield from in_pieces(self._ordinary, [before, text])
+        else:
+            backend, names, meanings = self._with_aliases
+            renamed = self.unmarked.sub(lambda match: names.get(match[0], match[0]), before).replace(MARK, "")
+            for ids in in_pieces(backend, [renamed, text]):
+                yield [meanings.get(token, token) for token in ids]
+
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        """What the tokenizer puts before a text. What it puts after would end the document before the answer."""
+        if self.is_fast:
+            backend = self._copy(reads_special_tokens=True)
+            backend.post_processor = self.tokenizer.backend_tokenizer.post_processor
+            bare, wrapped = (backend.encode("a", add_special_tokens=wrap).ids for wrap in (False, True))
+        else:
+            bare, wrapped = (self.tokenizer.encode("a", add_special_tokens=wrap) for wrap in (False, True))
+        return next((wrapped[:i] for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare), [])
+
+    def _copy(self, reads_special_tokens: bool) -> Tokenizer:
+        """A backend with settings of its own. It shares the vocabulary, so it is made in a moment."""
+        shared = self.tokenizer.backend_tokenizer
+        backend = Tokenizer(shared.model)
+        backend.normalizer, backend.pre_tokenizer = shared.normalizer, shared.pre_tokenizer
+        backend.add_tokens(list(self.added.values()))
+        backend.encode_special_tokens = not reads_special_tokens
+        return backend
+
+    @cached_property
+    def _ordinary(self) -> Tokenizer:
+        return self._copy(reads_special_tokens=True)
+
+    @cached_property
+    def _as_text(self) -> Tokenizer:
+        return self._copy(reads_special_tokens=False)
+
+    @cached_property
+    def _with_aliases(self) -> tuple[Tokenizer, dict[str, str], dict[Any, int]]:
+        """A backend that knows special tokens only by secret names; those names; and the id that each stands for."""
+        backend, secret = self._copy(reads_special_tokens=False), secrets.token_hex(16)
+        aliases = {
+            number: AddedToken(f"<{secret}{number}>", lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for number, token in self.added.items()
+            if token.special
+        }
+        backend.add_tokens(list(aliases.values()))
+        names = {self.added[number].content: alias.content for number, alias in aliases.items()}
+        return backend, names, {backend.token_to_id(alias.content): number for number, alias in aliases.items()}
+
+    def _encode_in_python(self, rendered: str) -> list[int]:
+        """Such a tokenizer keeps no settings. It splits at special tokens first, so we may as well."""
+        parts = enumerate(self.unmarked.split(rendered)) if MARK in rendered else [(1, rendered)]
+        return [
+            token
+            for index, part in parts
+            for token in self.tokenizer.encode(
+                part.replace(MARK, ""), add_special_tokens=False, split_special_tokens=index % 2 == 0, verbose=False
+            )
+        ]
+
+
+def plain_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The ids of a user's text alone. For many texts, keep a `TextGuard`."""
+    return TextGuard(tokenizer).plain(text)
+
+
+def packed(pieces: Iterable[list[int]]) -> "array[int]":
+    """Ids at four bytes each, where a list takes forty."""
+    ids = array("i")
+    for piece in pieces:
+        ids.extend(piece)
+    return ids

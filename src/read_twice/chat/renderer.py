@@ -1,0 +1,173 @@
+"""Writes messages in a tokenizer's chat template, and finds out what the template leaves out."""
+
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from read_twice.chat.encoding import TextGuard
+from read_twice.chat.messages import REASONING_KEYS, Message, own_keys
+from read_twice.chat.tools import Tool
+from read_twice.support.checks import require
+
+MARKER = "zq0marker"  # stands for a field, in a form that no template escapes or trims
+ASK = {"role": "user", "content": "a"}
+
+
+def cure(choice: str) -> str:
+    return f"Pass --chat-template {choice}, or `chat_template={choice!r}` to the collator."
+
+
+class Renderer:
+    """Templates differ in the spellings that they take, and say nothing of what they ignore, so this tries them out."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+
+    def mentions(self, text: str) -> bool:
+        return text in str(self.tokenizer.chat_template)
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Mapping[str, Any], is_prompt: bool = False
+    ) -> str:
+        clashes = ", ".join(sorted(self.reserved & options.keys()))
+        require(not clashes, f"`chat_template_kwargs` may only hold a template's variables, not {clashes}.")
+        shown = [tool if self._takes_bare_tools else {"type": "function", "function": tool} for tool in tools]
+        return self._apply([self._spelled(m) for m in messages], shown, add_generation_prompt=is_prompt, **options)
+
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(messages, tools=list(tools) or None, tokenize=False, **options)
+        except (TemplateError, TypeError, LookupError, RecursionError) as error:
+            has_tools = tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+            choice = "with-tools" if has_tools and not self.mentions("folded.messages") else "plain"
+            raise ValueError(f"The chat template refuses the conversation ({error}). {cure(choice)}") from None
+
+    def _spelled(self, message: Message) -> Message:
+        message = dict(message)
+        if message["role"] == "developer" and not self._knows_developer:
+            message["role"] = "system"
+        if "reasoning_content" in message:
+            message |= dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
+        if "tool_calls" in message:
+            message["tool_calls"] = [self._spelled_call(call) for call in message["tool_calls"]]
+        return message
+
+    def _spelled_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        if self._takes_text_arguments:
+            function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+        return function if self._takes_bare_calls else call | {"function": function}
+
+    def _tried(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        try:
+            return self._apply(messages, tools)
+        except ValueError:
+            return ""
+
+    def _tried_call(self, arguments: Any, is_bare: bool = False) -> str:
+        function = {"name": MARKER, "arguments": arguments}
+        call = function if is_bare else {"id": "123456789", "type": "function", "function": function}
+        return self._tried([ASK, {"role": "assistant", "content": "", "tool_calls": [call]}])
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        return MARKER in self._tried([{"role": "developer", "content": MARKER}, ASK])
+
+    @cached_property
+    def _takes_bare_tools(self) -> bool:
+        tool = {"name": MARKER, "description": "a", "parameters": {"type": "object", "properties": {}}}
+        wrapped, bare = (self._tried([ASK], [form]) for form in ({"type": "function", "function": tool}, tool))
+        return MARKER not in wrapped and MARKER in bare
+
+    @cached_property
+    def _takes_bare_calls(self) -> bool:
+        return MARKER not in self._tried_call({}) + self._tried_call("{}") and MARKER in self._tried_call({}, True)
+
+    @cached_property
+    def _takes_text_arguments(self) -> bool:
+        """Such a template fails on an object, or prints it as Python does."""
+        as_object, as_text = (self._tried_call(form, self._takes_bare_calls) for form in ({"a": 1}, '{"a": 1}'))
+        return (MARKER not in as_object or "{'a': 1}" in as_object) and '{"a": 1}' in as_text
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        special = {*self.tokenizer.all_special_ids, *(number for number, token in added.items() if token.special)}
+        is_unknown = self.tokenizer.unk_token_id != self.tokenizer.eos_token_id
+        return special - {self.tokenizer.unk_token_id} if is_unknown else special
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        """The first special token after the text of a reply."""
+        ends = self._ends({"role": "assistant", "content": MARKER, "reasoning_content": MARKER})
+        return ends[0] if ends else None
+
+    @cached_property
+    def call_end(self) -> int | None:
+        """The special token that ends a reply with calls, which in some templates is another."""
+        call = {"id": "123456789", "type": "function", "function": {"name": MARKER, "arguments": {}}}
+        replies = ({"role": "assistant", "content": "", "tool_calls": [call] * count} for count in (2, 1))
+        ends = next((ends for reply in replies if (ends := self._ends(reply)) is not None), None)
+        return ends[-1] if ends and self.turn_end not in ends else self.turn_end
+
+    def _ends(self, reply: Message) -> list[int] | None:
+        """The special tokens after the last marker. One that also stands between two only ends a part of the reply."""
+        _, *pieces = self._tried([ASK, self._spelled(reply)]).split(MARKER)
+        if not pieces:
+            return None
+        inside, after = map(TextGuard(self.tokenizer).encode, ("".join(pieces[:-1]), pieces[-1]))
+        return [token for token in after if token in self.special_ids and token not in inside]
+
+    def check(self, messages: Sequence[Message], tools: Sequence[Tool], options: Mapping[str, Any]) -> list[str]:
+        """Refuses a template that would lose part of the conversation, and names the lesser fields that it loses."""
+        markers = _Markers()
+        marked_tools = [tool | {"name": markers.needed("the tools", "with-tools")} for tool in tools]
+        marked = [markers.message(message, message is messages[-1]) for message in messages]
+        text = self.render(marked, marked_tools, options)
+        lost = [(what, choice) for marker, what, choice in markers.made if marker not in text]
+        if needed := {what: choice for what, choice in lost if choice}:
+            choice = "plain" if "plain" in needed.values() else "with-tools"
+            raise ValueError(f"The chat template leaves out {' and '.join(needed)}. {cure(choice)}")
+        keys = [*options, *(key for message in messages for key in own_keys(message))]
+        return [what for what, _ in lost] + [f"`{key}`" for key in keys if not self.mentions(key)]
+
+
+class _Markers:
+    """Puts a marker in place of each field. `made` says what each stands for, and which template would show it."""
+
+    def __init__(self) -> None:
+        self.made: list[tuple[str, str, str | None]] = []
+
+    def needed(self, what: str, choice: str | None) -> str:
+        self.made.append((f"{MARKER}{len(self.made)}x", what, choice))
+        return self.made[-1][0]
+
+    def optional(self, what: str) -> str:
+        return self.needed(what, None)
+
+    def message(self, message: Message, is_last: bool) -> Message:
+        marked, role = dict(message), message["role"]
+        if message["content"].strip():
+            if "tool_calls" in message:
+                marked["content"] = self.optional("text beside a call")
+            elif role == "tool":
+                marked["content"] = self.needed("the tools' results", "with-tools")
+            else:
+                marked["content"] = self.needed(f"the {role}'s text", "plain")
+        if "tool_calls" in message:
+            marked["tool_calls"] = [call | {"function": self._function()} for call in message["tool_calls"]]
+        if "reasoning_content" in message and is_last:  # templates drop earlier reasoning on purpose
+            marked["reasoning_content"] = self.optional("reasoning")
+        if message.get("name") and role != "tool":
+            marked["name"] = self.optional("a speaker's `name`")
+        return marked
+
+    def _function(self) -> dict[str, Any]:
+        name, value = (self.needed("the calls", "with-tools") for _ in range(2))
+        return {"name": name, "arguments": {"a": value}}

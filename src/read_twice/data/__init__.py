@@ -1,0 +1,1 @@
+"""Records, tables, documents and questions, read from users' files."""

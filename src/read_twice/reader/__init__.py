@@ -1,0 +1,1 @@
+"""`Reader`: documents that are read once and asked about many times."""

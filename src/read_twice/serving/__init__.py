@@ -1,1 +1,0 @@
-"""Answers questions about documents, in a program or as a server."""

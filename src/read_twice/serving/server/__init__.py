@@ -1,1 +1,0 @@
-"""transformers' OpenAI-compatible server, with a store of what it has read and a check of every request field."""

@@ -1,0 +1,107 @@
+"""The store, and that what comes from it is bit for bit what would have been computed."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from helpers import close, tiny, tokens
+from selection_helpers import chat_ids, document, fact, question, selecting
+
+from read_twice.generation.plan import ReadingPlan
+from read_twice.generation.prefill import prefill
+from read_twice.generation.selection.shorten import shorten_prompts
+from read_twice.server.job import RequestStatus
+from read_twice.server.skims import StoredSkims
+from read_twice.server.states import StoredStates
+from read_twice.server.store import LRUCache
+
+MARK, PIECE = 1, 20
+
+
+def states_of(model, capacity=2**20):
+    model.generation_config.prefill_chunk_size = PIECE
+    return StoredStates(model, {MARK}, LRUCache(capacity))
+
+
+def logits_after(states, ids, status):
+    cache, reused = states.read(ids, status)
+    return prefill(states.model, torch.tensor([ids]), cache=cache)[1], reused
+
+
+def test_the_least_recently_used_entry_goes_first():
+    store = LRUCache(10)
+    for key, size in ((b"a", 4), (b"b", 4), (b"a", 4), (b"c", 4), (b"too large", 11)):
+        store.put(key, SimpleNamespace(nbytes=size))
+    assert [key for key in (b"a", b"b", b"c", b"too large") if store.get(key)] == [b"a", b"c"]
+    assert store.nbytes == 8
+
+
+def test_a_hit_gives_the_bits_of_a_miss_and_the_logits_of_generate(model, tmp_path):
+    shared, status, warm = tokens(1, 70)[0].tolist(), RequestStatus(tmp_path), states_of(model)
+    assert logits_after(warm, [*shared, 5, 6, 7], status)[1] == 0
+    for ids in ([*shared, 8, 9], shared[:45], [*shared, *shared], [*shared, 8, 9]):
+        (hit, reused), (miss, none) = logits_after(warm, ids, status), logits_after(states_of(model, 0), ids, status)
+        assert torch.equal(hit, miss)
+        assert none == 0 and min(len(ids), len(shared)) - PIECE <= reused <= len(shared) + 2
+        close(hit, prefill(model, torch.tensor([ids]))[1])
+
+
+def test_a_chat_goes_on_from_the_end_of_its_last_message(tmp_path):
+    states, first = states_of(tiny("ssm")), [*tokens(1, 37)[0].tolist(), MARK, 5, 6]
+    states.read(first, RequestStatus(tmp_path))
+    assert states.read([*first, 7, 8, MARK, 9], RequestStatus(tmp_path))[1] == 38
+
+
+def test_the_cap_covers_all_the_memory_that_states_hold(tmp_path):
+    model = tiny("hybrid", sliding_window=40)
+    size = prefill(model, tokens(1, 3))[0].nbytes
+    states = states_of(model, capacity=3 * size)
+    states.read(tokens(1, 200)[0].tolist(), RequestStatus(tmp_path))
+    held = [part for cache in states.store._entries.values() for part in cache.snapshot.named_tensors().values()]
+    assert 2 * size < sum(part.untyped_storage().nbytes() for part in held) <= 3 * size
+
+
+def test_reading_ends_when_the_client_leaves_and_a_retry_goes_on_from_there(tmp_path):
+    states, ids = states_of(tiny("ssm")), tokens(1, 250)[0].tolist()
+    leaving = mock.Mock(**{"require_waiting.side_effect": [None, None, ValueError("left")]})
+    with pytest.raises(ValueError, match="left"):
+        states.read(ids, leaving)
+    hit, reused = logits_after(states, ids, RequestStatus(tmp_path))
+    assert reused == 3 * PIECE
+    assert torch.equal(hit, logits_after(states_of(states.model, 0), ids, RequestStatus(tmp_path))[0])
+
+
+@pytest.mark.parametrize(
+    ("encoder_length", "plan", "length", "reason"),
+    [
+        (12, ReadingPlan(), 12, "first 12"),
+        (None, ReadingPlan(), 99, "whole"),
+        (12, ReadingPlan(2), 99, "more than once"),
+    ],
+)
+def test_what_cannot_be_reused_has_a_reason(encoder_length, plan, length, reason):
+    assert reason in states_of(tiny("jrt", encoder_length=encoder_length)).obstacle(plan, length)
+
+
+def test_a_skim_serves_new_questions_and_later_turns_with_the_same_bits(tmp_path):
+    model, status, warm = selecting(by_words=False), RequestStatus(tmp_path), LRUCache(2**20)
+    text = f"A title\n\n{document()}\n\n"
+
+    def skimmed(store, *turns):
+        found, ids = [], chat_ids(*turns)
+
+        def keys(*arguments):
+            found.extend(StoredSkims(store, status).keys(*arguments))
+            return found
+
+        with mock.patch.object(model.model.skimmer, "keys", keys):
+            shorten_prompts(model.model, ids, torch.ones_like(ids, dtype=torch.bool), model.config.slots, 1)
+        return torch.cat(found), status.counts()[1]
+
+    assert skimmed(warm, text + question("Abel"))[1] == 0
+    quoting = [text + question("Abel"), fact("Abel"), question("Kofi")]
+    for turns in ([text + question("Hana")], quoting):
+        (hit, reused), (miss, none) = skimmed(warm, *turns), skimmed(LRUCache(0), *turns)
+        assert torch.equal(hit, miss)
+        assert none == 0 and len(text) - 300 < reused <= len(hit)
