@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import warnings
 
 import pytest
 import torch
@@ -20,15 +21,24 @@ from helpers import CPU_BACKENDS, KINDS, ROOT, TRITON, folder_of_all_workers, ti
 from mock_hub import in_place_of_the_hub
 
 from read_twice.kernels import dispatch, extension
+from read_twice.support.versions import warn_if_untested
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Long tests first, so that the workers finish together."""
+    """Marks the cases for Based. Long tests go first, so that the workers finish together."""
+    for item in items:
+        values = getattr(getattr(item, "callspec", None), "params", {}).values()
+        if any(isinstance(value, str) and value in ("based", "based-tiny", "based-decay-tiny") for value in values):
+            item.add_marker("based")
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 def pytest_collection_finish():
     """Every Trainer run collects garbage, and a walk over all that torch defines takes longer than its steps."""
+    with warnings.catch_warnings():  # given once, it would fail whichever test forbids warnings and comes first
+        warnings.simplefilter("ignore")
+        warn_if_untested()
     gc.freeze()
     atexit.register(gc.unfreeze)  # or Triton's bindings report the frozen objects as leaks
 

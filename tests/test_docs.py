@@ -185,4 +185,5 @@ def test_the_pages_that_the_code_names_exist():
     files = [path for folder in ("src", "tests", "benchmarks", "examples") for path in (ROOT / folder).rglob("*")]
     texts = [path.read_text("utf-8") for path in files if path.suffix in (".py", ".sh", ".md")]
     named = {name for text in texts for name in re.findall(r"\bdocs/[\w/-]+\.md", text)}
-    assert named and [name for name in named if not (ROOT / name).exists()] == []
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []

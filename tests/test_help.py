@@ -5,7 +5,7 @@ import inspect
 import re
 
 import pytest
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, TrainerCallback
 
 import read_twice
 
@@ -22,7 +22,13 @@ def public_callables():
             continue
         for member, value in inspect.getmembers(exported, inspect.isroutine):
             is_seam = member.startswith("foreign_")
-            if is_ours(value) and not is_seam and (not member.startswith("_") or member == "__call__"):
+            is_a_hook = hasattr(TrainerCallback, member)  # transformers describes these
+            if (
+                is_ours(value)
+                and not is_seam
+                and not is_a_hook
+                and (not member.startswith("_") or member == "__call__")
+            ):
                 yield f"{name}.{member}", value
 
 
@@ -39,7 +45,9 @@ CLASSES = [name for name in read_twice.__all__ if inspect.isclass(getattr(read_t
 @pytest.mark.parametrize("name", CALLABLES)
 def test_a_function_describes_its_arguments(name):
     text = inspect.getdoc(CALLABLES[name]) or ""
-    assert text and "docs/" not in text and not undescribed(inspect.signature(CALLABLES[name]).parameters, text)
+    assert text
+    assert "docs/" not in text
+    assert not undescribed(inspect.signature(CALLABLES[name]).parameters, text)
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -53,4 +61,6 @@ def test_a_class_describes_its_arguments(name):
     else:
         arguments = inspect.signature(cls.__init__).parameters
     text = f"{cls.__doc__}\n{cls.__init__.__doc__}"
-    assert cls.__doc__ and "docs/" not in text and not undescribed(arguments, text)
+    assert cls.__doc__
+    assert "docs/" not in text
+    assert not undescribed(arguments, text)

@@ -88,4 +88,5 @@ def test_a_wheel_built_from_the_sdist_without_a_compiler_converts_and_answers_wi
     arguments = [site, ROOT / "tests" / "common", FIXTURES / "jrt-tiny", SLOTS, question("Hana")]
     printed = python(FROM_THE_WHEEL, *map(str, arguments), cwd=tmp_path)
     assert printed.startswith("7 prefix linear attention runs on the slower torch path")
-    assert "codes.txt" in printed and fact("Hana") in printed
+    assert "codes.txt" in printed
+    assert fact("Hana") in printed

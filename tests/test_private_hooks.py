@@ -77,7 +77,8 @@ def test_trl_still_replaces_forward_with_a_method_that_we_know():
 @pytest.mark.parametrize("name", ["adapter_layer_names", "active_adapters", "disable_adapters"])
 @pytest.mark.parametrize("layer", [BaseTunerLayer, ModulesToSaveWrapper])
 def test_pefts_layers_still_say_which_adapters_are_at_work(layer, name):
-    assert hasattr(layer, name) and hasattr(BaseTunerLayer, "merged_adapters")
+    assert hasattr(layer, name)
+    assert hasattr(BaseTunerLayer, "merged_adapters")
 
 
 def test_the_server_still_finds_classes_in_the_transformers_module():
@@ -86,13 +87,14 @@ def test_the_server_still_finds_classes_in_the_transformers_module():
 
 
 def test_the_server_still_has_the_parts_that_we_replace():
-    """What we do with them is tested in tests/serving/server."""
+    """What we do with them is tested in tests/server."""
     pytest.importorskip("openai")
     from transformers.cli import serve
     from transformers.cli.serving import chat_completion, model_manager, response, utils
 
     loader = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
-    assert callable(loader.load_model_and_processor) and callable(response.ResponseHandler._normalize_input)
+    assert callable(loader.load_model_and_processor)
+    assert callable(response.ResponseHandler._normalize_input)
     assert "    from .serving.server import build_server" in inspect.getsource(serve.Serve)  # so only after our hook
     assert "= get_response_template(" in inspect.getsource(utils.build_response_parser)
     assert "self.get_processor_inputs_from_messages(" in inspect.getsource(utils) + inspect.getsource(chat_completion)

@@ -1,5 +1,6 @@
 """Files written by a release must keep opening. Never regenerate what is in tests/released."""
 
+import importlib
 import json
 import shutil
 
@@ -10,10 +11,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from read_twice import Reader
+from read_twice import Answer, Passage, Reader
 from read_twice.cli.main import main
-from read_twice.core import cache as old_cache
-from read_twice.core import history as old_history
 
 pytestmark = pytest.mark.compat
 RELEASED = sorted(path.parent for path in (ROOT / "tests" / "released").glob("*/state.safetensors"))
@@ -44,10 +43,8 @@ def test_states_of_version_two_and_pickled_caches_still_open(name):
     folder = ROOT / "tests" / "released"
     model = AutoModelForCausalLM.from_pretrained(folder / f"{name}-v1")
     expected = load_file(folder / f"{name}-v1" / "expected.safetensors")
-    moved = [
-        (old_cache.Snapshot, "read_twice.core.cache.Snapshot"),
-        (old_history.History, "read_twice.core.history.History"),
-    ]
+    names = {"read_twice.core.cache": "Snapshot", "read_twice.core.history": "History"}
+    moved = [(getattr(importlib.import_module(module), name), f"{module}.{name}") for module, name in names.items()]
     with torch.serialization.safe_globals([model.cache_class, *moved]):
         pickled = torch.load(folder / "states" / f"{name}-v1.pt", weights_only=True)
     for cache in (pickled, model.cache_class.load(folder / "states" / f"{name}-v2.safetensors")):
@@ -85,6 +82,37 @@ def test_the_state_of_one_of_transformers_hybrids_still_opens():
     reader = Reader.load(folder / "reader.safetensors", model, byte_tokenizer(chat=True), expected["document"])
     reader.ask(expected["question"], max_new_tokens=1, logits_processor=[lambda _, x: seen.append(x[0]) or x])
     close(seen[0], torch.tensor(expected["logits"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "model_name"),
+    [("index-v3", "jrt-slots-v2"), ("hybrid-v2", "granite-state-v1"), ("state-header-v1", "ssm-text")],
+)
+def test_a_readers_file_with_a_header_still_opens(name, model_name):
+    folder, seen = ROOT / "tests" / "released", []
+    model = AutoModelForCausalLM.from_pretrained(folder / model_name)
+    path, expected = folder / "readers" / f"{name}.safetensors", load_file(folder / "readers" / "expected.safetensors")
+    reader = Reader.load(path, model, byte_tokenizer(chat=True), (folder / "readers" / "document.txt").read_text())
+    reader.ask("Which code has Bianca?", max_new_tokens=1, logits_processor=[lambda _, x: seen.append(x[0, :259]) or x])
+    close(seen[0], expected[name])
+
+
+def test_a_state_without_a_header_opens_once_its_system_message_is_named():
+    folder = ROOT / "tests" / "released"
+    model, text = (
+        AutoModelForCausalLM.from_pretrained(folder / "ssm-text"),
+        (folder / "readers/document.txt").read_text(),
+    )
+    arguments = folder / "readers" / "state-without-header.safetensors", model, byte_tokenizer(chat=True), text
+    with pytest.raises(ValueError, match="saved with `system`"):
+        Reader.load(*arguments)
+    fresh, options = Reader(*arguments[1:], system="Be brief."), {"repeats": 2, "max_new_tokens": 4}
+    assert Reader.load(*arguments, system="Be brief.").ask("Who?", **options) == fresh.ask("Who?", **options)
+
+
+def test_the_classes_of_pickled_answers_are_still_found():
+    assert importlib.import_module("read_twice.serving.reader").Answer is Answer
+    assert importlib.import_module("read_twice.serving.stores").Passage is Passage
 
 
 def test_an_experiments_folder_still_opens(tmp_path):

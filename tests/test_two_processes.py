@@ -85,7 +85,8 @@ def test_pretrain_has_the_loss_of_one_process(launched):
 def test_tools_eval_predicts_what_one_process_does(launched):
     folder = launched / "eval"
     assert main(tools_eval(folder, "one")) == 0
-    assert len(predictions(folder / "one")) == 6 and predictions(folder / "one") == predictions(folder / "two")
+    assert len(predictions(folder / "one")) == 6
+    assert predictions(folder / "one") == predictions(folder / "two")
 
 
 def test_tools_study_sweeps_a_given_model_with_lora(launched):

@@ -1,5 +1,7 @@
 """Recurrent language models that recall what they read. Importing registers them with transformers' Auto classes."""
 
+import sys
+
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -33,8 +35,8 @@ from read_twice.modeling_jrt.model import (
     JRTModel,
 )
 from read_twice.prompting.prompt import jrt_prompt
+from read_twice.reader.memory import Passage
 from read_twice.reader.reader import Answer, Reader
-from read_twice.reader.stores import Passage
 from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
 from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
 
@@ -86,3 +88,12 @@ for _config, *_models in (
     for _auto, _model in zip(_AUTO, _models, strict=True):
         _auto.register(_config, _model, exist_ok=True)
         _family[_auto.__name__] = _model
+
+# Earlier releases' pickles of caches, answers and passages name these modules, whose classes have since moved.
+for _old, _new in {
+    "core.cache": "state.snapshot",
+    "core.history": "state.history",
+    "serving.reader": "reader.reader",
+    "serving.stores": "reader.memory",
+}.items():
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]

@@ -41,7 +41,8 @@ def test_other_outputs_are_malformed(output):
 
 def test_nothing_is_executed(tmp_path):
     (call,) = parse_calls(f"[f(x=open({str(tmp_path / 'made')!r}, 'w'))]")
-    assert call.arguments["x"].startswith("open(") and not (tmp_path / "made").exists()
+    assert call.arguments["x"].startswith("open(")
+    assert not (tmp_path / "made").exists()
 
 
 def test_a_json_call_may_leave_out_its_arguments():

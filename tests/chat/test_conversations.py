@@ -53,7 +53,9 @@ def test_every_spelling_gives_the_same_conversation(name):
     found = read_conversation(SAME_CONVERSATION[name]).with_tags_read()
     messages = [message for message in found.messages if message["role"] != "system"]
     assert json.dumps(messages) == json.dumps([ASK, calling(CALL) | {"content": ""}, said("tool", "9"), NINE])
-    assert found.tools == [AREA] and not found.unread and "area" not in found.messages[0]["content"]
+    assert found.tools == [AREA]
+    assert not found.unread
+    assert "area" not in found.messages[0]["content"]
 
 
 def test_alpaca_has_a_system_text_and_a_history():
@@ -67,7 +69,8 @@ def test_alpaca_has_a_system_text_and_a_history():
 
 def test_a_completion_with_a_system_text_is_a_chat():
     record = {"prompt": "a", "completion": "b"}
-    assert read_conversation(record).is_plain and not read_conversation(record | {"system": "c"}).is_plain
+    assert read_conversation(record).is_plain
+    assert not read_conversation(record | {"system": "c"}).is_plain
 
 
 @pytest.mark.parametrize("arguments", [{"arguments": None}, {"arguments": ""}, {"arguments": "null"}, {}])

@@ -9,11 +9,19 @@ from tokenizer_helpers import STYLES, styled_tokenizer
 from transformers import ByT5Tokenizer
 
 from read_twice import DataCollatorForSFT, Reader, ToolNameLogitsProcessor, jrt_prompt
-from read_twice.chat.encoding import TextGuard, encode_chat
-from read_twice.conversion.selection.vocabulary import prompt_format, token_table
+from read_twice.chat.encoding import TextGuard
+from read_twice.selection.vocabulary import prompt_format, token_table
 from read_twice.training.corpus import blocks
 
 pytestmark = pytest.mark.compat
+
+
+def encode_chat(tokenizer, messages, **options):
+    guard = TextGuard(tokenizer)
+    hidden = {name: value if name == "chat_template" else guard.hide(value) for name, value in options.items()}
+    return guard.encode(
+        tokenizer.apply_chat_template(guard.hide(messages), tokenize=False, add_generation_prompt=True, **hidden)
+    )
 
 
 def chat(text):

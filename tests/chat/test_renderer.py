@@ -39,7 +39,8 @@ def test_a_template_that_loses_something_names_a_cure_that_works(template, compl
         pairs([record], tokenizer)
     set_chat_template(tokenizer, re.search(r"--chat-template ([\w-]+)", str(error.value))[1])
     (_, call), (prompt, reply) = pairs([record], tokenizer)
-    assert call.startswith(f"<tool_call>{json.dumps(CALL)}</tool_call><|end|>") and reply.startswith("Nine.<|end|>")
+    assert call.startswith(f"<tool_call>{json.dumps(CALL)}</tool_call><|end|>")
+    assert reply.startswith("Nine.<|end|>")
     assert all(prompt.count(text) == 1 for text in (json.dumps(AREA), "Be brief.", "<tool_response>9<"))
 
 
@@ -79,7 +80,8 @@ def test_developers_reasoning_and_options_reach_the_template():
     messages = [said("developer", "Be brief"), ASK, YES | {"reasoning_content": "Hm. "}]
     record = {"messages": messages, "chat_template_kwargs": {"mark": "!"}}
     ((prompt, answer),) = pairs([record], tokenizer_with(template))
-    assert prompt.startswith("system: Be brief!") and answer == "Hm. Yes!<|end|>"
+    assert prompt.startswith("system: Be brief!")
+    assert answer == "Hm. Yes!<|end|>"
     with pytest.raises(ValueError, match="variables, not chat_template"):
         pairs([record | {"chat_template_kwargs": {"chat_template": "a"}}], tokenizer_with())
 

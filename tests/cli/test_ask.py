@@ -7,12 +7,22 @@ import pytest
 from document_helpers import pdf
 from helpers import KINDS, byte_tokenizer, text_model
 from hybrid_models import text_hybrid
-from selection_helpers import NAMES, byte_teacher, document, fact, question, saved_selecting
+from selection_helpers import (
+    NAMES,
+    SYNONYM_FACT,
+    SYNONYM_QUESTION,
+    byte_teacher,
+    document,
+    fact,
+    question,
+    saved_embedder,
+    saved_selecting,
+)
 from study_helpers import FACTS
 from training_helpers import read_jsonl, saved_text_model, write_jsonl
 
 from read_twice import Reader, jrt_prompt
-from read_twice.cli.main import main
+from read_twice.cli.main import _parse, main
 
 DOCUMENT = "Café rules\n\nWe open at nine.\n"
 
@@ -47,14 +57,16 @@ def test_ask_streams_the_greedy_answer_however_the_file_is_saved(folder, request
 )
 def test_ask_names_a_bad_document(folder, content, message, capsys):
     (folder / "document.txt").write_bytes(content)
-    assert ask(folder) == 1 and message in capsys.readouterr().err
+    assert ask(folder) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_ask_names_what_is_missing(folder, capsys):
     for filename, message in (("tokenizer", "--tokenizer"), ("document", "document.txt")):
         for path in folder.glob(f"{filename}*"):
             path.unlink()
-        assert ask(folder) == 1 and message in capsys.readouterr().err
+        assert ask(folder) == 1
+        assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["ssm", "jrt"])
@@ -72,7 +84,8 @@ def test_ask_answers_many_questions_from_a_saved_state(kind, tmp_path, capsys):
 
     assert main([*ask, *context, "--save-state", state]) == 0
     once, twice = outputs("--state", state), outputs("--state", state, *context, "--repeats", "2")
-    assert once == outputs(*context, "--batch-size", "1") and len(twice) == 3
+    assert once == outputs(*context, "--batch-size", "1")
+    assert len(twice) == 3
     if kind == "ssm":
         assert (once, twice) == (outputs(*context, "--reread", "--repeats", "1"), outputs(*context, "--reread"))
     (plain := tmp_path / "plain.txt").write_bytes(b"\xef\xbb\xbfWhat is the owl?\r\n\r\n")
@@ -86,10 +99,11 @@ def test_ask_answers_many_questions_from_a_saved_state(kind, tmp_path, capsys):
         (context, "needs a terminal"),
         (["--context", "", "--question", "Hm?"], "Name the document"),
         (["--state", f"{state}3", "--question", "Hm?"], "Write it with"),
-        ([*context, "--question", "Hm?", "--sources"], "needs a model that selects"),
+        ([*context, "--question", "Hm?", "--sources"], "Give --slots"),
         ([*context, "--questions", questions, "--save-state", f"{state}2", "--out", f"{state}2"], "name one file"),
     ):
-        assert main([*ask, *extra]) == 1 and message in capsys.readouterr().err
+        assert main([*ask, *extra]) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_a_model_that_selects_gives_its_sources(tmp_path, capsys, monkeypatch):
@@ -110,13 +124,18 @@ def test_a_model_that_selects_gives_its_sources(tmp_path, capsys, monkeypatch):
     one = printed("--state", state, "--question", question("Hana"), "--sources")
     assert one == f"{records[1]['output']}\n  [{context[1]}:31]\n    {fact('Hana')}\n"
     cut = json.loads(printed(*context, *many, "--max-length", "200", "--repeats", "1").split("\n")[0])["sources"]
-    assert len(cut) == 1 and document().startswith(cut[0]) and 100 < len(cut[0]) < 200
+    assert len(cut) == 1
+    assert document().startswith(cut[0])
+    assert 100 < len(cut[0]) < 200
 
     typed = io.StringIO(f"{question('Hana')}\n{'Why? ' * 90}\n{question('Emil')}\n\nNever asked?\n")
     typed.isatty = lambda: True
     monkeypatch.setattr("sys.stdin", typed)
     talk = printed("--state", state, "--sources")
-    assert talk.startswith(f"> {one}> > ") and fact("Emil") in talk and talk.count("> ") >= 4 and typed.read()
+    assert talk.startswith(f"> {one}> > ")
+    assert fact("Emil") in talk
+    assert talk.count("> ") >= 4
+    assert typed.read()
 
 
 def test_a_hybrids_saved_state_answers_as_a_fresh_prompt(folder, capsys):
@@ -125,7 +144,8 @@ def test_a_hybrids_saved_state_answers_as_a_fresh_prompt(folder, capsys):
     assert ask(folder, "--repeats", "1") == 0
     fresh = capsys.readouterr().out
     assert ask(folder, "--save-state", state) == ask(folder, "--state", state) == 0
-    assert capsys.readouterr().out == 2 * fresh and fresh.strip()
+    assert capsys.readouterr().out == 2 * fresh
+    assert fresh.strip()
 
 
 @pytest.mark.parametrize("extra", [[], ["--repeats", "2"], ["--reread"]])
@@ -186,11 +206,40 @@ def test_ctrl_c_keeps_the_finished_answers_and_ends_no_conversation(folder, monk
     typed = io.StringIO("Stop?\nOne?\n")
     typed.isatty = lambda: True
     monkeypatch.setattr("sys.stdin", typed)
-    assert main(ask) == 0 and not typed.read()
+    assert main(ask) == 0
+    assert not typed.read()
 
 
 def test_a_transformer_refuses_a_document_beyond_its_positions_and_the_cure_works(folder, capsys):
     byte_teacher(max_position_embeddings=100).save_pretrained(folder)
     (folder / "document.txt").write_text(document())
-    assert ask(folder) == 1 and "more than the 100 tokens" in capsys.readouterr().err
+    assert ask(folder) == 1
+    assert "more than the 100 tokens" in capsys.readouterr().err
     assert ask(folder, "--max-length", "91") == 0
+    assert ask(folder, "--slots", "90", "--question", question("Hana"), "--sources") == 0
+    assert "Hana" in capsys.readouterr().out.rpartition("document.txt:")[2]
+
+
+def test_a_saved_index_opens_with_its_own_slots_and_embedder(folder, capsys):
+    byte_teacher().save_pretrained(folder)
+    (folder / "document.txt").write_text(f"{document()}\n\n{SYNONYM_FACT}")
+    state, flags = str(folder / "index"), ["--slots", "256", "--embedder", saved_embedder(folder / "embedder")]
+    assert ask(folder, *flags, "--save-state", state) == 0
+    assert main(["ask", str(folder), "--state", state, "--question", SYNONYM_QUESTION, "--sources"]) == 0
+    assert capsys.readouterr().out.endswith(f"    {SYNONYM_FACT}\n")
+
+
+def test_a_fresh_prompt_cites_a_repeated_clause_where_it_stands(tmp_path, capsys):
+    for name, text in (("a", "Hana has code 149 now, or so they say."), ("b", document())):
+        (tmp_path / name).write_text(text.replace("Hana has code 149 now", "Zzz, Hana has code 149."))
+    files = [str(tmp_path / name) for name in "ab"]
+    command = ["ask", saved_selecting(tmp_path / "model"), "--context", *files, "--question", question("Hana")]
+    assert main([*command, "--layout", "question_first", "--sources", "--max-new-tokens", "1"]) == 0
+    assert capsys.readouterr().out.endswith(f"  [{files[1]}:31]\n    {fact('Hana')}\n")
+
+
+def test_every_abbreviation_that_newer_flags_made_ambiguous_still_works():
+    asked = _parse(["ask", "m", "--e", "cp1252", "--q", "a", "--r", "2"])
+    assert (asked.encoding, asked.question, asked.repeats) == ("cp1252", ["a"], 2)
+    recalled = _parse(["recall", "m", "--out", "o", "--e", "cp1252", "--s", "3", "--c", "99"])
+    assert (recalled.encoding, recalled.skip, recalled.context_length) == ("cp1252", 3, 99)

@@ -19,6 +19,7 @@ def test_the_command_prints_a_table_and_draws_a_heat_map(tmp_path, capsys):
     printed = capsys.readouterr().out.splitlines()
     assert [float(cell) for cell in printed[4].split()[1:7]] == pytest.approx(expected[1].tolist(), abs=0.06)
     assert plot.read_bytes().startswith(b"\x89PNG")
-    assert main(["gates", folder, *command]) == 1 and "already exists" in capsys.readouterr().err
+    assert main(["gates", folder, *command]) == 1
+    assert "already exists" in capsys.readouterr().err
     assert main(["gates", saved_text_model("jrt", tmp_path / "jrt"), *command[:4]]) == 1
     assert "has no forget gates" in capsys.readouterr().err

@@ -29,4 +29,5 @@ def test_the_harnesss_command_runs_local_tasks(tmp_path, monkeypatch):
     options = ["--tasks", *(str(tmp_path / f"{name}.yaml") for name in tasks), "--output_path", str(tmp_path / "out")]
     assert main(["lm-eval", "--model", "read-twice", "--model_args", model, "--device", "cpu", *options]) == 0
     results = json.loads(next((tmp_path / "out").rglob("results*.json")).read_text())["results"]
-    assert results["choose"]["acc,none"] == 0.5 and results["write"]["exact_match,none"] == 0
+    assert results["choose"]["acc,none"] == 0.5
+    assert results["write"]["exact_match,none"] == 0

@@ -11,7 +11,9 @@ from read_twice.studies.measures import token_losses
 def test_recall_perplexity_scores_nothing_that_the_encoder_read(tmp_path, capsys):
     model, ids = text_model("jrt", initializer_range=0.3), list(range(20, 32))
     losses, changed = token_losses(model, ids, 6), token_losses(model, [*ids[:7], 99, *ids[8:]], 6)
-    assert len(losses) == 6 and losses[0] == pytest.approx(changed[0]) and losses[2] != pytest.approx(changed[2])
+    assert len(losses) == 6
+    assert losses[0] == pytest.approx(changed[0])
+    assert losses[2] != pytest.approx(changed[2])
     assert losses[0] != pytest.approx(token_losses(model, ids)[5])
     (text := tmp_path / "text.txt").write_text("one two three " * 9)
     command = [

@@ -62,13 +62,15 @@ def test_a_resumed_run_keeps_its_share(is_recorded, tmp_path, shares, capsys):
         path.write_text(json.dumps(record))
     assert main([*command, "--prefix-share", "0.125"]) == 1
     assert f"was trained with --prefix-share {share}" in capsys.readouterr().err
-    assert main(command) == 0 and shares == [share, share]
+    assert main(command) == 0
+    assert shares == [share, share]
 
 
 @pytest.mark.parametrize(("kind", "share", "cause"), [("based", "0.5", "no encoder"), ("jrt", "0", "above 0")])
 def test_a_share_that_cannot_be_honoured_is_refused(kind, share, cause, tmp_path, capsys):
     command = pretrain_command(tmp_path, "run", "--prefix-share", share)
-    assert main(["pretrain", kind, *command[2:]]) == 1 and cause in capsys.readouterr().err
+    assert main(["pretrain", kind, *command[2:]]) == 1
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -79,7 +81,8 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
         while process.poll() is None and not (tmp_path / "killed" / "checkpoint-21").exists():
             time.sleep(0.002)
         process.kill()  # most often while that checkpoint is half written
-    assert process.returncode != 0 and (tmp_path / "killed" / "checkpoint-14").exists()
+    assert process.returncode != 0
+    assert (tmp_path / "killed" / "checkpoint-14").exists()
     assert main(pretrain_command(tmp_path, "killed", *options, "--resume")) == 0
     assert main(pretrain_command(tmp_path, "whole", *options)) == 0
     same_weights(*(AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("killed", "whole")), 1e-6)

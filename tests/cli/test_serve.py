@@ -6,10 +6,24 @@ import pytest
 from helpers import byte_tokenizer, text_model
 from hybrid_models import tiny_hybrid
 from peft import LoraConfig, get_peft_model
-from selection_helpers import byte_teacher, chat_ids, document, question, selecting
-from server_helpers import chat, generated, in_letters, said, serving, start
+from selection_helpers import (
+    SLOTS,
+    SYNONYM_FACT,
+    SYNONYM_QUESTION,
+    byte_teacher,
+    chat_ids,
+    document,
+    fact,
+    question,
+    saved_embedder,
+    selecting,
+    shortened,
+)
+from server_helpers import chat, generated, in_letters, said, served_by_a_process, serving, start
 
 from read_twice import Reader
+from read_twice.reader.memory import Request
+from read_twice.server import engine
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.compat
@@ -32,8 +46,57 @@ def test_a_model_that_selects_reuses_skims_and_answers_as_generate_does(tmp_path
         with pytest.raises(openai.BadRequestError, match="perhaps not the tools"):
             chat(client, text, tools=TOOLS)
     assert second.text == generated(model, TOKENIZER, chat_ids(f"{text}\n\n{question('Hana')}"))
-    assert first.cached == 0 and 0.95 * len(text) < second.cached <= len(text)
+    assert first.cached == 0
+    assert 0.95 * len(text) < second.cached <= len(text)
     assert short == [0, len("_user\nA short chat goes on._")]
+
+
+@pytest.mark.parametrize("converted", [True, False])
+def test_the_server_keeps_the_passages_that_reader_and_generate_keep(converted, tmp_path, monkeypatch):
+    model, read = saved(selecting(by_words=False) if converted else byte_teacher(), tmp_path), []
+    text, asked = document().replace("Hana", "Hana\u0301"), [question("Haná"), question("Emil"), "Who else?"]
+    reader = Reader(model, TOKENIZER, text, slots=SLOTS)
+    reader.save(tmp_path / "manual.safetensors")
+    arguments = engine.generate_arguments
+    monkeypatch.setattr(engine, "generate_arguments", lambda *given: read.append(given[2][0]) or arguments(*given))
+    with serving(tmp_path, "--slots", SLOTS, "--state", tmp_path / "manual.safetensors") as client:
+        for each in asked:
+            chat(client, f"{text}\n\n{each}", max_tokens=1)
+            chat(client, each, model="manual", max_tokens=1)
+            expected = reader.prepare(Request(each)).ids
+            assert read[-2:] == [expected, expected]
+            if converted:
+                assert shortened(model, chat_ids(f"{text}\n\n{each}".replace("a\u0301", "á")))[0].tolist() == expected
+    assert fact("Hana").replace("Hana", "Haná") in TOKENIZER.decode(read[0])
+
+
+def test_an_embedder_picks_for_the_server_and_its_keys_are_reused(tmp_path):
+    model, text = saved(text_model("ssm"), tmp_path), f"{document()}\n\n{SYNONYM_FACT}\n\n{SYNONYM_QUESTION}"
+    with serving(tmp_path, "--slots", 256, "--embedder", saved_embedder(tmp_path / "embedder")) as client:
+        first, second = chat(client, text), chat(client, text)
+    assert first.text == generated(model, TOKENIZER, chat_ids(f"{SYNONYM_FACT}\n\n{SYNONYM_QUESTION}"))
+    assert (first.cached, second.text) == (0, first.text)
+    assert second.cached > len(document())
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_tools_are_refused_where_only_a_repeated_prompt_outgrows_the_slots(is_saved, tmp_path):
+    model = selecting()
+    model.generation_config.prompt_repeats = 2 if is_saved else 1
+    saved(model, tmp_path)
+    twice, once = ({"generation_config": {"prompt_repeats": count}} for count in (2, 1))
+    with serving(tmp_path, "--chat-template", "with-tools") as client:
+        assert SLOTS // 2 < chat(client, "Hi " * 20, tools=TOOLS, extra_body=once).prompt <= SLOTS
+        with pytest.raises(openai.BadRequestError, match="keep only 192"):
+            chat(client, "Hi " * 20, tools=TOOLS, extra_body={} if is_saved else twice)
+
+
+@pytest.mark.slow
+def test_the_command_serves_from_its_own_processes(tmp_path):
+    model = saved(byte_teacher(), tmp_path)
+    with served_by_a_process(tmp_path, "--slots", 256) as client:
+        answer = chat(client, f"{document()}\n\n{question('Hana')}")
+    assert answer.text == generated(model, TOKENIZER, chat_ids(f"{fact('Hana')}\n\n{question('Hana')}"))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +112,8 @@ def test_a_saved_document_is_served_as_a_model(build, tmp_path):
     with serving(tmp_path, "--state", tmp_path / "manual.safetensors") as client:
         assert [model.id for model in client.models.list()] == [client.model, "manual"]
         answer = chat(client, first.question, model="manual")
-        assert (answer.text, answer.cached) == (first.text, reader.tokens) and answer.prompt > answer.cached
+        assert (answer.text, answer.cached) == (first.text, reader.tokens)
+        assert answer.prompt > answer.cached
         assert (
             chat(client, first.question, first.text, second.question, model="manual", stream=True).text == second.text
         )
@@ -85,6 +149,7 @@ def test_a_foreign_model_is_served_and_said_to_reuse_nothing(tmp_path, capfd):
         (["--state", "other.safetensors"], "other.safetensors: This state was written by another model"),
         (["--state", "missing"], "missing is not a file"),
         (["--state", "other.safetensors"] * 2, "Two models"),
+        (["--embedder", "any"], "give `slots`"),
         (["--cache-mib", "-1"], "at least 0"),
         (["--continuous-batching"], "Drop the flag"),
     ],
@@ -95,4 +160,5 @@ def test_a_bad_start_ends_with_one_line(flags, cause, tmp_path, monkeypatch, cap
     monkeypatch.chdir(tmp_path)
     assert start("model", *flags) == 1
     printed = capfd.readouterr().err
-    assert cause in printed.splitlines()[-1] and "Traceback" not in printed
+    assert cause in printed.splitlines()[-1]
+    assert "Traceback" not in printed

@@ -26,7 +26,9 @@ def test_sft_reports_cut_answers_and_writes_what_ask_loads(kind, extra, tmp_path
     base, out = saved_text_model(kind, tmp_path / "base"), str(tmp_path / "out")
     assert main(["sft", base, "--data", data, "--output_dir", out, "--max-length", "40", *SHORT, *extra]) == 0
     printed = capsys.readouterr()
-    assert "2 record(s)" in printed.err and f"{data}:9" in printed.err and "on 9 examples" in printed.out
+    assert "2 record(s)" in printed.err
+    assert f"{data}:9" in printed.err
+    assert "on 9 examples" in printed.out
     assert main(["ask", out, "--context", data, "--question", "?", "--max-new-tokens", "1", "--device", "cpu"]) == 0
 
 
@@ -51,7 +53,8 @@ def test_a_bad_record_is_placed_before_training_starts(name, content, message, t
     (tmp_path / name).write_text(content)
     base, out = saved_text_model("ssm", tmp_path / "base"), tmp_path / "out"
     assert main(["sft", base, "--data", str(tmp_path / name), "--output_dir", str(out), *SHORT]) == 1
-    assert message in capsys.readouterr().err and not out.exists()
+    assert message in capsys.readouterr().err
+    assert not out.exists()
 
 
 @pytest.mark.parametrize(

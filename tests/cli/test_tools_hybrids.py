@@ -40,7 +40,8 @@ def test_each_familys_adapter_learns_from_the_answers_and_merges(family):
     close(loss, expected)
     loss.backward()
     updates = {name: weight for name, weight in adapted.named_parameters() if "lora_B" in name}
-    assert any("in_proj" in name for name in updates) and all(weight.grad.any() for weight in updates.values())
+    assert any("in_proj" in name for name in updates)
+    assert all(weight.grad.any() for weight in updates.values())
     with torch.no_grad():
         for weight in updates.values():
             weight.normal_(std=0.1)

@@ -45,8 +45,10 @@ def test_wrong_hallucinated_and_malformed_are_told_apart(tmp_path, capsys):
     flags = [[key for key in ("correct", "names_correct", "hallucinated", "malformed") if row[key]] for row in rows]
     assert flags == [["correct", "names_correct"], ["names_correct"], [], ["hallucinated"], ["malformed"]]
     assert [row["Output"] for row in rows] == outputs
-    assert main([*command, "--out", str(tmp_path / "out.jsonl")]) == 1 and "exists" in capsys.readouterr().err
+    assert main([*command, "--out", str(tmp_path / "out.jsonl")]) == 1
+    assert "exists" in capsys.readouterr().err
 
     write_jsonl(tmp_path / "in.jsonl", [*records, {"id": "simple_python_99", "output": ""}])
     assert main([*command, "--out", str(tmp_path / "new.jsonl")]) == 1
-    assert "in.jsonl:6" in capsys.readouterr().err and not (tmp_path / "new.jsonl").exists()
+    assert "in.jsonl:6" in capsys.readouterr().err
+    assert not (tmp_path / "new.jsonl").exists()

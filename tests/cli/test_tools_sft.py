@@ -26,4 +26,5 @@ def test_a_fine_tuned_model_writes_the_call_that_it_was_taught(kind, tmp_path, c
     assert main(evaluate(tmp_path, out, "free", "--pool-sizes", "1")) == 0
     assert main(evaluate(tmp_path, out, "bound", "--pool-sizes", "1", "--constrain")) == 0
     free, bound = ([row["hallucinated"] for row in predictions(tmp_path / name).values()] for name in ("free", "bound"))
-    assert sum(free) >= 4 and not any(bound)
+    assert sum(free) >= 4
+    assert not any(bound)

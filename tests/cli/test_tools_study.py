@@ -47,10 +47,12 @@ def test_the_study_pretrains_sweeps_resumes_and_refuses_other_settings(tmp_path,
     folder = tmp_path / "a" / "gates"
     for arm in ("gated-s1", "gated-s0.1", "gated-s1-twice", "jrt", "transformer"):
         assert f"| {arm} | 2 | 2 |" in (folder / "report.md").read_text()
-    assert "Retriever recall" in (folder / "report-beta-0.md").read_text() and not list(folder.rglob("checkpoint-*"))
+    assert "Retriever recall" in (folder / "report-beta-0.md").read_text()
+    assert not list(folder.rglob("checkpoint-*"))
     assert json.loads((folder / "gated-s1-twice/free/settings.json").read_text())["prompting"]["repeats"] == 2
     capsys.readouterr()
-    assert main(study(tmp_path, "a", *options, "--seed", "3")) == 1 and "flags was" in capsys.readouterr().err
+    assert main(study(tmp_path, "a", *options, "--seed", "3")) == 1
+    assert "flags was" in capsys.readouterr().err
 
 
 def test_the_lora_part_converts_its_teacher(tmp_path, monkeypatch):
@@ -83,4 +85,5 @@ def test_the_lora_part_converts_its_teacher(tmp_path, monkeypatch):
 )
 def test_the_study_refuses(extra, message, tmp_path, capsys):
     extra = ["--model", saved_text_model("jrt", tmp_path / "model")] if extra == ["MODEL"] else extra
-    assert main(study(tmp_path, "out", *extra)) == 1 and message in capsys.readouterr().err
+    assert main(study(tmp_path, "out", *extra)) == 1
+    assert message in capsys.readouterr().err

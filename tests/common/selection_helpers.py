@@ -5,15 +5,19 @@ import functools
 import random
 from unittest import mock
 
+import pytest
 import torch
 from helpers import byte_tokenizer, tiny_teacher
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from read_twice.conversion.selection import heads
 from read_twice.conversion.selection.build import selecting_model
-from read_twice.generation.selection.shorten import shorten_prompts
+from read_twice.selection.budget import Budget
+from read_twice.selection.shorten import shorten
 
 SLOTS = 384  # of single bytes
 NAMES = ["Abel", "Bianca", "Carlos", "Dalia", "Emil", "Farah", "Gustav", "Hana", "Idris", "Jolene", "Kofi", "Leila"]
+SYNONYM_FACT, SYNONYM_QUESTION = "Our physician treats infants.", "Which doctor?"
 
 
 def few_probes():
@@ -79,8 +83,24 @@ def chat_ids(*texts, system=None):
 
 def shortened(model, ids):
     """The ids that `generate` reads in the end."""
-    return shorten_prompts(model.model, ids, torch.ones_like(ids, dtype=torch.bool), model.config.slots, 1).ids
+    return torch.tensor([shorten(ids.tolist(), model.model.selector(), Budget(model.config.slots))[0].ids])
 
 
 def text_of(ids):
     return byte_tokenizer().decode(ids[0])
+
+
+def tiny_embedder(synonyms=("physician", "doctor"), **options):
+    """A sentence-transformers model to which two words mean the same, and all others something else."""
+    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+
+    words = Tokenizer(models.WordLevel({"?": 0, synonyms[0]: 1, synonyms[1]: 2, "embedder": 3}, unk_token="?"))
+    words.normalizer, words.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+    vectors = torch.tensor([[0.01, 0, 0], [0, 1, 0], [0, 1, 0], [0, 0, len(synonyms[0]) / 9]])
+    return library.SentenceTransformer(modules=[StaticEmbedding(words, vectors)], device="cpu", **options)
+
+
+def saved_embedder(folder, **options):
+    tiny_embedder(**options).save(str(folder), create_model_card=False)
+    return str(folder)

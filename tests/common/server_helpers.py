@@ -4,9 +4,11 @@ import pickle
 import queue
 import signal
 import socket
+import subprocess
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+import time
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from unittest import mock
 
@@ -84,7 +86,7 @@ def start(*arguments):
 @contextmanager
 def serving(model, *flags):
     """Gives a client. Its `model` is the model's name."""
-    openai, uvicorn = pytest.importorskip("openai"), pytest.importorskip("uvicorn")
+    uvicorn = pytest.importorskip("uvicorn")
     app = start(model, *flags)
     assert not isinstance(app, int), "the server did not start"
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
@@ -92,16 +94,41 @@ def serving(model, *flags):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
-        address, direct = f"http://127.0.0.1:{listener.getsockname()[1]}/v1", {"trust_env": False, "verify": False}
-        with openai.OpenAI(
-            base_url=address, api_key="-", max_retries=0, timeout=60, http_client=openai.DefaultHttpxClient(**direct)
-        ) as client:
-            client.model = str(model)
-            try:
+        try:
+            with _client(model, listener.getsockname()[1]) as client:
                 yield client
-            finally:
-                server.should_exit = True
-                thread.join(10)
+        finally:
+            server.should_exit = True
+            thread.join(10)
+
+
+def _client(model, port):
+    openai = pytest.importorskip("openai")
+    direct = openai.DefaultHttpxClient(trust_env=False, verify=False)
+    client = openai.OpenAI(
+        base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0, timeout=60, http_client=direct
+    )
+    client.model = str(model)
+    return client
+
+
+@contextmanager
+def served_by_a_process(model, *flags):
+    """As `serving`, with the command as users start it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "read_twice", "serve", model, "--port", port, "--device", "cpu", *flags]
+    with subprocess.Popen(list(map(str, command))) as process:
+        try:
+            for _ in range(1200):
+                assert process.poll() is None, "the server did not start"
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            with _client(model, port) as client:
+                yield client
+        finally:
+            process.terminate()
 
 
 def said(*texts):

@@ -61,7 +61,8 @@ def test_convert_merges_an_adapter_with_all_that_belongs_to_it(kind, flags, mode
     shutil.rmtree(tmp_path / "base")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     close(logits(merged), logits(adapted))
-    assert merged.config.model_type == model_type and merged.generation_config.eos_token_id == [257, 10]
+    assert merged.config.model_type == model_type
+    assert merged.generation_config.eos_token_id == [257, 10]
     assert (merged.generation_config.do_sample, merged.generation_config.repetition_penalty) == (False, 1.1)
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template
     assert kind != "jrt" or merged.generation_config.prefix_strategy == "none"
@@ -86,7 +87,8 @@ def test_training_starts_from_the_adapter(command, tmp_path, capsys):
     arguments = [*command, str(tmp_path / "adapter"), "--data", data, "--output_dir", str(out), "--use_cpu"]
     arguments += ["--max_steps", "1", "--learning_rate", "1e-6", "--warmup_steps", "0", "--save_strategy", "no"]
     if "--lora" in command:
-        assert main([*arguments, "--lora", "3"]) == 1 and "pass --lora 2" in capsys.readouterr().err
+        assert main([*arguments, "--lora", "3"]) == 1
+        assert "pass --lora 2" in capsys.readouterr().err
     assert main(arguments) == 0
     if "--lora" in command:
         trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), out)
@@ -130,4 +132,5 @@ def test_a_base_is_found_beside_its_adapter_and_a_wrong_one_is_named(tmp_path):
 def test_prompt_tuning_cannot_be_merged(tmp_path, capsys):
     saved_adapter("llama", tmp_path, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     assert main(["convert", str(tmp_path / "adapter"), str(tmp_path / "merged")]) == 1
-    assert "cannot be merged (PROMPT_TUNING" in capsys.readouterr().err and not (tmp_path / "merged").exists()
+    assert "cannot be merged (PROMPT_TUNING" in capsys.readouterr().err
+    assert not (tmp_path / "merged").exists()

@@ -52,13 +52,15 @@ KEY = "transformer.layers.1.mixer.proj_q.weight"
 def test_a_bad_checkpoint_is_named_and_nothing_is_written(name, fields, change, message, tmp_path, capsys):
     source = edited(tmp_path / "source", name, fields, change)
     assert main(["convert", str(source), str(tmp_path / "out")]) == 1
-    assert message in capsys.readouterr().err and list(tmp_path.iterdir()) == [source]
+    assert message in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_convert_overwrites_nothing(tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("mine")
     assert main(["convert", str(FIXTURES / "jrt-tiny"), str(tmp_path)]) == 1
-    assert "already exists" in capsys.readouterr().err and len(list(tmp_path.iterdir())) == 1
+    assert "already exists" in capsys.readouterr().err
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_an_official_vocabulary_brings_the_gpt2_tokenizer(tmp_path):

@@ -43,16 +43,20 @@ def test_recall_examples_quote_their_prompt_and_never_score_the_prefix(chat):
     examples = Examples([text.replace("fog", "<|end|>") for text in DOCUMENTS], tokenizer, 400)
     for seed in "abcdef":
         ids, prefix, labels = examples.recall(seed)
-        assert (labels[: prefix + 1] == -100).all() and labels[prefix + 1] == ids[prefix + 1]
+        assert (labels[: prefix + 1] == -100).all()
+        assert labels[prefix + 1] == ids[prefix + 1]
         answers = tokenizer.decode(labels.masked_fill(labels < 0, 258)).split("<|pad|>")
-        assert all(answer in tokenizer.decode(ids[:prefix]) for answer in answers) and 257 not in labels
+        assert all(answer in tokenizer.decode(ids[:prefix]) for answer in answers)
+        assert 257 not in labels
         assert torch.equal(ids, examples.recall(seed).input_ids)
         for is_recall in (True, False):
             for piece in examples.episode(seed, is_recall):
-                assert piece["prefix"] <= len(piece["before"]) and ("targets" in piece) == is_recall
+                assert piece["prefix"] <= len(piece["before"])
+                assert ("targets" in piece) == is_recall
                 if is_recall:
                     scored = piece["targets"] != -100
-                    assert scored.any() and torch.equal(piece["targets"][scored], piece["ids"][1:][scored[:-1]])
+                    assert scored.any()
+                    assert torch.equal(piece["targets"][scored], piece["ids"][1:][scored[:-1]])
 
 
 def test_the_held_out_text_is_not_trained_on():
@@ -133,7 +137,8 @@ def test_the_command_resumes_to_the_same_model_and_reports(command, tmp_path, mo
     assert main(command("whole")) == 0
     report = (tmp_path / "whole" / "report" / "report.md").read_text()
     assert report in capsys.readouterr().out
-    assert "| 150 | 3 | converted, read twice, encoder off |" in report and "| 5 | 2 | control, read twice |" in report
+    assert "| 150 | 3 | converted, read twice, encoder off |" in report
+    assert "| 5 | 2 | control, read twice |" in report
 
     calls, forward = [], tuning.Distiller.forward
 
@@ -144,12 +149,14 @@ def test_the_command_resumes_to_the_same_model_and_reports(command, tmp_path, mo
         return forward(self, pieces)
 
     monkeypatch.setattr(tuning.Distiller, "forward", interrupted)
-    assert main(command("cut")) == 130 and not (tmp_path / "cut" / "config.json").exists()
-    assert main(command("cut")) == 1 and "--resume" in capsys.readouterr().err
-    assert main(command("cut", "--resume", "--seed", "3")) == 1 and "trainer_flags" in capsys.readouterr().err
-    assert (
-        main(command("cut", "--resume_from_checkpoint", "x", "--resume")) == 1 and "instead" in capsys.readouterr().err
-    )
+    assert main(command("cut")) == 130
+    assert not (tmp_path / "cut" / "config.json").exists()
+    assert main(command("cut")) == 1
+    assert "--resume" in capsys.readouterr().err
+    assert main(command("cut", "--resume", "--seed", "3")) == 1
+    assert "trainer_flags" in capsys.readouterr().err
+    assert main(command("cut", "--resume_from_checkpoint", "x", "--resume")) == 1
+    assert "instead" in capsys.readouterr().err
     assert main(command("cut", "--resume", "--logging_steps", "3")) == 0
     whole, cut = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut"))
     fitted = load_file(tmp_path / "whole" / "distillation" / "fitted.safetensors")
@@ -185,12 +192,14 @@ def test_bad_input_is_refused_before_anything_is_written(extra, text, message, c
     if text:
         write_jsonl(tmp_path / "text.jsonl", [{"text": text}])
     assert main(arguments) == 1
-    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_ready_branches_refuse_another_teacher(command, tmp_path, capsys):
     assert main(["convert", str(tmp_path / "teacher"), str(tmp_path / "out"), "--preset", "faithful"]) == 1
-    assert "read-twice distill" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    assert "read-twice distill" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
     assert all(0 < branch_file.ready_branches(name).stat().st_size < 10e6 for name in ("faithful", "compact"))
 
 

@@ -43,7 +43,8 @@ def test_loading_options_apply_to_foreign_checkpoints(tmp_path):
         backbone.layers[1].mixer.q_proj.weight, load_fixture("jrt-tiny").model.layers[1].mixer.q_proj.weight
     )
     ssm = GatedSSMForCausalLM.from_pretrained(FIXTURES / "mamba2-tiny", dtype=torch.bfloat16)
-    assert ssm.model.layers[0].mixer.gate_bias.A_log.dtype == torch.float32 and ssm.dtype == torch.bfloat16
+    assert ssm.model.layers[0].mixer.gate_bias.A_log.dtype == torch.float32
+    assert ssm.dtype == torch.bfloat16
 
 
 def published_jrt(width, depth, prefix, decay=False):

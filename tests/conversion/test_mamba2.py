@@ -24,10 +24,13 @@ def test_transformers_mamba2_in_and_out(options, tmp_path, capsys):
     arguments = [tmp_path / "ours", tmp_path / "back", "--to", "mamba2", "--tokenizer", tmp_path / "peer"]
     assert main(["convert", *map(str, arguments)]) == 0
     said = capsys.readouterr().err
-    assert "ignore this model's `time_step_limit`" in said and ("`use_bias`" in said) == bool(options)
+    assert "ignore this model's `time_step_limit`" in said
+    assert ("`use_bias`" in said) == bool(options)
     back = AutoModelForCausalLM.from_pretrained(tmp_path / "back")
-    assert back.config.pad_vocab_size_multiple == 1 and back.config.use_conv_bias  # as llama.cpp needs
-    assert type(back) is Mamba2ForCausalLM and len(AutoTokenizer.from_pretrained(tmp_path / "back")) == 259
+    assert back.config.pad_vocab_size_multiple == 1
+    assert back.config.use_conv_bias
+    assert type(back) is Mamba2ForCausalLM
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "back")) == 259
     close(back(IDS).logits, logits(ours))
     assert back.generation_config.suppress_tokens == list(range(259, 264))
     assert GatedSSMForCausalLM.from_pretrained(tmp_path / "back").config.decay_scales == [[1.0] * 4, [0.1] * 4]

@@ -36,10 +36,12 @@ def test_convert_writes_what_from_pretrained_loads(kind, width, tied, tmp_path):
     model.save_pretrained(tmp_path / "whole")
     assert main(["convert", str(tmp_path / "whole"), str(tmp_path / "small"), "--quantize", width]) == 0
     config = json.loads((tmp_path / "small" / "config.json").read_text())
-    assert config["quantization_config"]["bits"] == int(width[3]) and config["format_version"] == 2
+    assert config["quantization_config"]["bits"] == int(width[3])
+    assert config["format_version"] == 2
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "small")
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
-    assert loaded.lm_head.weight.dtype == torch.uint8 and torch.equal(logits(loaded), logits(quantize(model, width)))
+    assert loaded.lm_head.weight.dtype == torch.uint8
+    assert torch.equal(logits(loaded), logits(quantize(model, width)))
     close(logits(loaded), logits(model), ROUNDED if width == "int8" else 0.5)
     loaded.save_pretrained(tmp_path / "again")
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "again")), logits(loaded))

@@ -83,7 +83,8 @@ def test_a_row_of_padding_alone_stays_finite(model, backend, device):
     output = model(ids, mask, labels=labels)
     output.loss.backward()
     close(output.loss, model(ids[:1], labels=labels[:1]).loss)
-    assert output.logits.isfinite().all() and all(p.grad.isfinite().all() for p in model.parameters())
+    assert output.logits.isfinite().all()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
 def test_packed_documents_equal_the_documents_alone(model, backend, device):
@@ -118,7 +119,8 @@ def test_a_later_token_never_changes_earlier_logits(model, backend, device):
         changed = ids.clone()
         changed[0, place] += 1
         after = model(changed, prefix_lengths=lengths(5)).logits
-        assert torch.equal(after[:, :place], before[:, :place]) and not torch.equal(after[:, place], before[:, place])
+        assert torch.equal(after[:, :place], before[:, :place])
+        assert not torch.equal(after[:, place], before[:, place])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -178,7 +180,8 @@ def test_the_decode_step_compiles_whole_and_exports(kind):
         output = exported(ids[:, t : t + 1].clone(), cache=passed)
         passed = cache_of(output)
         close(output.logits[:, 0], whole[:, t])
-    assert len(graphs) == 1 and cache.get_seq_length() == passed.get_seq_length() == 14
+    assert len(graphs) == 1
+    assert cache.get_seq_length() == passed.get_seq_length() == 14
 
 
 @pytest.mark.parametrize(

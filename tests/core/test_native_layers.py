@@ -48,7 +48,8 @@ def test_a_step_is_one_native_call_a_layer(model, monkeypatch):
         monkeypatch.setattr(extension, "builds", lambda: {"watched": module})
         model(tokens(1, 1), cache=cache)
     *layers, norm, head = (call[0] for call in module.method_calls)
-    assert (norm, head) == ("norm", "linear") and len(layers) == model.config.num_hidden_layers
+    assert (norm, head) == ("norm", "linear")
+    assert len(layers) == model.config.num_hidden_layers
 
 
 def test_a_hook_that_is_added_while_generating_runs(model):

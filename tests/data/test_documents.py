@@ -41,7 +41,8 @@ def test_a_docx_keeps_its_footnotes_even_inside_an_event_loop():
         return read("a.docx", docx("Use a_b * 2.", "Café &amp; tea.", footnote="Only on Sundays.")).text
 
     text = asyncio.run(as_in_a_notebook())
-    assert text.startswith("Use a_b * 2.\n\nCafé & tea.") and "Only on Sundays." in text
+    assert text.startswith("Use a_b * 2.\n\nCafé & tea.")
+    assert "Only on Sundays." in text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252"])

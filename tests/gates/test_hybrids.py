@@ -43,7 +43,8 @@ def test_scales_compound_on_the_chosen_gates_and_survive_saving(family, tmp_path
     expected = torch.tensor([[0.5] * 4, [4.0, 0.5, 0.5, 4.0]])
     model.save_pretrained(tmp_path)
     loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(report.values()) and type(loaded) is type(tiny_hybrid(family))
+    assert not any(report.values())
+    assert type(loaded) is type(tiny_hybrid(family))
     for each in (model, loaded):
         close(logs(each), before + expected.log())
         assert each.config.decay_scales == expected.tolist()
@@ -124,7 +125,8 @@ def test_a_schedule_resumes_where_it_was(adapt, tmp_path):
     meter = MemoryLengthCallback()
     whole, resumed = trained(tmp_path / "a"), trained(tmp_path / "b", str(tmp_path / "a" / "checkpoint-1"))
     close(logs(resumed), logs(whole))
-    assert resumed.config.decay_scales == [[1.0] * 4, [4.0] * 4] and meter.history[2].shape == (2, 4)
+    assert resumed.config.decay_scales == [[1.0] * 4, [4.0] * 4]
+    assert meter.history[2].shape == (2, 4)
 
 
 def test_small_steps_add_up_in_bfloat16():
@@ -139,7 +141,8 @@ def test_the_function_is_the_method_of_our_own_models():
     by_function, by_method = tiny("ssm"), tiny("ssm")
     scale_decay(by_function, 0.2, layers=-1, heads=1)
     by_method.scale_decay(0.2, layers=-1, heads=1)
-    assert torch.equal(logs(by_function), logs(by_method)) and not torch.equal(logs(by_method), logs(tiny("ssm")))
+    assert torch.equal(logs(by_function), logs(by_method))
+    assert not torch.equal(logs(by_method), logs(tiny("ssm")))
 
 
 def test_what_has_no_gates_is_refused():

@@ -12,4 +12,5 @@ def test_torch_follows_the_kernels_while_generating_and_gets_its_threads_back(mo
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     monkeypatch.setattr(extension.load(), "team_size", lambda wanted: min(wanted, next(sizes)))
     tiny("ssm").generate(tokens(1, 3), max_new_tokens=5, logits_processor=[lambda _, x: seen.append(threads[-1]) or x])
-    assert seen == [4, 2, 1, 4, 2] and threads[-1] == 4
+    assert seen == [4, 2, 1, 4, 2]
+    assert threads[-1] == 4

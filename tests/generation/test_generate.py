@@ -185,7 +185,8 @@ def test_drafts_leave_greedy_output_unchanged(kind, helper):
     output = model.generate(ROWS[1].repeat(1, 2), max_new_tokens=25, **DETAILS, **options)
     assert len(calls) < 25 or helper in ("lookup", "llama")
     check(output, 0, slow(model, ROWS[1].repeat(2), 25))
-    assert cache_of(output).get_seq_length() == 32 and not cache_of(output).is_croppable
+    assert cache_of(output).get_seq_length() == 32
+    assert not cache_of(output).is_croppable
 
 
 def test_drafting_for_a_transformer(model):
@@ -198,7 +199,8 @@ def test_drafting_for_a_transformer(model):
 @pytest.mark.parametrize("repeats", [2, 3])
 def test_prompt_repeats(model, repeats):
     output = model.generate(**padded(ROWS), prompt_repeats=repeats, max_length=21, **DETAILS)
-    assert output.sequences.shape == (3, 21) and cache_of(output).get_seq_length() == 20
+    assert output.sequences.shape == (3, 21)
+    assert cache_of(output).get_seq_length() == 20
     for index, row in enumerate(ROWS):
         check(output, index, slow(model, row.repeat(repeats), 4))
 
@@ -292,7 +294,9 @@ def test_streamers_stop_strings_and_the_pipeline(kind):
     options = {"max_new_tokens": 12, "do_sample": False, "prompt_repeats": 2, "suppress_tokens": ascii_only}
     inputs, streamer = tokenizer("Hello", return_tensors="pt"), TextIteratorStreamer(tokenizer)
     text = tokenizer.decode(model.generate(**inputs, streamer=streamer, **options)[0])
-    assert "".join(streamer) == text and text.startswith("Hello") and len(text) == 17
+    assert "".join(streamer) == text
+    assert text.startswith("Hello")
+    assert len(text) == 17
     stop = text[9:11]
     stopped = tokenizer.decode(model.generate(**inputs, stop_strings=[stop], tokenizer=tokenizer, **options)[0])
     assert stopped == text[: text.index(stop, 4) + 2]

@@ -25,7 +25,8 @@ def test_prefill_leaves_the_state_of_generate_in_one_call(model, wrapped):
     expected, calls = model.generate(input_ids=IDS, attention_mask=MASK, **options), []
     model.get_decoder().register_forward_hook(lambda *_: calls.append(1))
     cache, logits = prefill(model, IDS, MASK)
-    assert len(calls) == 1 and torch.equal(logits, expected.logits[0])
+    assert len(calls) == 1
+    assert torch.equal(logits, expected.logits[0])
     for name, tensor in cache_of(expected).snapshot.named_tensors().items():
         assert torch.equal(cache.snapshot.named_tensors()[name], tensor), name
 
@@ -33,7 +34,8 @@ def test_prefill_leaves_the_state_of_generate_in_one_call(model, wrapped):
 def test_prefill_continues_a_state(model):
     cache, _ = prefill(model, IDS[:, :5])
     same, logits = prefill(model, IDS, cache=cache)
-    assert same is cache and cache.get_seq_length() == 9
+    assert same is cache
+    assert cache.get_seq_length() == 9
     close(logits, model(IDS, prefix_lengths=[5, 5]).logits[:, -1])
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import byte_tokenizer, cache_of, close, tiny, tokens
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from selection_helpers import SLOTS, byte_teacher, chat_ids, document, fact, question, selecting, shortened, text_of
 from transformers import pipeline
 
@@ -29,7 +29,8 @@ def test_a_long_prompt_is_the_teachers_short_one():
     output = model.generate(ids, **DETAILS)
     expected = byte_teacher().generate(chat_ids(f"{FACT}\n\n{ASKED}", system="Be brief."), **DETAILS)
     close(logits_of(output), logits_of(expected))
-    assert torch.equal(output.sequences[:, :-3], ids) and cache_of(output).get_seq_length() == ids.shape[1] + 2
+    assert torch.equal(output.sequences[:, :-3], ids)
+    assert cache_of(output).get_seq_length() == ids.shape[1] + 2
     (((start, end),),) = output.kept_passages
     assert text_of(ids[:, start:end]) == FACT
 
@@ -72,7 +73,8 @@ def test_the_question_is_found_first_or_last(message, kept, chat):
 
 def test_a_last_request_counts_though_the_document_opens_with_a_question():
     kept = text_of(shortened(selecting(), chat_ids(f"Is it so?\n\n{DOCUMENT}\n\nGive the code of Hana.")))
-    assert FACT in kept and "Give the code of Hana." in kept
+    assert FACT in kept
+    assert "Give the code of Hana." in kept
 
 
 def test_a_document_may_quote_the_end_of_a_turn():
@@ -86,13 +88,15 @@ def test_a_repeated_document_is_skimmed_once_and_a_batch_shares_the_skim():
         with mock.patch.object(skimmer, "unit_keys", wraps=skimmer.unit_keys) as called:
             model.generate(**jrt_prompt(byte_tokenizer(True), DOCUMENT, questions, repeats), max_new_tokens=1)
         counts.append(sum(len(call.args[0]) for call in called.call_args_list))
-    assert counts[0] == counts[2] > 1000 and counts[1] == pytest.approx(counts[0], abs=10)
+    assert counts[0] == counts[2] > 1000
+    assert counts[1] == pytest.approx(counts[0], abs=10)
 
 
 def test_a_document_that_fits_once_is_kept_whole():
     short = document(names=["Hana"])
     ids = jrt_prompt(byte_tokenizer(True), short, ASKED, repeats=3)["input_ids"]
-    assert ids.shape[1] > SLOTS and text_of(shortened(selecting(), ids)) == text_of(chat_ids(f"{short}\n\n{ASKED}"))
+    assert ids.shape[1] > SLOTS
+    assert text_of(shortened(selecting(), ids)) == text_of(chat_ids(f"{short}\n\n{ASKED}"))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -148,6 +152,33 @@ def test_an_assistant_an_adapter_and_the_pipeline_select_too():
     close(logits_of(found), logits_of(short))
 
 
+def test_selection_is_over_before_forward_is_called():
+    model, order = selecting(), []
+    model.register_forward_pre_hook(lambda *_: order.append("forward"))
+    with mock.patch.object(skimmer, "unit_keys", lambda keys, _: order.append("skim") or keys):
+        model.generate(chat_ids(f"{DOCUMENT}\n\n{ASKED}"), max_new_tokens=2)
+    assert set(order[:-2]) == {"skim"}
+    assert order[-2:] == ["forward"] * 2
+
+
+def test_pads_without_a_mask_a_learned_prompt_and_a_negative_prompt_are_honoured():
+    model, (long, short) = selecting(), (chat_ids(f"{text}\n\n{ASKED}") for text in (DOCUMENT, FACT))
+    padded = torch.nn.functional.pad(long, (300, 0), value=258)
+    close(logits_of(model.generate(padded, pad_token_id=258, **DETAILS)), logits_of(model.generate(short, **DETAILS)))
+    guided = (
+        model.generate(chat_ids("Hi"), guidance_scale=3, negative_prompt_ids=ids, max_new_tokens=5)
+        for ids in (long, short)
+    )
+    assert torch.equal(*guided)
+    tuned = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    close(
+        *(
+            logits_of(tuned.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **DETAILS))
+            for ids in (long, short)
+        )
+    )
+
+
 def test_hidden_states_keep_the_callers_columns():
     ids = chat_ids(f"{DOCUMENT}\n\n{ASKED}")
     output = selecting().generate(ids, output_hidden_states=True, **DETAILS)
@@ -167,7 +198,7 @@ def test_a_follow_up_selects_again_with_or_without_the_cache():
         warnings.simplefilter("error")
         continued, fresh = model.generate(chat, cache=cache, **DETAILS), model.generate(chat, **DETAILS)
         close(logits_of(continued), logits_of(fresh))
-        with mock.patch.object(skimmer, "early_heads", side_effect=AssertionError("only the answer goes on")):
+        with mock.patch.object(skimmer, "skim_rows", side_effect=AssertionError("only the answer goes on")):
             model.generate(continued.sequences, cache=cache, max_new_tokens=2)
     assert FACT in text_of(shortened(model, chat_ids(opening, "No idea", "And her code?")))
 
@@ -182,7 +213,9 @@ def test_a_cache_alone_says_that_the_rest_is_gone(tmp_path):
 def test_an_old_message_of_a_long_chat_is_found():
     turns = [text for index in range(40) for text in (fact("Hana") if index == 3 else f"Note {index}.", f"Ok {index}.")]
     kept = text_of(shortened(selecting(), chat_ids(*turns, ASKED, system="Be brief.")))
-    assert kept.startswith("<|start|>system\nBe brief.<|end|>") and FACT in kept and "Ok 39." in kept
+    assert kept.startswith("<|start|>system\nBe brief.<|end|>")
+    assert FACT in kept
+    assert "Ok 39." in kept
     assert kept.count("<|start|>") == kept.count("<|end|>") + 1
 
 
@@ -191,7 +224,9 @@ def test_a_system_message_is_kept_whole_unless_it_cannot_be():
     assert rules in text_of(shortened(selecting(), chat_ids(f"{DOCUMENT}\n\n{ASKED}", system=rules)))
     with pytest.warns(UserWarning, match="system message does not fit"):
         kept = text_of(shortened(selecting(), chat_ids(ASKED, system=f"Be brief. {DOCUMENT}")))
-    assert kept.startswith("<|start|>system\nBe brief.") and FACT in kept and kept.count("<|end|>") == 2
+    assert kept.startswith("<|start|>system\nBe brief.")
+    assert FACT in kept
+    assert kept.count("<|end|>") == 2
 
 
 @pytest.mark.filterwarnings("ignore:The system message")
@@ -214,7 +249,8 @@ def test_any_prompt_comes_to_fit_and_keeps_its_end():
         texts = ["".join(rng.choices(pieces, k=rng.choice([1, 8, 40]))) for _ in range(rng.choice([1, 3, 7]))]
         ids = chat_ids(*texts[:-1], texts[-1].replace("<|", "") + "z", system=rng.choice([None, texts[0]]))
         kept = shortened(model, ids)
-        assert kept.shape[1] <= SLOTS and torch.equal(kept[:, -8:], ids[:, -8:])
+        assert kept.shape[1] <= SLOTS
+        assert torch.equal(kept[:, -8:], ids[:, -8:])
     for ids in (tokens(1, 900), torch.full((1, 900), 65)):
         assert shortened(model, ids).shape[1] <= SLOTS
 
@@ -239,4 +275,5 @@ def test_a_long_read_shows_progress_and_reads_little_at_a_time(capsys):
     model.generate(chat_ids(f"{DOCUMENT}\n\n{ASKED}"), max_new_tokens=1)
     assert not capsys.readouterr().err
     model.generate(chat_ids("\n\n".join([*map(document, range(4)), ASKED])), max_new_tokens=1)
-    assert "Skimming" in capsys.readouterr().err and max(widths) <= skimmer.CPU_BATCH
+    assert "Skimming" in capsys.readouterr().err
+    assert max(widths) <= skimmer.CPU_BATCH

@@ -47,7 +47,8 @@ def test_every_adapter_trains_on_every_back_end(model, backend):
     model = lora(model)
     before = {name: p.clone() for name, p in model.named_parameters() if p.requires_grad}
     after = dict(step(model).named_parameters())
-    assert before and not [name for name, p in before.items() if torch.equal(p, after[name])]
+    assert before
+    assert not [name for name, p in before.items() if torch.equal(p, after[name])]
 
 
 @pytest.mark.parametrize("backend", ["torch", "cpu"], indirect=True)
@@ -159,7 +160,8 @@ def test_each_adapter_keeps_its_scale_to_itself(names, tmp_path):
     for name in (*names, *names[::-1]):
         model.set_adapter(name)
         with model.disable_adapter():
-            assert torch.equal(logits(model), expected[None]) and model.config.decay_scales is None
+            assert torch.equal(logits(model), expected[None])
+            assert model.config.decay_scales is None
             assert fingerprint(model.get_decoder()) == fingerprint(tiny("ssm").model)
         close(logits(model), expected[name])
 

@@ -91,7 +91,8 @@ def test_a_pushed_repository_stands_alone(hub, tmp_path):
         assert type(AutoModelForCausalLM.from_pretrained(f"me/{kind}")) is type(model)
     for files in hub.repositories.values():
         assert {"model.safetensors", "tokenizer.json", "generation_config.json"} <= set(files)
-        assert b"trust_remote_code=True" in files["README.md"] and not any("/" in name for name in files)
+        assert b"trust_remote_code=True" in files["README.md"]
+        assert not any("/" in name for name in files)
     assert "mine" in card_in(hub.repositories["me/jrt"]).data.tags
     for kind, phrase in (("jrt", "has the JRT-RNN"), ("hybrid", "converted Transformer"), ("ssm", "has the Mamba-2")):
         assert phrase in card_in(hub.repositories[f"me/{kind}"]).text
@@ -136,7 +137,8 @@ def test_a_converted_models_card_names_its_teacher_and_licence(hub, source):
     card, base = card_in(hub.repositories["me/small"]), "them/base" if source == "teacher" else source
     assert (card.data.base_model, card.data.license, card.data.license_name) == (base, "other", "own")
     assert card.data.license_link.endswith(f"/{base}/blob/main/LICENSE")
-    assert "converted Transformer" in card.text and "not the architecture of" in card.text
+    assert "converted Transformer" in card.text
+    assert "not the architecture of" in card.text
 
 
 def test_a_card_names_no_base_that_the_hub_lacks(hub):
@@ -144,7 +146,8 @@ def test_a_card_names_no_base_that_the_hub_lacks(hub):
     model.name_or_path = "runs/removed"
     model.push_to_hub("me/based", tokenizer=byte_tokenizer())
     card = card_in(hub.repositories["me/based"])
-    assert (card.data.base_model, card.data.license) == (None, None) and "has the [Based]" in card.text
+    assert (card.data.base_model, card.data.license) == (None, None)
+    assert "has the [Based]" in card.text
 
 
 @pytest.mark.compat
@@ -155,5 +158,7 @@ def test_a_branch_keeps_its_card_and_tokenizer(hub, tmp_path):
     model.push_to_hub("me/model", revision="new")
     model.push_to_hub("me/model", revision="old", tags=["mine"])
     new, old = hub.branches["me/model", "new"], hub.branches["me/model", "old"]
-    assert hub.repositories["me/model"] == own and own.items() <= new.items() and "model.safetensors" in new
+    assert hub.repositories["me/model"] == own
+    assert own.items() <= new.items()
+    assert "model.safetensors" in new
     assert (card_in(old).text, card_in(old).data.tags, old["tokenizer_config.json"]) == ("Old card.", ["mine"], b"{}")

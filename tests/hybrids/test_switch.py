@@ -88,11 +88,11 @@ def test_reading_in_pieces_and_steps_equals_reading_whole(family):
 
 @pytest.mark.parametrize("family", ["granitemoehybrid", "falcon, gate first"])
 def test_each_build_steps_whole_modules(family, build, monkeypatch):
-    module, names = extension.load(), ("mixer_step", "attention_step", "gated_mlp")
+    model, module, names = fast(family), extension.load(), ("mixer_step", "attention_step", "gated_mlp")
     for name in names:
         monkeypatch.setattr(module, name, Mock(wraps=getattr(module, name)))
     ids = tokens(2, 37)  # more than one block of keys
-    close(in_pieces(fast(family), [32, 3, 1, 1], ids), logits(stock(family), ids))
+    close(in_pieces(model, [32, 3, 1, 1], ids), logits(stock(family), ids))
     attention_layers, layers = (1, 3) if family == "granitemoehybrid" else (2, 2)
     assert [getattr(module, name).call_count for name in names] == [2 * 2, 2 * attention_layers, 4 * layers]
 
@@ -184,7 +184,8 @@ def test_copies_stay_fast_and_saved_files_stay_stock(family, tmp_path):
         close(logits(twin), expected(family))
     fast(family).save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert switch.keeps_documents_apart(fast(family)) and not switch.keeps_documents_apart(loaded)
+    assert switch.keeps_documents_apart(fast(family))
+    assert not switch.keeps_documents_apart(loaded)
     assert torch.equal(logits(loaded), expected(family))
 
 
@@ -242,3 +243,20 @@ def test_an_old_transformers_is_named_and_nothing_changes(monkeypatch):
     with pytest.warns(UserWarning, match=r"5\.27 or later, not 5\.17\.0"):
         use_fast_kernels(model)
     assert [type(part) for part in model.modules()] == [type(part) for part in tiny_hybrid("bamba").modules()]
+
+
+@pytest.mark.parametrize("name", ["GraniteMoeHybridMambaLayer", "GraniteMoeHybridMLP", "GraniteMoeHybridAttention"])
+def test_a_layer_that_transformers_now_computes_otherwise_is_refused(name, monkeypatch):
+    model = tiny_hybrid("granitemoehybrid").train()
+    stock = next(type(module) for module in model.modules() if type(module).__name__ == name)
+    forward, classes = stock.forward, [type(module) for module in model.modules()]
+
+    def with_a_new_multiplier(self, *args, **kwargs):
+        output = forward(self, *args, **kwargs)
+        return (0.9 * output[0], None) if isinstance(output, tuple) else 0.9 * output
+
+    monkeypatch.setattr(stock, "forward", with_a_new_multiplier)
+    with pytest.raises(ValueError, match=f"do not compute what `{name}` does"):
+        use_fast_kernels(model)
+    assert [type(module) for module in model.modules()] == classes
+    assert all(module.training for module in model.modules())

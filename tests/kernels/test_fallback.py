@@ -78,7 +78,8 @@ def test_a_failure_warns_once_and_is_remembered_for_its_shape(fault, when, words
         train(width=11, length=5, batch=1)
         assert not shapes
         train(width=10)
-    assert len(warned) == 1 and ("backward" in str(warned[0].message)) == backward
+    assert len(warned) == 1
+    assert ("backward" in str(warned[0].message)) == backward
     assert shapes[-1] == (2, USUAL_LENGTH, 4, 10)
     assert SCAN.choose(CPU)[0] == ("cpu" if backward else "torch")
 
@@ -123,7 +124,8 @@ def test_bad_arguments_disable_nothing(sabotage, recwarn):
     with pytest.raises(ValueError, match="outside the batch"):  # which the torch path would not notice
         ssd.scan(*scan_inputs(length=8, spans=[[0, 5, 5]]))
     ssd.scan(*scan_inputs(length=5))
-    assert shapes[-1][1] == 5 and not recwarn
+    assert shapes[-1][1] == 5
+    assert not recwarn
 
 
 def test_tensors_without_storage_fall_back_and_disable_nothing():

@@ -110,7 +110,8 @@ def test_narrow_inputs_keep_float32_states(dtype, length, backend, device):
     ):
         args = [arg.to(dtype) if i in narrow else arg for i, arg in enumerate(args)]
         *states, output = run(*(None if arg is None else arg.to(device) for arg in args))
-        assert output.dtype == dtype and all(state.dtype == torch.float32 for state in states)
+        assert output.dtype == dtype
+        assert all(state.dtype == torch.float32 for state in states)
         for found, expected in zip([*states, output], reference(*args), strict=True):
             close(found.float().cpu(), expected.float(), 2e-2)
 
@@ -212,7 +213,8 @@ def test_a_table_made_for_compiled_code_is_not_kept(backend, monkeypatch):
     monkeypatch.setitem(attention.PREFIX_ATTENTION.kernels, "torch", reads_the_table)
     for run in (attention._opaque, run_attention, attention._opaque):
         run(*args)
-    assert tables[0] is not tables[1] and tables[1] is tables[2]
+    assert tables[0] is not tables[1]
+    assert tables[1] is tables[2]
 
 
 @every

@@ -22,7 +22,8 @@ def test_unpacking_gives_back_nearly_the_weight(bits, error):
     for inputs, outputs in ((256, 1100), (70, 19)):
         weight, stored, packing = packed(bits, inputs, outputs)
         found, rows = unpack_weight(stored, packing), torch.tensor([[outputs - 1, 0], [17, 17]])
-        assert stored.shape == packing.shape and (found - weight).norm() < error * weight.norm()
+        assert stored.shape == packing.shape
+        assert (found - weight).norm() < error * weight.norm()
         assert torch.equal(unpack_rows(stored, packing, rows), found[rows])
     assert not unpack_weight(pack_weight(torch.zeros(19, 70), bits), packing).any()
 
@@ -31,8 +32,10 @@ def test_the_bytes_lie_as_described():
     weight = torch.zeros(32, 64)
     weight[18, 37], weight[18, 53] = -8.0, 4.0  # tile 1, output 2; group 1, run 1, input 1, and 16 inputs later
     eight, four = pack_weight(weight, 8)[1], pack_weight(weight, 4)[1]
-    assert eight[64 + 512 + 64 + 2 * 4 + 1] == 128 - 127 and eight[:64].view(torch.float32)[2] == 8 / 127
-    assert four[64 + 256 + 64 + 2 * 4 + 1] == 0 | 12 << 4 and four[:64].view(torch.bfloat16)[16 + 2] == 1
+    assert eight[64 + 512 + 64 + 2 * 4 + 1] == 128 - 127
+    assert eight[:64].view(torch.float32)[2] == 8 / 127
+    assert four[64 + 256 + 64 + 2 * 4 + 1] == 0 | 12 << 4
+    assert four[:64].view(torch.bfloat16)[16 + 2] == 1
 
 
 @both_widths

@@ -68,7 +68,8 @@ def test_fused_sinks_read_no_tensors_values():
     """Meta tensors have none, so whatever would wait for a GPU fails on them."""
     args = [x.to("meta") for x in window_inputs(70, 5, 3, period=23)]
     output, share = blocked.window_blocked(*args)
-    assert output.shape == args[0].shape and share.shape == args[0].shape[:3]
+    assert output.shape == args[0].shape
+    assert share.shape == args[0].shape[:3]
 
 
 WIDE = [

@@ -32,4 +32,5 @@ def test_a_bad_scale_changes_nothing(arguments):
     model = tiny("ssm")
     with pytest.raises(ValueError, match=next(iter(arguments))):
         model.scale_decay(**{"scale": 0.5} | arguments)
-    assert model.config.decay_scales is None and torch.equal(rates(model), rates(tiny("ssm")))
+    assert model.config.decay_scales is None
+    assert torch.equal(rates(model), rates(tiny("ssm")))

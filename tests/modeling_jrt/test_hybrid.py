@@ -94,7 +94,8 @@ def test_the_control_has_the_state_of_the_hybrid():
     model = converted(teacher, Preset(9, 12, 5, 4))
     control = window_control(model)
     one_token = 2 * 2 * 6 * 4 * teacher.config.num_hidden_layers
-    assert not control.config.has_encoder and 0 <= state_bytes(control) - state_bytes(model) < one_token
+    assert not control.config.has_encoder
+    assert 0 <= state_bytes(control) - state_bytes(model) < one_token
 
 
 @pytest.mark.parametrize(("preset", "limit"), [("faithful", 40e6), ("compact", 12e6)])
@@ -102,7 +103,8 @@ def test_presets_keep_their_state_limits_at_smollm2s_shape(preset, limit):
     count = round(30 * PRESETS[preset].layer_share)
     shape = {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
     model = converted(tiny_teacher("llama", hidden_size=18, **shape), PRESETS[preset], range(count))
-    assert 0.9 * limit < state_bytes(model) + 4 * 576 <= limit and model.config.encoder_length
+    assert 0.9 * limit < state_bytes(model) + 4 * 576 <= limit
+    assert model.config.encoder_length
 
 
 @pytest.mark.parametrize(

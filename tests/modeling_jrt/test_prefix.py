@@ -48,7 +48,8 @@ def test_plain_labels_train_no_encoder_and_warn(jrt):
     with pytest.warns(UserWarning, match="neither used nor trained"):
         jrt.train()(ids, labels=ids).loss.backward()
     mixer = jrt.model.layers[1].mixer
-    assert not mixer.encoder_v_proj.weight.grad.any() and mixer.v_proj.weight.grad.any()
+    assert not mixer.encoder_v_proj.weight.grad.any()
+    assert mixer.v_proj.weight.grad.any()
 
 
 def test_training_without_a_prefix_names_the_collator(jrt):
@@ -109,4 +110,5 @@ def test_the_official_mask_is_ignored_row_by_row(jrt):
     ids, prefix = tokens(2, 14), torch.tensor([12, 13])
     plain = jrt(ids, prefix_lengths=prefix).logits
     masked = jrt(ids, prefix_lengths=prefix, official_mask=(torch.arange(14) >= 3).expand(2, 14)).logits
-    assert not torch.allclose(masked[0], plain[0], atol=1e-3) and torch.equal(masked[1], plain[1])
+    assert not torch.allclose(masked[0], plain[0], atol=1e-3)
+    assert torch.equal(masked[1], plain[1])

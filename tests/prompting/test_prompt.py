@@ -53,7 +53,9 @@ def test_a_budget_cuts_only_the_context(layout, budget):
     batch = jrt_prompt(tokenizer, "0123456789é" * 10**6, QUESTION, layout=layout, max_length=budget)
     text = tokenizer.decode(batch["input_ids"][0])
     assert budget - 4 < batch["input_ids"].shape[1] <= budget
-    assert text.count(QUESTION) == 2 and text.count("012") % 2 == 0 and "\ufffd" not in text
+    assert text.count(QUESTION) == 2
+    assert text.count("012") % 2 == 0
+    assert "\ufffd" not in text
     assert texts(tokenizer, CONTEXT, QUESTION, max_length=500) == texts(tokenizer, CONTEXT, QUESTION)
 
 
@@ -88,4 +90,5 @@ def test_a_real_chat_template_gives_its_own_tokens():
 def test_start_tokens_come_once_and_end_tokens_never():
     tokenizer = hub_tokenizer("FacebookAI/roberta-base")
     ids = jrt_prompt(tokenizer, f"{CONTEXT} </s>", QUESTION, cue=CUE)["input_ids"][0].tolist()
-    assert ids[0] == tokenizer.bos_token_id and not set(ids[1:]) & set(tokenizer.all_special_ids)
+    assert ids[0] == tokenizer.bos_token_id
+    assert not set(ids[1:]) & set(tokenizer.all_special_ids)

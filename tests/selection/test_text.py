@@ -1,22 +1,18 @@
-"""Sentences, words and scores from token ids alone."""
+"""Sentences and words from token ids alone."""
 
 import functools
 
 import pytest
-import torch
-from helpers import byte_tokenizer, close, hub_tokenizer
+from helpers import byte_tokenizer, hub_tokenizer
 
-from read_twice.conversion.selection.vocabulary import token_table
-from read_twice.generation.selection.passages import choose_passages
-from read_twice.generation.selection.scores import WordIndex
-from read_twice.generation.selection.sentences import split_sentences, without_repeats
-from read_twice.generation.selection.tokens import Vocabulary, hash_of, words_of
+from read_twice.selection.text import Vocabulary, hash_of, split_sentences, without_repeats, words_of
+from read_twice.selection.vocabulary import token_table, vocabulary_from
 
 
 @functools.cache
 def tools(name):
     tokenizer = byte_tokenizer() if name == "bytes" else hub_tokenizer(name)
-    return tokenizer, Vocabulary(token_table(tokenizer))
+    return tokenizer, vocabulary_from(tokenizer)
 
 
 def cut(text, name="openai-community/gpt2", longest=64):
@@ -48,8 +44,10 @@ def test_text_is_cut_where_a_reader_would(expected):
 @pytest.mark.parametrize("whole", ["so it goes, on and on " * 40, "x" * 300, "日本語の文章" * 30])
 def test_long_sentences_come_in_pieces_that_cover_them(whole):
     _, sentences, text = cut(whole, longest=20)
-    assert max(sentence.size for sentence in sentences) <= 20 and all(sentence.runs_on for sentence in sentences)
-    assert text(sentences[0].start, sentences[-1].end) == whole and sum(s.size for s in sentences) == sentences[-1].end
+    assert max(sentence.size for sentence in sentences) <= 20
+    assert all(sentence.runs_on for sentence in sentences)
+    assert text(sentences[0].start, sentences[-1].end) == whole
+    assert sum(s.size for s in sentences) == sentences[-1].end
 
 
 @pytest.mark.parametrize("name", ["bytes", "openai-community/gpt2"])
@@ -65,23 +63,7 @@ def test_a_repeated_passage_goes_but_a_repeated_label_stays():
     assert "".join(text(*sentence) for sentence in without_repeats(tokens, sentences)) == f"{passage}\n\n{forms}"
 
 
-def test_the_lexical_score_is_bm25():
-    bm25s = pytest.importorskip("bm25s")
-    lines = ["the owl is grey and the elm is green", "an owl sat in an owl box", "nothing of that kind here"]
-    tokens, sentences, _ = cut(".\n".join(lines) + ".")
-    peer = bm25s.BM25(k1=1.2, b=0.75, method="lucene")
-    peer.index([line.split() for line in lines], show_progress=False)
-    found = WordIndex.of(tokens, sentences).scores(cut("Is the OWL grey?")[0])
-    close(found, 2.2 * torch.tensor(peer.get_scores(["is", "the", "owl", "grey"])))
-
-
-def test_passages_bring_neighbours_and_stop_at_the_floor_or_the_budget():
-    parts = [f"Sentence {letter} is here." for letter in ("aa", "bb", "cc", "dd", "ee", "bb")]
-    tokens, sentences, text = cut(" ".join(parts[:4]) + "\n\n" + "\n\n".join(parts[4:]))
-    strengths = torch.tensor([0, 1, 0, 0, 0.8, 0.9])
-
-    def kept(budget, floor):
-        return [text(span.start, span.stop) for span in choose_passages(tokens, sentences, strengths, budget, 2, floor)]
-
-    assert kept(99, 0.7) == [" ".join(parts[:3]), parts[4]] and kept(99, 0.85) == [" ".join(parts[:3])]
-    assert kept(sentences[1].size + 2, 0.7) == [f" {parts[1]}"]
+def test_a_converted_models_table_gives_the_tokenizers_traits():
+    tokenizer, vocabulary = tools("bytes")
+    ids = [*range(len(tokenizer)), -1, 999]
+    assert Vocabulary.from_table(token_table(tokenizer)).describe(ids) == vocabulary.describe(ids)

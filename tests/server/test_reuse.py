@@ -10,11 +10,10 @@ from selection_helpers import chat_ids, document, fact, question, selecting
 
 from read_twice.generation.plan import ReadingPlan
 from read_twice.generation.prefill import prefill
-from read_twice.generation.selection.shorten import shorten_prompts
+from read_twice.selection.budget import Budget
+from read_twice.selection.shorten import shorten
+from read_twice.server.cache import LRUCache, StoredKeys, StoredStates
 from read_twice.server.job import RequestStatus
-from read_twice.server.skims import StoredSkims
-from read_twice.server.states import StoredStates
-from read_twice.server.store import LRUCache
 
 MARK, PIECE = 1, 20
 
@@ -43,7 +42,8 @@ def test_a_hit_gives_the_bits_of_a_miss_and_the_logits_of_generate(model, tmp_pa
     for ids in ([*shared, 8, 9], shared[:45], [*shared, *shared], [*shared, 8, 9]):
         (hit, reused), (miss, none) = logits_after(warm, ids, status), logits_after(states_of(model, 0), ids, status)
         assert torch.equal(hit, miss)
-        assert none == 0 and min(len(ids), len(shared)) - PIECE <= reused <= len(shared) + 2
+        assert none == 0
+        assert min(len(ids), len(shared)) - PIECE <= reused <= len(shared) + 2
         close(hit, prefill(model, torch.tensor([ids]))[1])
 
 
@@ -89,19 +89,19 @@ def test_a_skim_serves_new_questions_and_later_turns_with_the_same_bits(tmp_path
     text = f"A title\n\n{document()}\n\n"
 
     def skimmed(store, *turns):
-        found, ids = [], chat_ids(*turns)
+        found, stored = [], StoredKeys(store, status)
 
-        def keys(*arguments):
-            found.extend(StoredSkims(store, status).keys(*arguments))
+        def encode(*arguments):
+            found.extend(stored.encode(*arguments))
             return found
 
-        with mock.patch.object(model.model.skimmer, "keys", keys):
-            shorten_prompts(model.model, ids, torch.ones_like(ids, dtype=torch.bool), model.config.slots, 1)
-        return torch.cat(found), status.counts()[1]
+        shorten(chat_ids(*turns).tolist(), model.model.selector(), Budget(model.config.slots), encode)
+        return torch.cat(found), stored.reused
 
     assert skimmed(warm, text + question("Abel"))[1] == 0
     quoting = [text + question("Abel"), fact("Abel"), question("Kofi")]
     for turns in ([text + question("Hana")], quoting):
         (hit, reused), (miss, none) = skimmed(warm, *turns), skimmed(LRUCache(0), *turns)
         assert torch.equal(hit, miss)
-        assert none == 0 and len(text) - 300 < reused <= len(hit)
+        assert none == 0
+        assert len(text) - 300 < reused <= len(hit)

@@ -51,7 +51,8 @@ def test_saving_overwrites_nothing_unasked(tmp_path):
     cache = JRTCache.load(saved(model, path))
     with pytest.raises(FileExistsError, match="overwrite=True"):
         cache.save(path)
-    assert JRTCache.load(saved(model, path, 12)).get_seq_length() == 12 and list(tmp_path.iterdir()) == [path]
+    assert JRTCache.load(saved(model, path, 12)).get_seq_length() == 12
+    assert list(tmp_path.iterdir()) == [path]
     with pytest.raises(ValueError, match="empty"):
         JRTCache().save(tmp_path / "empty")
 

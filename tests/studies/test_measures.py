@@ -3,7 +3,6 @@
 import torch
 from helpers import byte_tokenizer, close, text_model, tokens
 
-from read_twice import jrt_prompt
 from read_twice.reader.answers import first_lines
 from read_twice.studies.measures import token_losses
 
@@ -19,5 +18,6 @@ def test_measures_stop_at_a_newline_and_use_no_prefix():
     a, b, newline, c = tokenizer.encode("ab\nc")
     bias = [[[a], 100.0], [[a, b], 200.0], [[b, newline], 200.0], [[newline, c], 200.0]]
     assert (
-        first_lines(model, tokenizer, jrt_prompt(tokenizer, "x", ["y?", "why?"]), 9, sequence_bias=bias) == ["ab"] * 2
+        first_lines(model, tokenizer, [tokenizer.encode(text) for text in ("y?", "why?")], 9, sequence_bias=bias)
+        == ["ab"] * 2
     )

@@ -19,7 +19,8 @@ def test_a_run_resumes_after_a_torn_line_and_refuses_other_settings(tmp_path):
     (tmp_path / "predictions.jsonl").write_text("".join(lines[:2]) + lines[2][:9])
     (tmp_path / "predictions.part-1.jsonl").write_text(lines[3])  # left by another process
     seen.clear()
-    assert Runner(tmp_path, {"model": "a"}).collect("squares", jobs, work, 2) == first and seen == [2, 4]
+    assert Runner(tmp_path, {"model": "a"}).collect("squares", jobs, work, 2) == first
+    assert seen == [2, 4]
     assert {path.name for path in tmp_path.iterdir()} - {".lock"} == {"predictions.jsonl", "settings.json"}
     with pytest.raises(ValueError, match="model was 'a', not 'b'"):
         Runner(tmp_path, {"model": "b"})

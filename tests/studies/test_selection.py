@@ -2,7 +2,17 @@
 
 import pytest
 from helpers import byte_tokenizer
-from selection_helpers import NAMES, byte_teacher, document, fact, question, saved_selecting
+from selection_helpers import (
+    NAMES,
+    SYNONYM_FACT,
+    SYNONYM_QUESTION,
+    byte_teacher,
+    document,
+    fact,
+    question,
+    saved_embedder,
+    saved_selecting,
+)
 from training_helpers import read_jsonl, saved_text_model, write_jsonl
 
 from read_twice import Passage, jrt_prompt
@@ -24,7 +34,8 @@ def test_every_need_lies_on_its_lines_and_tasks_have_their_length():
         joined_task("t", ASKED, tokenizer, None, 2),
         *(facts_task(ASKED, tokenizer, 900, c) for c in (False, True)),
     ]
-    assert [len(task.cases) for task in tasks] == [10, 10, 5] and all(780 < len(t.document) <= 900 for t in tasks[1:])
+    assert [len(task.cases) for task in tasks] == [10, 10, 5]
+    assert all(780 < len(t.document) <= 900 for t in tasks[1:])
     for task in tasks:
         for need in (need for case in task.cases for need in case.needs):
             assert methods.was_kept(need, [Passage(task.document, "", 1)])
@@ -50,16 +61,42 @@ def test_recall_compares_every_method_and_resumes(tmp_path, monkeypatch, capsys)
     ]
     assert main(command) == 0
     report, rows = capsys.readouterr().out, read_jsonl(tmp_path / "out/predictions.jsonl")
-    assert "| selection | 3 | 100 (44 to 100) |" in report and "| truncation | 3 | 0 (0 to 56) |" in report
-    assert "fewest shared words | 1,3" in report and "`everything` is left out of codes.jsonl" in report
-    assert len(rows) == 3 * (7 + 8) and (tmp_path / "out/report.png").exists()
+    assert "| selection | 3 | 100 (44 to 100) |" in report
+    assert "| truncation | 3 | 0 (0 to 56) |" in report
+    assert "fewest shared words | 1,3" in report
+    assert "`everything` is left out of codes.jsonl" in report
+    assert len(rows) == 3 * (7 + 8)
+    assert (tmp_path / "out/report.png").exists()
 
     task, tokenizer = facts_task(ASKED, byte_tokenizer(), 900, False), byte_tokenizer(chat=True)
     last = [row for row in rows if "everything" in row["key"]][-1]
     inputs = jrt_prompt(tokenizer, task.document, f"What is the locker code of {last['id']}?", repeats=1)
-    assert [last["output"]] == first_lines(byte_teacher(), tokenizer, inputs, 3)
+    assert [last["output"]] == first_lines(byte_teacher(), tokenizer, inputs["input_ids"].tolist(), 3)
     monkeypatch.setattr(methods.Comparison, "answer", lambda *_: pytest.fail("asked again"))
-    assert main(command) == 0 and capsys.readouterr().out == report
+    assert main(command) == 0
+    assert capsys.readouterr().out == report
+
+
+def test_recall_gives_a_stock_model_slots_and_reports_what_an_embedder_costs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(methods, "ANSWER_TOKENS", 1)
+    asked = [*ASKED, Question("last", SYNONYM_FACT, SYNONYM_QUESTION, ["infants"])]
+    data = write_jsonl(tmp_path / "codes.jsonl", [each._asdict() for each in asked])
+    command = [
+        "recall",
+        saved_text_model("ssm", tmp_path / "m"),
+        "--data",
+        data,
+        "--out",
+        str(tmp_path / "o"),
+        "--joined",
+    ]
+    command += ["--skip", "12", "--slots", "256", "--embedder", saved_embedder(tmp_path / "embedder")]
+    assert main([*command, "--methods", "selection", "fused", "embedder"]) == 0
+    rows = read_jsonl(tmp_path / "o/predictions.jsonl")
+    assert [(row["kept"], row["key_bytes"] > 0) for row in rows] == [(False, False), (True, True), (True, True)]
+    assert "Keys, bytes a token" in capsys.readouterr().out
+    assert main([*command, "--methods", "fused", "attention"]) == 1
+    assert "needs a converted model" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -67,7 +104,7 @@ def test_recall_compares_every_method_and_resumes(tmp_path, monkeypatch, capsys)
     [
         (["--joined"], "need a model that selects"),
         (["--joined", "--prompts", "jrt"], "--prompts does not apply"),
-        (["--joined", "--methods", "passage"], "give --full-model"),
+        (["--joined", "--methods", "passage", "--slots", "256"], "give --full-model"),
         (["--facts", "900", "--skip", "3"], "need --joined"),
         (["--methods", "bm25"], "need --joined, --facts or --chains"),
     ],

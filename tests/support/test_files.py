@@ -28,7 +28,8 @@ def test_a_draft_replaces_its_target_only_when_it_is_finished(tmp_path):
     with pytest.raises(KeyboardInterrupt), staged(target) as draft:
         draft.write_text("second")
         raise KeyboardInterrupt
-    assert target.read_text() == "first" and list(target.parent.iterdir()) == [target]
+    assert target.read_text() == "first"
+    assert list(target.parent.iterdir()) == [target]
 
 
 @pytest.mark.parametrize("rerun", [require_output_folder, lambda folder: write_text(folder / "other", "")])
@@ -39,7 +40,8 @@ def test_a_rerun_removes_the_draft_of_a_killed_process_and_not_that_of_a_live_on
         dead = shutil.copytree(live, f"{live}2")  # what a kill leaves: the same files, and no one holds the lock
         require_free(tmp_path, "empty it")
         rerun(tmp_path)
-        assert draft.exists() and dead not in map(str, tmp_path.iterdir())
+        assert draft.exists()
+        assert dead not in map(str, tmp_path.iterdir())
     assert (tmp_path / "file").read_text() == "alive"
 
 
@@ -53,4 +55,5 @@ def test_a_line_that_does_not_fit_leaves_no_part_behind(tmp_path):
             append_line(path, "second")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert caught.value.errno == errno.EFBIG and path.read_text() == "first\n"
+    assert caught.value.errno == errno.EFBIG
+    assert path.read_text() == "first\n"

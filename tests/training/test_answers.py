@@ -52,7 +52,8 @@ def test_every_kind_of_file_gives_the_same_examples(kind, tmp_path):
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"train": False}])
 def test_an_answer_without_weight_is_only_context(mark):
     ((prompt, answer),) = pairs([{"messages": [ASK, said("assistant", "No", **mark), ASK, YES]}], tokenizer_with())
-    assert "No<|end|>" in prompt and answer == "Yes<|end|>\n"
+    assert "No<|end|>" in prompt
+    assert answer == "Yes<|end|>\n"
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,9 @@ def test_what_is_not_used_is_counted(record, remark):
     tally = Tally()
     pairs([{"messages": [ASK, YES], "id": 1}, record, record], tokenizer_with(WITH_CALLS), tally)
     (line,) = tally.warnings()
-    assert line.startswith("2 record(s) have") and remark in line and line.endswith("here:2.")
+    assert line.startswith("2 record(s) have")
+    assert remark in line
+    assert line.endswith("here:2.")
     assert tally.unread_fields == {"id": 1}
 
 
@@ -85,7 +88,8 @@ def test_bad_lines_are_skipped_on_request_and_counted(tmp_path):
     records = read_records(str(tmp_path / "a.jsonl"), COLUMNS, refuse=tally.refuse)
     assert pairs(records, tokenizer_with(), tally) == [("a", "b<|end|>")]
     (report,) = tally.warnings()
-    assert report.startswith("5 bad record(s)") and all(f"a.jsonl:{line}" in report for line in range(1, 6))
+    assert report.startswith("5 bad record(s)")
+    assert all(f"a.jsonl:{line}" in report for line in range(1, 6))
     assert "a.jsonl:4 is not UTF-8" in report
 
 
@@ -103,7 +107,8 @@ def test_a_chat_that_lists_its_own_tools_is_learned_as_written():
     record = shared("system", system, "human", "Side 3?", "gpt", call) | {"tools": [AREA]}
     for template in (CHAT_TEMPLATE, WITH_CALLS):
         ((prompt, answer),) = pairs([record], tokenizer_with(template))
-        assert prompt.count("Of a square.") == 1 and answer.startswith(call)
+        assert prompt.count("Of a square.") == 1
+        assert answer.startswith(call)
     del record["conversations"][0]
     assert pairs([record], tokenizer_with(WITH_CALLS))[0][1] == 'area{"side": 3}<|end|>'
 

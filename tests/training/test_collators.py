@@ -12,7 +12,9 @@ CONFIG = tiny_config("jrt", mask_token_id=63, encoder_length=60)
 def test_the_papers_fixed_prefix():
     batch, clean = DataCollatorForJRT(CONFIG, prefix_length=40)(LONG), tokens(200, 80)
     masked = batch["input_ids"] == 63
-    assert masked[:, :40].sum(1).tolist() == [6] * 200 and not masked[:, 40:].any() and masked[:, :40].any(0).all()
+    assert masked[:, :40].sum(1).tolist() == [6] * 200
+    assert not masked[:, 40:].any()
+    assert masked[:, :40].any(0).all()
     assert torch.equal(batch["mlm_targets"], clean.masked_fill(~masked, -100))
     assert torch.equal(batch["labels"], clean.masked_fill(batch["prefix_mask"], -100))
     assert batch["prefix_mask"].sum(1).tolist() == [40] * 200
@@ -24,7 +26,8 @@ def test_each_document_draws_its_prefix_and_each_epoch_draws_again():
     collator = DataCollatorForJRT(CONFIG)
     batch = collator(LONG)
     lengths = batch["prefix_mask"].sum(1)
-    assert 1 <= lengths.min() <= 3 and 58 <= lengths.max() <= 60
+    assert 1 <= lengths.min() <= 3
+    assert 58 <= lengths.max() <= 60
     assert batch["mlm_weights"].sum() / (batch["labels"] != -100).sum() == pytest.approx(1, abs=0.15)
     assert torch.equal(collator(LONG[7:9])["input_ids"], batch["input_ids"][7:9])
     collator.epoch = 1
@@ -57,7 +60,8 @@ def test_an_impossible_share_is_refused(share):
 @pytest.mark.parametrize("kind", ["based", "ssm"])
 def test_a_model_without_an_encoder_learns_every_token(kind):
     batch = DataCollatorForJRT(tiny_config(kind))(LONG[:2])
-    assert "mlm_targets" not in batch and torch.equal(batch["labels"][:, 1:], batch["input_ids"][:, 1:])
+    assert "mlm_targets" not in batch
+    assert torch.equal(batch["labels"][:, 1:], batch["input_ids"][:, 1:])
 
 
 @pytest.mark.parametrize("backend", ["reference", "torch", "cpu"], indirect=True)

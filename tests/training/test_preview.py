@@ -12,4 +12,6 @@ def test_the_answer_is_marked_in_a_short_and_harmless_text(capsys):
     ids = torch.tensor(tokenizer.encode("a" * 5000 + "\x1b[2J?Yes<|end|>"))
     print_example(Example.supervised_from(ids, len(ids) - 4).columns(), tokenizer)
     printed = capsys.readouterr().out
-    assert "its 4 tokens" in printed and "\\x1b[2J?>>>Yes<|end|><<<" in printed and len(printed) < 2000
+    assert "its 4 tokens" in printed
+    assert "\\x1b[2J?>>>Yes<|end|><<<" in printed
+    assert len(printed) < 2000

@@ -46,7 +46,8 @@ def test_pretrain_names_what_differs_and_changes_nothing(tmp_path, capsys):
     saved_text_model("ssm", tmp_path / "other")
     assert "holds another run or model" in refusal(command(*first, name="other"), capsys)
     assert "no checkpoint to resume" in refusal(command("--resume", name="other"), capsys)
-    assert contents(run) == before and not (tmp_path / "new").exists()
+    assert contents(run) == before
+    assert not (tmp_path / "new").exists()
 
     moved = shutil.copytree(run / "checkpoint-1", tmp_path / "moved")
     renamed = shutil.copy(tmp_path / "text.jsonl", tmp_path / "renamed.ndjson")
@@ -56,9 +57,11 @@ def test_pretrain_names_what_differs_and_changes_nothing(tmp_path, capsys):
     assert main(resumed) == 0
     assert "warning: " not in capsys.readouterr().err
     same_weights(*(AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("run", "new")), 1e-6)
-    assert main(command("--resume")) == 0 and contents(run).keys() == before.keys()  # it takes no further step
+    assert main(command("--resume")) == 0
+    assert contents(run).keys() == before.keys()
     assert (run / "model.safetensors").read_bytes() == before[run / "model.safetensors"]
-    assert main(command("--resume", "--max_steps", "3")) == 0 and "longer" in capsys.readouterr().err
+    assert main(command("--resume", "--max_steps", "3")) == 0
+    assert "longer" in capsys.readouterr().err
 
 
 def test_a_run_without_a_record_resumes_with_a_warning_but_keeps_its_tokenizer(tmp_path, capsys):
@@ -69,7 +72,8 @@ def test_a_run_without_a_record_resumes_with_a_warning_but_keeps_its_tokenizer(t
     other = write_jsonl(tmp_path / "other.jsonl", [{"text": f"Quite other words, {n} of them"} for n in range(40)])
     assert "another tokenizer" in refusal([*command, "--resume", "--data", other], capsys)
     shutil.rmtree(tmp_path / "run" / "checkpoint-2")
-    assert main([*command, "--resume"]) == 0 and "cannot be checked" in capsys.readouterr().err
+    assert main([*command, "--resume"]) == 0
+    assert "cannot be checked" in capsys.readouterr().err
     assert (tmp_path / "run" / NAME).exists()
 
 

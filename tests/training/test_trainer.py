@@ -49,13 +49,16 @@ def test_models_learn_from_their_initialisation(kind, tmp_path):
     options = {"optim": "adamw_torch", "learning_rate": 2e-2, "max_steps": 40, "max_grad_norm": 1}
     trainer = trainer_for(AutoModelForCausalLM.from_config(config), tmp_path, **options)
     trainer.train()
-    assert 3.5 < logged(trainer)[0] < 4.8 and logged(trainer)[-1] < 1.5
+    assert 3.5 < logged(trainer)[0] < 4.8
+    assert logged(trainer)[-1] < 1.5
 
 
 def test_decay_parameters_get_no_weight_decay(tmp_path):
     model = tiny("ssm")
     decayed = " ".join(trainer_for(model, tmp_path).get_decay_parameter_names(model))
-    assert "in_proj" in decayed and "A_log" not in decayed and "dt_bias" not in decayed
+    assert "in_proj" in decayed
+    assert "A_log" not in decayed
+    assert "dt_bias" not in decayed
 
 
 @pytest.mark.parametrize(

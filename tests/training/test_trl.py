@@ -203,4 +203,5 @@ def test_a_reward_model_trains(tmp_path):
     data, arguments = datasets.Dataset.from_list(STOCK["DPO"][0]), trl.RewardConfig(str(tmp_path), **QUIET | options)
     trainer = trl.RewardTrainer(str(tmp_path / "base"), arguments, None, data, data, byte_tokenizer())
     trainer.train()
-    assert trainer.evaluate()["eval_accuracy"] == 1 and trainer.state.log_history[-1]["eval_loss"] < 0.05
+    assert trainer.evaluate()["eval_accuracy"] == 1
+    assert trainer.state.log_history[-1]["eval_loss"] < 0.05

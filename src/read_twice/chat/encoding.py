@@ -10,7 +10,7 @@ import secrets
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
@@ -20,6 +20,7 @@ from read_twice.chat.seams import PIECE, in_pieces
 # No text has it, and no filter of a template changes digits. With its single 9, it cannot overlap itself.
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(30))
 BATCH = 64  # short texts that are tokenized together
+HELD_TOKENS, HELD_CHARACTERS = 8, 256  # of `PendingTokens`
 
 
 class TextGuard:
@@ -138,3 +139,39 @@ def packed(pieces: Iterable[list[int]]) -> "array[int]":
     for piece in pieces:
         ids.extend(piece)
     return ids
+
+
+class PendingTokens(NamedTuple):
+    """The end of a text that is tokenized in instalments, which must give the tokens of the whole.
+
+    A tokenizer may join what follows a text to its last characters, as in ".\\n\\n", or put a space before a new text.
+
+    Attributes:
+        ids: its last tokens, which have not been read, since more text may change them.
+        text: its last characters, as the user wrote them.
+    """
+
+    ids: list[int]
+    text: str
+
+    @classmethod
+    def cut(cls, ids: list[int], text: str) -> tuple[list[int], "PendingTokens"]:
+        """Those of a text's `ids` that can be read now, of which there is at least one, and its end."""
+        settled = max(1, len(ids) - HELD_TOKENS)
+        return ids[:settled], cls(ids[settled:], text[-HELD_CHARACTERS:])
+
+    def followed_by(self, more: str, guard: TextGuard) -> list[int]:
+        """All the tokens that have not been read, if the rendered text `more` comes next."""
+        shown = guard.hide(self.text)
+        alone, joined = guard.encode(shown), guard.encode(shown + more)
+        unchanged = shared_start(alone, joined)
+        kept = len(self.ids) - (len(alone) - unchanged)
+        if kept < 0 or self.ids[kept:] != alone[unchanged:]:  # the change reaches further back than is known
+            return self.ids + guard.encode(more)
+        return self.ids[:kept] + joined[unchanged:]
+
+
+def shared_start(first: list[int], second: list[int]) -> int:
+    """How many tokens both begin with."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -7,12 +7,8 @@ import re
 from enum import IntEnum
 from typing import NamedTuple
 
-REASONING = {  # how a block opens, and how it closes
-    **{f"<{tag}>": f"</{tag}>" for tag in ("think", "thinking", "thought", "reasoning", "scratch_pad", "seed:think")},
-    "[THINK]": "[/THINK]",
-    "<|channel|>analysis<|message|>": "<|end|>",
-    "Here is my thought process:": "Here is my response:",
-}
+from read_twice.chat.reasoning import REASONING
+
 # Some templates open the block in the prompt. `<|end|>` also ends Phi's turns, so alone it says nothing.
 REASONING_END = re.compile("|".join(re.escape(end) for end in REASONING.values() if end != "<|end|>"))
 MARKERS = (

@@ -32,6 +32,12 @@ class Renderer:
     def mentions(self, text: str) -> bool:
         return text in str(self.tokenizer.chat_template)
 
+    def require_variables(self, variables: Mapping[str, Any]) -> None:
+        """Refuses any that the template would ignore."""
+        for name in variables:
+            is_known = bool(self.tokenizer.chat_template) and self.mentions(name) and name not in self.reserved
+            require(is_known, f"The chat template has no variable `{name:.40}`. Leave it out.")
+
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Mapping[str, Any], is_prompt: bool = False
     ) -> str:

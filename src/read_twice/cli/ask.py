@@ -1,26 +1,30 @@
 """Answer questions about documents: one, a file of them, or on a terminal a conversation."""
 
 import argparse
-import json
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_model, positive
+from read_twice.cli.options import (
+    add_encoding_argument,
+    add_model_arguments,
+    add_selection_arguments,
+    json_object,
+    keep_abbreviations,
+    open_model,
+    positive,
+)
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.data.documents import Document, gather, read_standard_input
 from read_twice.data.questions import read_question_list
 from read_twice.prompting.prompt import LAYOUTS
-from read_twice.reader.asking import Asker, answer_records, converse, print_sources, stream_answer
-from read_twice.reader.reader import Reader
-from read_twice.reader.rereader import Rereader
+from read_twice.reader.asking import answer_all, converse, print_sources, stream_answer
+from read_twice.reader.reader import Reader, rereader
 from read_twice.support.checks import require, require_repeats
-from read_twice.support.files import append_line, require_new_file
-from read_twice.support.statistics import proportion
+from read_twice.support.files import require_new_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="for the answers to --questions (default: print them)")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
     parser.add_argument("--sources", action="store_true", help="print the passages that each answer was read from")
-    # argparse would now find these abbreviations of older flags ambiguous.
-    short = [f"--{'question'[:n]}" for n in range(1, 8)]
-    parser.add_argument(*short, action="append", dest="question", help=argparse.SUPPRESS)
-    parser.add_argument("--r", "--re", dest="repeats", type=positive, help=argparse.SUPPRESS)
+    add_selection_arguments(parser)
+    parser.add_argument(
+        "--chat-template-kwargs", type=json_object, metavar="JSON", help='such as {"enable_thinking": true}'
+    )
+    keep_abbreviations(parser, {"--question": "--q", "--repeats": "--r", "--encoding": "--e"})
 
 
 def _find_model(args: argparse.Namespace) -> None:
@@ -104,46 +109,22 @@ def _documents(args: argparse.Namespace) -> list[Document]:
     return gather(sources, args.encoding, leaving_out=own)
 
 
-def _asker(
+def _open_reader(
     args: argparse.Namespace, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, documents: list[Document]
-) -> Asker:
-    """Our models read the documents once, for one question as for many. Otherwise each gets a fresh prompt."""
-    require(
-        getattr(model.config, "slots", None) or not args.sources,
-        "--sources needs a model that selects. Drop the flag, or make one of a Llama, Mistral or Qwen with "
-        "`read-twice convert TEACHER DST --slots 1024`.",
-    )
-    can_read_once = isinstance(model.config, RecurrentConfig) and _is_whole_and_first(args) and not args.reread
-    if not (can_read_once or _must_read_once(args)):
-        options = {"repeats": args.repeats or 2, "layout": args.layout, "cue": args.cue, "max_length": args.max_length}
-        return Rereader(model, tokenizer, documents, options, args.max_new_tokens)
-
+) -> tuple[Reader, bool]:
+    """Also whether each question gets a fresh prompt. Our models, and any with slots, read the documents once."""
+    options = {name: getattr(args, name) for name in ("slots", "embedder", "chat_template_kwargs")}
     given: Any = documents  # they have been read before the model, which takes longer to fail
-    reader = Reader.load(args.state, model, tokenizer, given) if args.state else Reader(model, tokenizer, given)
-    if args.save_state:
-        reader.save(args.save_state)
-        print(f"Wrote the state after {reader.tokens:,} tokens to {args.save_state}", file=sys.stderr)
-    sizes = {"max_new_tokens": args.max_new_tokens, "batch_size": args.batch_size}
-    return partial(reader.ask, cue=args.cue, repeats=args.repeats or 1, **sizes)
-
-
-def _answer_all(args: argparse.Namespace, ask: Asker, records: list[dict[str, Any]], start: float) -> None:
-    """Writes each answer as soon as it is made."""
-    verdicts = []
-    try:
-        for record in answer_records(ask, records, args.batch_size):
-            if args.out:
-                append_line(args.out, json.dumps(record))
-            else:
-                print(json.dumps(record), flush=True)
-            verdicts.append(record.get("correct"))
-    except KeyboardInterrupt:
-        if args.out and verdicts:
-            print(f"Stopped. {args.out} holds the first {len(verdicts):,} of {len(records):,}.", file=sys.stderr)
-        raise
-    scored = [verdict for verdict in verdicts if verdict is not None]
-    accuracy = f" Accuracy on {len(scored):,}, %: {proportion(scored).percent()}." if scored else ""
-    print(f"Answered {len(records):,} in {time.perf_counter() - start:.1f} s.{accuracy}", file=sys.stderr)
+    if args.state:
+        reader = Reader.load(args.state, model, tokenizer, given, **options)
+    else:
+        reader = Reader(model, tokenizer, **options)
+    require(reader.slots or not args.sources, "--sources needs slots for passages to fill. Give --slots, such as 512.")
+    can_read_once = (reader.slots or isinstance(model.config, RecurrentConfig)) and _is_whole_and_first(args)
+    is_fresh = not _must_read_once(args) and (args.reread or not can_read_once)
+    if not args.state:
+        (rereader(reader, args.layout, args.max_length) if is_fresh else reader).read(given)
+    return reader, is_fresh
 
 
 def run(args: argparse.Namespace) -> None:
@@ -152,13 +133,19 @@ def run(args: argparse.Namespace) -> None:
     records = [record for name in args.questions or () for record in read_question_list(name, args.encoding)]
     documents = _documents(args)
     model, tokenizer = open_model(args)
-    start, ask = time.perf_counter(), _asker(args, model, tokenizer, documents)
+    start, (reader, is_fresh) = time.perf_counter(), _open_reader(args, model, tokenizer, documents)
+    if args.save_state:
+        reader.save(args.save_state)
+        print(f"Wrote the state after {reader.tokens:,} tokens to {args.save_state}", file=sys.stderr)
+
+    options = {"cue": args.cue, "max_new_tokens": args.max_new_tokens, "batch_size": args.batch_size}
+    options["repeats"] = args.repeats or (2 if is_fresh else 1)
     if _is_conversation(args):
-        converse(ask, tokenizer, args.sources)
+        converse(reader, args.sources, **options)
     for question in args.question or ():
         if len(args.question) > 1:
             print(f"> {question}")
-        answer = stream_answer(ask, tokenizer, question)
+        answer = stream_answer(reader, question, **options)
         print_sources(answer.sources if args.sources else ())
     if records:
-        _answer_all(args, ask, records, start)
+        answer_all(reader, records, args.out, start, **options)

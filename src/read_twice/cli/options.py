@@ -1,6 +1,7 @@
 """Arguments and inputs that several commands share."""
 
 import argparse
+import json
 import warnings
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise argparse.ArgumentTypeError(f'must be a JSON object, such as {{"name": true}}, not {text!r}') from None
 
 
 def _device(text: str) -> torch.device:
@@ -78,6 +86,24 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> argparse.Action:
     parser.add_argument("--device", type=_device, help="default: the accelerator, if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, otherwise as stored")
     return model
+
+
+def add_selection_arguments(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
+    parser.add_argument(
+        "--slots", type=positive, metavar="N",
+        help="the model reads at most N tokens, which the question picks (default: a converted model's own, or all)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--embedder", metavar="MODEL", help="a sentence-transformers model that helps to pick, as a folder or hub id"
+    )
+
+
+def keep_abbreviations(parser: argparse.ArgumentParser, shortest: dict[str, str]) -> None:
+    """Keeps each flag's abbreviations, down to its `shortest`, which newer flags would have made ambiguous."""
+    actions = parser._option_string_actions
+    for flag, start in shortest.items():
+        for length in range(len(start), len(flag)):
+            actions.setdefault(flag[:length], actions[flag])
 
 
 def add_bfcl_argument(parser: argparse.ArgumentParser, flag: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from read_twice.cli.options import positive
 from read_twice.cli.training import add_training_arguments, training_job
+from read_twice.configuration.base import has_encoder
 from read_twice.conversion.loading import load_recurrent_model, load_tokenizer
 from read_twice.support.checks import require
 from read_twice.training.corpus import documents_in
@@ -75,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         require(not args.set and not args.train_tokenizer, "--set and --train-tokenizer are for a new model only.")
         model = load_recurrent_model(args.model, dtype="float32")
         tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
-    has_prefixes = getattr(model.config, "has_encoder", False) or args.prefix_length
+    has_prefixes = has_encoder(model.config) or args.prefix_length
     require(
         has_prefixes or args.prefix_share is None, f"This model has no encoder to read a prefix. Drop {SHARE_FLAG}."
     )

@@ -3,13 +3,20 @@
 import argparse
 from pathlib import Path
 
-from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_study_model, positive
+from read_twice.cli.options import (
+    add_encoding_argument,
+    add_model_arguments,
+    add_selection_arguments,
+    keep_abbreviations,
+    open_study_model,
+    positive,
+)
 from read_twice.conversion.loading import load_model
 from read_twice.data.questions import Question, read_questions
 from read_twice.studies.recall.prompts import WAYS
 from read_twice.studies.recall.run import RecallRun
 from read_twice.studies.recall.suite import ANSWER_LENGTH, COLUMNS
-from read_twice.studies.selection.methods import METHODS, TEACHERS_METHODS
+from read_twice.studies.selection.methods import EMBEDDERS_METHODS, METHODS
 from read_twice.studies.selection.run import SelectionRun
 from read_twice.support.checks import require
 from read_twice.support.optional import needs
@@ -32,15 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--window-only", action="store_true", help="a converted hybrid: measure its control instead")
     parser.add_argument("--limit", type=positive, metavar="N", help="evenly spaced questions of each task")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
-    long = parser.add_argument_group("long documents from the passages of --data, for a model that selects")
+    long = parser.add_argument_group(
+        "long documents from the passages of --data, for a converted model or with --slots"
+    )
     long.add_argument("--joined", action="store_true", help="all of a file's passages, or --context-length of them")
     long.add_argument("--facts", type=positive, nargs="+", default=[], metavar="N", help="keyed facts in N tokens")
     long.add_argument("--chains", type=positive, nargs="+", default=[], metavar="N", help="questions of two steps")
     long.add_argument("--methods", nargs="+", choices=METHODS, help="default: all that can run")
     long.add_argument("--full-model", metavar="TEACHER", help="the teacher, for the methods passage and everything")
     long.add_argument("--skip", type=positive, default=0, metavar="N", help="--joined: leave out the first N questions")
-    # argparse would now find this abbreviation of an older flag ambiguous.
-    cut.add_argument("--c", dest="context_length", type=positive, help=argparse.SUPPRESS)
+    add_selection_arguments(long)
+    keep_abbreviations(parser, {"--context-length": "--c", "--encoding": "--e", "--skip": "--s"})
 
 
 def _run_on_long_documents(args: argparse.Namespace, files: dict[str, list[Question]]) -> str | None:
@@ -48,10 +57,10 @@ def _run_on_long_documents(args: argparse.Namespace, files: dict[str, list[Quest
     unfit = [name for name in ("prompts", "distance", "no_chat", "window_only") if getattr(args, name)]
     require(not unfit, f"--{''.join(unfit[:1]).replace('_', '-')} does not apply to long documents; drop it.")
     require(args.joined or not (args.skip or args.context_length), "--skip and --context-length need --joined here.")
-    possible = [method for method in METHODS if args.full_model or method not in TEACHERS_METHODS]
-    methods = args.methods or possible
-    require(set(methods) <= set(possible), "The methods passage and everything need the teacher; give --full-model.")
-    require(set(methods) - {"everything"}, "The method everything needs another beside it; add selection.")
+    methods = args.methods or []
+    require(set(methods) != {"everything"}, "The method everything needs another beside it; add selection.")
+    uses_the_embedder = not methods or set(methods) & set(EMBEDDERS_METHODS)
+    require(uses_the_embedder or not args.embedder, "--embedder is for the methods fused and embedder; add one.")
     for module in ("bm25s", "Stemmer"):
         needs(module)
     study = SelectionRun(
@@ -64,6 +73,8 @@ def _run_on_long_documents(args: argparse.Namespace, files: dict[str, list[Quest
         chain_lengths=args.chains,
         limit=args.limit,
         batch_size=args.batch_size,
+        slots=args.slots,
+        embedder=args.embedder,
     )
     model, tokenizer = open_study_model(args)
     teacher = load_model(args.full_model, dtype=model.dtype).to(model.device) if args.full_model else None
@@ -72,8 +83,8 @@ def _run_on_long_documents(args: argparse.Namespace, files: dict[str, list[Quest
 
 def _run_on_prompts(args: argparse.Namespace, files: dict[str, list[Question]]) -> str | None:
     require(
-        not (args.methods or args.full_model or args.skip),
-        "--methods, --full-model and --skip need --joined, --facts or --chains.",
+        not (args.methods or args.full_model or args.skip or args.slots or args.embedder),
+        "--methods, --full-model, --skip, --slots and --embedder need --joined, --facts or --chains.",
     )
     recall = RecallRun(
         ways=args.prompts or ["default", "jrt"],

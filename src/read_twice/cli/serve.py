@@ -9,11 +9,13 @@ from pathlib import Path
 
 import torch
 
-from read_twice.cli.options import pass_on_flags
+from read_twice.cli.options import add_selection_arguments, pass_on_flags
 from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import merged_copy
 from read_twice.conversion.foreign import MODELS
 from read_twice.conversion.source import Source
+from read_twice.reader.index import EMBEDDER_NEEDS_SLOTS
+from read_twice.server.fields import OUR_OPTIONS
 from read_twice.server.settings import DEFAULT_CACHE_MIB, DEFAULT_MAX_TOKENS, ServerSettings, StartError
 from read_twice.server.stand_in import standing_in
 from read_twice.support.checks import require, require_integer
@@ -39,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a document from `ask --save-state`. Requests name manual.safetensors as the model `manual`. Repeatable",
     )
     parser.add_argument("--chat-template", metavar="NAME", help="with-tools, plain or a Jinja file, as in `sft`")
+    add_selection_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -79,14 +82,18 @@ def _settings(args: argparse.Namespace, source: Source, documents: dict[str, str
     )
     require(
         not config.get("slots") or args.chat_template in (None, "with-tools"),
-        "A model that selects knows the marks of its own chat template only. Use --chat-template with-tools, or none.",
+        "A converted model knows the marks of its own chat template only. Use --chat-template with-tools, or none.",
     )
-    saved_limit = (source.read_json("generation_config.json") or {}).get("max_new_tokens") or 0
+    require(args.slots or config.get("slots") or not args.embedder, EMBEDDER_NEEDS_SLOTS)
+    saved = source.read_json("generation_config.json") or {}
     return ServerSettings(
         model=args.model,
         model_type=model_type,
-        slots=config.get("slots"),
-        max_tokens=max(saved_limit, DEFAULT_MAX_TOKENS),
+        own_slots=config.get("slots"),
+        slots=args.slots,
+        embedder=args.embedder,
+        reading={name: saved.get(name) for name in OUR_OPTIONS if model_type in MODELS},
+        max_tokens=max(saved.get("max_new_tokens") or 0, DEFAULT_MAX_TOKENS),
         cache_mib=args.cache_mib,
         documents=documents,
         chat_template=args.chat_template,

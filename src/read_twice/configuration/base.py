@@ -1,7 +1,7 @@
 """The fields and checks that both configurations share."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from transformers import PreTrainedConfig
 
@@ -18,6 +18,10 @@ class RecurrentConfig(PreTrainedConfig):
 
     # The fields in a saved state's fingerprint. Adding one would make released states unreadable.
     fingerprint_fields: ClassVar[tuple[str, ...]] = ()
+
+    # What a model is, for code that serves both kinds. Only a JRTConfig has other answers. An annotation would make
+    # each a field of every config.json.
+    slots = encoder_length = mask_token_id = cast("int | None", None)
 
     foreign_translator: ClassVar[Callable[[str, dict[str, Any]], dict[str, Any]] | None] = None  # set by the root
 
@@ -38,6 +42,16 @@ class RecurrentConfig(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         self.check()
         super().__post_init__(**kwargs)
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether any layer reads the prefix non-causally."""
+        return False
+
+    @property
+    def exact_span(self) -> int | None:
+        """In a converted Transformer, the most tokens that any layer attends to exactly. Otherwise None."""
+        return None
 
     def validate(self) -> None:
         """transformers calls this when saving. Its own version, in 5.17, renames "conv" layers in place."""
@@ -78,3 +92,13 @@ class RecurrentConfig(PreTrainedConfig):
                 self.unpadded_vocab_size <= self.vocab_size,
                 f"`unpadded_vocab_size` ({self.unpadded_vocab_size}) exceeds `vocab_size` ({self.vocab_size}).",
             )
+
+
+def slots_of(config: PreTrainedConfig) -> int | None:
+    """Those of a converted model, and None for any other model, ours or not."""
+    return config.slots if isinstance(config, RecurrentConfig) else None
+
+
+def has_encoder(config: PreTrainedConfig) -> bool:
+    """For any model, ours or not."""
+    return isinstance(config, RecurrentConfig) and config.has_encoder

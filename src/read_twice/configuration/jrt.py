@@ -179,13 +179,11 @@ class JRTConfig(RecurrentConfig):
 
     @property
     def has_encoder(self) -> bool:
-        """Whether any layer reads the prefix non-causally."""
         layers = map(self.for_layer, range(self.num_hidden_layers))
         return any(_has_linear_state(layer) and layer.use_encoder for layer in layers)
 
     @property
     def exact_span(self) -> int | None:
-        """In a converted Transformer, the most tokens that any layer attends to exactly. Otherwise None."""
         if set(self.layer_types or ()) != {"hybrid_attention"}:
             return None
         windows = (self.for_layer(index).sliding_window for index in range(self.num_hidden_layers))

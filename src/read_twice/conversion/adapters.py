@@ -9,7 +9,7 @@ from typing import Any
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from read_twice.conversion.source import WEIGHT_FILES, Source
 from read_twice.core.quantized_layers import QuantizedLinear
@@ -62,7 +62,7 @@ def _base_of(adapter: Source) -> Source:
     )
 
 
-def with_adapters(model: Any, adapters: Sequence[Source], keep_first: bool = False) -> Any:
+def with_adapters(model: PreTrainedModel, adapters: Sequence[Source], keep_first: bool = False) -> Any:
     """Merges the adapters of a `lineage` into its whole model. With `keep_first`, the first stays on, and trains."""
     for adapter in reversed(adapters):
         is_kept = keep_first and adapter is adapters[0]
@@ -97,7 +97,7 @@ def _cannot_merge(adapter: Source, reason: str) -> ValueError:
     )
 
 
-def _attached(model: Any, adapter: Source, is_trainable: bool) -> PeftModel:
+def _attached(model: PreTrainedModel, adapter: Source, is_trainable: bool) -> PeftModel:
     config = _mergeable_config(adapter)
     config.base_model_name_or_path, config.inference_mode = model.name_or_path, not is_trainable
     _take_generation_config(model, adapter)  # first, so that the adapter's own record of left padding has the last word
@@ -118,7 +118,7 @@ def _attached(model: Any, adapter: Source, is_trainable: bool) -> PeftModel:
         ) from error
 
 
-def _take_generation_config(model: Any, adapter: Source) -> None:
+def _take_generation_config(model: PreTrainedModel, adapter: Source) -> None:
     """Its fields replace the base's. transformers refuses to save options of sampling beside `do_sample=False`."""
     if (saved := adapter.read_json("generation_config.json")) is not None:
         unused = SAMPLING if saved.get("do_sample") is False else ()
@@ -139,7 +139,7 @@ def _merged(adapted: PeftModel, adapter: Source) -> Any:
     return model
 
 
-def _untie_if_adapted(model: Any) -> None:
+def _untie_if_adapted(model: PreTrainedModel) -> None:
     """An update to the embeddings or to the head would otherwise be merged into both."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_adapted = hasattr(embeddings, "base_layer") or hasattr(head, "base_layer")

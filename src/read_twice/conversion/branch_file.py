@@ -3,11 +3,11 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from read_twice.conversion.teacher import build_hybrid, hybrid_config, is_branch, load_teacher, teacher_fields
 from read_twice.modeling_jrt.model import JRTForCausalLM
@@ -18,7 +18,7 @@ FORMAT, VERSION = "read-twice-branches", 1
 READY = Path(__file__).with_name("ready")
 
 
-def teacher_digest(teacher: Any) -> str:
+def teacher_digest(teacher: PreTrainedModel) -> str:
     """A hash of its settings and of every weight, rounded to bfloat16 so that the loading dtype plays no part."""
     config = hybrid_config(teacher, [{}] * teacher.config.num_hidden_layers, None)
     settings = [config.num_attention_heads, float(config.rope_theta), config.rope_frequencies, config.rms_norm_eps]
@@ -51,7 +51,7 @@ def _other_teacher(path: Path, name: str) -> str:
     return f"{path.name} was trained for another teacher than {name}. Train this one's with `read-twice distill`."
 
 
-def join(teacher: Any, path: Path, digest: str | None = None) -> JRTForCausalLM:
+def join(teacher: PreTrainedModel, path: Path, digest: str | None = None) -> JRTForCausalLM:
     """`digest` is the teacher's, if it is known already."""
     metadata = _metadata(path)
     require(was_trained_for(path, digest or teacher_digest(teacher)), _other_teacher(path, teacher.name_or_path))

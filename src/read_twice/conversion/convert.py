@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoConfig, Mamba2Config, Mamba2ForCausalLM
+from transformers import AutoConfig, Mamba2Config, Mamba2ForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.configuration.selection import MIN_SLOTS
 from read_twice.conversion import mamba2
@@ -155,7 +154,7 @@ def _from_teacher(source: str, tokenizer: str | None, dtype: str, slots: int | N
     return selecting_model(teacher, found, slots)
 
 
-def save_beside(model: Any, tokenizer: Any, folder: Path) -> None:
+def save_beside(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Adds a checkpoint to a folder that holds other work. config.json comes last, so it marks a whole checkpoint."""
     with scratch_folder(folder) as draft:
         model.save_pretrained(draft)

@@ -17,6 +17,9 @@ from read_twice.support.checks import require
 MODELS: dict[str, Any] = {"jrt": JRTForCausalLM, "gated_ssm": GatedSSMForCausalLM}
 FORMATS: dict[str, Any] = {"jrt": official_jrt, "gated_ssm": mamba2}
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model")
+WITHOUT_CONVERTING = (
+    "Any causal model can select as it is: give --slots N to `ask` or `serve`, or `slots=N` to `Reader`."
+)
 
 
 def model_type_of(fields: dict[str, Any]) -> str | None:
@@ -28,7 +31,8 @@ def model_type_of(fields: dict[str, Any]) -> str | None:
 def unsupported(source: Source, fields: dict[str, Any]) -> ValueError:
     return ValueError(
         f"{source.name} holds a {fields.get('model_type', 'model of an unknown')} architecture. read-twice reads its "
-        "own checkpoints, official JRT and Based, and Mamba-2 in the state-spaces or transformers format."
+        "own checkpoints, official JRT and Based, and Mamba-2 in the state-spaces or transformers format. "
+        + WITHOUT_CONVERTING
     )
 
 

@@ -1,5 +1,6 @@
 """Loads whatever a user names: a checkpoint of ours, a foreign one, any other causal model, or an adapter."""
 
+import warnings
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
@@ -7,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from read_twice.conversion.adapters import lineage, with_adapters
 from read_twice.conversion.foreign import MODELS, has_tokenizer, model_type_of, unsupported
 from read_twice.gates.finder import SUPPORTED, has_gates
-from read_twice.hybrids.switch import is_hybrid, use_fast_kernels
+from read_twice.hybrids.switch import KernelMismatchError, is_hybrid, use_fast_kernels
 from read_twice.support.checks import require
 
 
@@ -20,7 +21,11 @@ def load_model(name: str, *, keep_adapter: bool = False, **options: Any) -> Any:
     fields = whole.read_json("config.json") or {}
     model_class = MODELS.get(model_type_of(fields) or "", AutoModelForCausalLM)
     model = model_class.from_pretrained(whole.name, **options | whole.options)
-    return with_adapters(use_fast_kernels(model) if is_hybrid(model) else model, adapters, keep_adapter)
+    try:
+        model = use_fast_kernels(model) if is_hybrid(model) else model
+    except KernelMismatchError as error:  # a command can still run it as transformers does
+        warnings.warn(str(error), stacklevel=2)
+    return with_adapters(model, adapters, keep_adapter)
 
 
 def load_recurrent_model(name: str, *, keep_adapter: bool = False, **options: Any) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.conversion.adapters import lineage, with_adapters
+from read_twice.conversion.foreign import WITHOUT_CONVERTING
 from read_twice.hub.cards import note_origin
 from read_twice.kernels.prefix_attention.features import feature_count
 from read_twice.modeling_jrt.model import JRTForCausalLM
@@ -61,9 +62,13 @@ def teacher_fields(name: str) -> dict[str, Any]:
     require("hybrid_attention" not in (fields.get("layer_types") or ()), f"{name} is converted already; give {origin}.")
     require(
         fields.get("model_type") in ARCHITECTURES,
-        f"{name} has the architecture {fields.get('model_type')!r}; teachers are {', '.join(ARCHITECTURES)}.",
+        f"{name} has the architecture {fields.get('model_type')!r}; teachers are {', '.join(ARCHITECTURES)}. "
+        + WITHOUT_CONVERTING,
     )
-    require("quantization_config" not in fields, f"{name} is quantised; give the model that it was made from.")
+    require(
+        "quantization_config" not in fields,
+        f"{name} is quantised; give the model that it was made from. {WITHOUT_CONVERTING}",
+    )
     return fields
 
 
@@ -90,13 +95,19 @@ def exact_reach(config: PreTrainedConfig) -> int:
     return min(window or config.max_position_embeddings, config.max_position_embeddings)
 
 
-def hybrid_config(teacher: Any, layers: list[dict[str, Any]], encoder_length: int | None, **fields: Any) -> JRTConfig:
+def hybrid_config(
+    teacher: PreTrainedModel, layers: list[dict[str, Any]], encoder_length: int | None, **fields: Any
+) -> JRTConfig:
     config, attention = teacher.config, teacher.model.layers[0].self_attn
     rope = config.rope_parameters
-    require(config.hidden_act == "silu", f"The teacher's `hidden_act` is {config.hidden_act!r}; only silu converts.")
+    require(
+        config.hidden_act == "silu",
+        f"The teacher's `hidden_act` is {config.hidden_act!r}; only silu converts. {WITHOUT_CONVERTING}",
+    )
     require(
         rope["rope_type"] in FIXED_ROTARY_TYPES,
-        f"The teacher's `rope_type` is {rope['rope_type']!r}; only {', '.join(FIXED_ROTARY_TYPES)} convert.",
+        f"The teacher's `rope_type` is {rope['rope_type']!r}; only {', '.join(FIXED_ROTARY_TYPES)} convert. "
+        + WITHOUT_CONVERTING,
     )
     has_mlp_bias = teacher.model.layers[0].mlp.up_proj.bias is not None
     return JRTConfig(
@@ -122,7 +133,9 @@ def is_branch(name: str) -> bool:
     return ".branch." in name
 
 
-def build_hybrid(teacher: Any, config: JRTConfig, added: Mapping[str, Tensor] | None = None) -> JRTForCausalLM:
+def build_hybrid(
+    teacher: PreTrainedModel, config: JRTConfig, added: Mapping[str, Tensor] | None = None
+) -> JRTForCausalLM:
     """A model that shares the teacher's tensors. `added` are its others; without them, its branches are new."""
     with torch.device("meta"):
         model = JRTForCausalLM(config)
@@ -145,7 +158,7 @@ def build_hybrid(teacher: Any, config: JRTConfig, added: Mapping[str, Tensor] | 
     return model.eval()
 
 
-def window_control(model: Any) -> JRTForCausalLM:
+def window_control(model: PreTrainedModel) -> JRTForCausalLM:
     """A hybrid without its branches: each layer spends their state on a longer window, rounded up."""
     config, layers = copy.deepcopy(model.config), []
     require(set(getattr(config, "layer_types", ())) == {"hybrid_attention"}, "Only a converted hybrid has a control.")

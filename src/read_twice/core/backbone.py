@@ -1,6 +1,7 @@
 """The loop over layers that both models share."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from read_twice.core.arguments import check_further_arguments, document_starts
-from read_twice.core.block import Rewind
+from read_twice.core.block import Mixed, Rewind
 from read_twice.core.layout import Layout
 from read_twice.core.native_layers import LayerRunner, NativeLayers
 from read_twice.core.pretrained import RecurrentPreTrainedModel
-from read_twice.generation.completions import read_completions
 from read_twice.generation.plan import ReadingPlan
+from read_twice.generation.reading import read_by_plan
 from read_twice.kernels.dispatch import Operator
+from read_twice.selection.select import Selector
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.history import History
 from read_twice.state.layers import LayerState
@@ -98,22 +100,23 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
             official_mask: [batch, length], the official JRT's mask. It zeroes linear attention's keys and nothing else.
             output_hidden_states: whether to return each layer's input too.
             return_dict: false gives a tuple.
-            reading_plan: set for TRL, when `prefix_mask` flags prompts that `generate` would not read as they stand.
+            reading_plan: set by `generate` for a whole prompt, and for TRL when `prefix_mask` flags such prompts.
             **kwargs: what trainers add. `seq_idx` and `cu_seq_lens_q` mark packed documents too.
 
         Returns:
             `last_hidden_state`, [batch, length, hidden], and the cache under the installed transformers' name for it.
         """
         tokens = the_input(input_ids, inputs_embeds)
+        layout: Layout | None = kwargs.pop("layout", None)  # a head that takes a loss has made it already
         check_further_arguments(kwargs)
-        if reading_plan is not None and prefix_mask is not None:
-            real = torch.ones_like(prefix_mask) if attention_mask is None else attention_mask != 0
-            return BaseModelOutputWithPast(read_completions(self, tokens, real, prefix_mask, reading_plan))
         cache = either_cache(cache, past_key_values)
+        if reading_plan is not None:  # which calls this again, for each piece of the prompt
+            mask = real_tokens(attention_mask, tokens, None)
+            return read_by_plan(self, tokens, mask, prefix_mask, cache, reading_plan, bool(output_hidden_states))
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if cache is not None:
             self.accept(cache, hidden.shape[0])
-        layout = self.lay_out(hidden, attention_mask, position_ids, cache, kwargs)
+        layout = layout or self.lay_out(hidden, attention_mask, position_ids, cache, kwargs)
         self._place_prefix(layout, cache, prefix_lengths, prefix_mask, official_mask)
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
@@ -136,6 +139,10 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
         official_mask: Tensor | None,
     ) -> None:
         """Marks the prefix in a layout. A model with no encoder stays causal, so one collator serves every model."""
+
+    def selector(self) -> Selector | None:
+        """None, since only a converted model selects by itself. For the package's own code, and may change."""
+        return None
 
     def require_own_kind(self, cache: object) -> None:
         """Refuses another architecture's cache. A Hub repository's copy of this code has its own, equal, class.
@@ -200,6 +207,25 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
             native = memo[self] = NativeLayers(self.operators)
         return native if native.serves(hidden, layout) else LayerRunner()
 
+    def _through_blocks(
+        self,
+        hidden: Tensor,
+        layout: Layout,
+        cache: RecurrentCache | None,
+        depth: int | None = None,
+        note: Callable[[Tensor, Mixed], None] | None = None,
+    ) -> Tensor:
+        """The output of the first `depth` blocks. `note` gets each one's input and result, to read afterwards."""
+        before = None if cache is None else cache.snapshot
+        runner = self._layer_runner(hidden, layout, cache)
+        for index, block in enumerate(itertools.islice(self.layers, depth)):
+            mixed = runner.run(block, hidden, layout, None if before is None else before.states[index])
+            if note is not None:
+                note(hidden, mixed)
+            hidden = mixed.output
+        runner.finish()
+        return hidden
+
     def _run_layers(
         self, hidden: Tensor, input_ids: Tensor | None, layout: Layout, cache: RecurrentCache | None, keep_all: bool
     ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
@@ -208,27 +234,28 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
         layout.hands_out_state = cache is not None and not cache.in_transaction
         blank = hidden.new_zeros(layout.batch, hidden.shape[-1])
         if layout.mask is not None:
-            hidden = layout.compact(hidden).masked_fill(~layout.real[..., None], 0)
+            hidden = layout.compact(hidden).masked_fill(~layout.real[..., None].to(hidden.device), 0)
 
-        all_hidden: list[Tensor] = []
+        inputs: list[Tensor] = []
         states: list[LayerState] = []
         rewinds: list[Rewind] = []
-        runner = self._layer_runner(hidden, layout, cache)
-        for index, block in enumerate(self.layers):
+
+        def note(given: Tensor, mixed: Mixed) -> None:
             if keep_all:
-                all_hidden.append(layout.restore(hidden, blank))
-            hidden, state, rewind = runner.run(block, hidden, layout, None if before is None else before.states[index])
+                inputs.append(given)
             if cache is not None:
-                states.append(state)
-                rewinds += [] if rewind is None else [rewind]
-        runner.finish()
-        hidden = layout.restore(self.norm(hidden), blank if before is None else before.last_hidden)
+                states.append(mixed.state)
+            if cache is not None and mixed.rewind is not None:
+                rewinds.append(mixed.rewind)
+
+        hidden = self.norm(self._through_blocks(hidden, layout, cache, note=note))
+        hidden = layout.restore(hidden, blank if before is None else before.last_hidden)
 
         if cache is not None:
             finished = _FinishedCall(before, layout, input_ids, hidden, rewinds)
             recording = Recording(layout.length, finished.rewound) if layout.is_recorded else None
             cache.commit(finished.snapshot(layout, layout.length, states), recording)
-        return hidden, (*all_hidden, hidden) if keep_all else None
+        return hidden, (*(layout.restore(given, blank) for given in inputs), hidden) if keep_all else None
 
 
 class _FinishedCall:

@@ -1,16 +1,14 @@
 """The language-model head and its loss, for both models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.core.arguments import check_further_arguments
-from read_twice.core.backbone import RecurrentBackbone, real_tokens, the_input
+from read_twice.core.backbone import RecurrentBackbone, the_input
 from read_twice.core.labels import checked_labels, next_token_targets
 from read_twice.core.layers import project
 from read_twice.core.layout import Layout
@@ -18,7 +16,6 @@ from read_twice.core.pretrained import RecurrentPreTrainedModel
 from read_twice.core.trl import is_trls_forward, naming_prompts
 from read_twice.generation.mixin import RecurrentGenerationMixin
 from read_twice.generation.plan import ReadingPlan
-from read_twice.generation.reading import HiddenStates, Prefiller
 from read_twice.hub.adapters import CarriesSettings
 from read_twice.state.cache import RecurrentCache
 from read_twice.support.versions import CACHE_NAME, either_cache
@@ -120,14 +117,11 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         self._require_one_setting_for_the_batch()
         if return_dict is None:
             return_dict = self.config.return_dict
-        if reading_plan is not None and cache is not None:
-            check_further_arguments(kwargs)
-            reader = Prefiller(self.model, cache, reading_plan, bool(output_hidden_states))
-            logits, all_hidden = self._read_prompt(reader, tokens, attention_mask, int(logits_to_keep))
-            result = RecurrentLMOutput(logits=logits, hidden_states=all_hidden, **{CACHE_NAME: cache})
-            return result if return_dict else result.to_tuple()
+        if reading_plan is not None:  # assisted decoding appends drafts to the prompt, and wants logits for each
+            reading_plan = replace(reading_plan, drafts=max(0, int(logits_to_keep) - 1))
 
         prefix, targets = {"prefix_lengths": prefix_lengths, "prefix_mask": prefix_mask}, None
+        layout = None
         if labels is not None or mlm_targets is not None:
             layout = self.model.lay_out(tokens, attention_mask, position_ids, cache, kwargs)
             labels = checked_labels(layout, labels, kwargs.get("shift_labels"), position_ids)
@@ -143,6 +137,8 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             official_mask=official_mask,
             output_hidden_states=output_hidden_states,
             return_dict=True,
+            reading_plan=reading_plan,
+            layout=layout,
             **prefix,
             **kwargs,
         )
@@ -154,16 +150,6 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         state = {CACHE_NAME: output.get(CACHE_NAME)}
         result = RecurrentLMOutput(logits=logits, hidden_states=output.hidden_states, **losses, **state)
         return result if return_dict else result.to_tuple()
-
-    def _read_prompt(
-        self, reader: Prefiller, tokens: Tensor, attention_mask: Tensor | None, logits_to_keep: int
-    ) -> tuple[Tensor, HiddenStates | None]:
-        """Assisted decoding appends its drafts to the prompt, and asks for one more column of logits for each."""
-        mask = real_tokens(attention_mask, tokens, None)
-        if mask is None:
-            mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
-        hidden, all_hidden = reader.read(tokens, mask, drafts=max(0, logits_to_keep - 1))
-        return project(self.lm_head, hidden), all_hidden
 
     def _prefix_for_loss(
         self,

@@ -23,7 +23,7 @@ class Layout:
         key_mask: the official model's mask, or None.
         is_recorded: whether the cache will keep what it needs to undo this call.
         hands_out_state: whether the caller gets the state straight after this call, and not `generate` or no one.
-        noted_heads: if a list, each hybrid layer adds its queries and keys to it, for a skim.
+        noted_heads: if a list, each hybrid layer adds its queries and keys to it, for `JRTModel.early_heads`.
         rotations: rotary tables that an earlier layer computed.
         rotation_addresses: the same, as native layers take them.
     """

@@ -59,8 +59,10 @@ class NativeParts:
         float_types: those of the projections that are not quantised.
     """
 
-    def __init__(self, queue: CallQueue) -> None:
-        self.queue = queue
+    linear_class: type = nn.Linear
+
+    def __init__(self, queue: CallQueue | None = None) -> None:
+        self.queue = queue or CallQueue()
         self.held: list[Tensor] = []
         self.float_types: set[torch.dtype] = set()
 
@@ -82,9 +84,10 @@ class NativeParts:
     def norm(self, parent: nn.Module, name: str, size: int) -> tuple[int, int]:
         return self.weights(self.child(parent, name, RMSNorm), "weight", size)
 
-    def dense(self, parent: nn.Module, name: str, inputs: int, outputs: int) -> NativeDense:
+    def dense(self, parent: nn.Module, name: str, inputs: int, outputs: int | None = None) -> NativeDense:
         is_quantized = type(parent._modules[name]) is QuantizedLinear and integer_products_agree()
-        module = self.child(parent, name, QuantizedLinear if is_quantized else nn.Linear)
+        module = self.child(parent, name, QuantizedLinear if is_quantized else self.linear_class)
+        outputs = outputs or module.out_features
         bias = self.weights(module, "bias", outputs)
         if is_quantized:
             self.held.append(stored := module._parameters["weight"].data)

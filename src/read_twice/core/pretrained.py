@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from safetensors import SafetensorError, safe_open
 from torch import nn
+from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from read_twice.configuration.base import RecurrentConfig
@@ -15,6 +16,7 @@ from read_twice.core.quantized_layers import QuantizedEmbedding, QuantizedLinear
 from read_twice.hub.upload import SelfContained
 from read_twice.state.cache import RecurrentCache
 from read_twice.support.checks import require
+from read_twice.support.versions import warn_if_untested
 
 # Given a config class, a folder or hub id and `from_pretrained`'s options, returns the options that load another
 # format's checkpoint (`config`, `state_dict`, `generation_config`), or None for a checkpoint of ours.
@@ -40,6 +42,15 @@ class RecurrentPreTrainedModel(SelfContained):
     def __init__(self, config: RecurrentConfig) -> None:
         config.check()
         super().__init__(config)
+
+    def train(self, mode: bool = True) -> Any:
+        """As in torch. Loading and every trainer call this, so it is where an untested library is noticed.
+
+        Args:
+            mode: true for training, and false for inference.
+        """
+        warn_if_untested()
+        return super().train(mode)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear | nn.Embedding) and not isinstance(module, QuantizedLinear):
@@ -109,7 +120,7 @@ class RecurrentPreTrainedModel(SelfContained):
             not isinstance(self.get_input_embeddings(), QuantizedEmbedding),
             "Quantised embeddings cannot be resized; call `model.dequantize()` first.",
         )
-        mask, first_spare = getattr(self.config, "mask_token_id", None), self.config.unpadded_vocab_size
+        mask, first_spare = self.config.mask_token_id, self.config.unpadded_vocab_size
         embeddings = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
         if new_num_tokens is not None:
             self.config.unpadded_vocab_size = new_num_tokens if new_num_tokens < embeddings.num_embeddings else None
@@ -119,7 +130,9 @@ class RecurrentPreTrainedModel(SelfContained):
         return embeddings
 
 
-def _apart_from_heads(model: Any, missing: Iterable[str], unused: Iterable[str]) -> tuple[list[str], list[str]]:
+def _apart_from_heads(
+    model: PreTrainedModel, missing: Iterable[str], unused: Iterable[str]
+) -> tuple[list[str], list[str]]:
     """Leaves out the heads of a checkpoint that was saved for another task. transformers' report names those."""
     task = model.loss_type  # such as "ForCausalLM"
     if task and any(name.endswith(task) for name in model.config.architectures or ()):

@@ -11,12 +11,14 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from read_twice.core.backbone import the_input
 from read_twice.core.labels import IGNORE, checked_labels
 from read_twice.core.layout import Layout
 from read_twice.core.quantized_layers import QuantizedLinear
-from read_twice.generation.completions import slots_for_one_copy
 from read_twice.generation.plan import ReadingPlan, plan_reading
+from read_twice.selection.budget import Budget
 from read_twice.support.checks import require
 
 SKIPS_THE_HEAD = "fused_lm_head"  # the argument by which TRL asks its replacement to do so
@@ -37,7 +39,7 @@ def naming_prompts(replacement: MethodType) -> MethodType:
     function = replacement.__func__
 
     @functools.wraps(function)
-    def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get(SKIPS_THE_HEAD):
             return function(model, *args, **kwargs)
         given = dict(zip(("input_ids", "attention_mask", "position_ids"), args, strict=False))
@@ -48,7 +50,7 @@ def naming_prompts(replacement: MethodType) -> MethodType:
 
 
 @contextmanager
-def _head_of_floats(model: Any) -> Iterator[None]:
+def _head_of_floats(model: PreTrainedModel) -> Iterator[None]:
     """TRL multiplies by the head's weight itself."""
     head = model.lm_head
     if isinstance(head, QuantizedLinear):
@@ -59,13 +61,17 @@ def _head_of_floats(model: Any) -> Iterator[None]:
         model.lm_head = head
 
 
-def _prompt_arguments(model: Any, call: dict[str, Any]) -> dict[str, Any]:
+def _prompt_arguments(model: PreTrainedModel, call: dict[str, Any]) -> dict[str, Any]:
     """What the backbone needs beside this call's arguments."""
     model._require_one_setting_for_the_batch()
     model._settle_settings()
     tokens = the_input(call.get("input_ids"), call.get("inputs_embeds"))
     layout = model.model.lay_out(tokens, call.get("attention_mask"), call.get("position_ids"), None, call)
     labels = checked_labels(layout, call.get("labels"), call.get("shift_labels"), call.get("position_ids"))
+    return {"layout": layout} | _prefix_arguments(model, call, layout, labels)
+
+
+def _prefix_arguments(model: PreTrainedModel, call: dict[str, Any], layout: Layout, labels: Any) -> dict[str, Any]:
     named = {name: call.get(name) for name in ("prefix_lengths", "prefix_mask")}
     if any(value is not None for value in named.values()):  # by one of our collators
         return model._prefix_for_loss(layout, None, call.get("input_ids"), labels, None, **named)
@@ -73,7 +79,7 @@ def _prompt_arguments(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     lengths = layout.count_leading(layout.compact(labels == IGNORE))  # [documents]
     longest = int(lengths.max())
     if longest <= layout.packed:  # packing hides each document's first token
-        require(not getattr(model.config, "has_encoder", False), NO_PROMPT)
+        require(not model.config.has_encoder, NO_PROMPT)
         return {}
     plan = plan_reading(model)
     if not _is_read_as_it_stands(model, plan, layout, longest):
@@ -81,14 +87,14 @@ def _prompt_arguments(model: Any, call: dict[str, Any]) -> dict[str, Any]:
     return {"prefix_mask": layout.leading_flags(lengths)}
 
 
-def _is_read_as_it_stands(model: Any, plan: ReadingPlan, layout: Layout, longest_prompt: int) -> bool:
+def _is_read_as_it_stands(model: PreTrainedModel, plan: ReadingPlan, layout: Layout, longest_prompt: int) -> bool:
     require(
         not plan.iterative,
         "Under `prefix_strategy='iterative'` every token has a prefix of its own, which one pass cannot score. Set "
         "`model.generation_config.prefix_strategy = 'none'`.",
     )
-    slots = slots_for_one_copy(model.model, plan)
-    is_rearranged = plan.left_pad or plan.repeats > 1 or (slots is not None and longest_prompt > slots)
+    selects = model.config.slots is not None and not Budget(model.config.slots, plan.repeats).fits(longest_prompt)
+    is_rearranged = plan.left_pad or plan.repeats > 1 or selects
     require(
         not (is_rearranged and layout.packed),
         "This model pads, repeats or shortens its prompts when it generates, which packed rows do not allow. Turn "

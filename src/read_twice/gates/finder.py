@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from read_twice.modeling_gated_ssm.gates import (
     Holders,
-    Selection,
+    Indices,
     chosen_indices,
     gates_by_layer,
     scales_for,
@@ -40,8 +40,8 @@ class Gates:
         layers: the indices of the layers that have gates. Every table has a row for each of them.
     """
 
-    model: Any
-    backbone: Any
+    model: PreTrainedModel
+    backbone: PreTrainedModel
     layers: list[int]
 
     @property
@@ -64,7 +64,7 @@ class Gates:
         """The product of all scaling so far, [gated layers, heads]."""
         return scales_for(self.config, self.holders())
 
-    def select(self, layers: Selection, heads: Selection) -> Tensor:
+    def select(self, layers: Indices, heads: Indices) -> Tensor:
         """Flags of shape [gated layers, heads]. `layers` count among all of the model's, attention included."""
         named = self.layers if layers is None else chosen_indices("layers", layers, self.config.num_hidden_layers)
         without_gates = sorted(set(named) - set(self.layers))

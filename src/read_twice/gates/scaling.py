@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from read_twice.gates.finder import Gates, find_gates
 from read_twice.hub.adapters import NAME, SettingsKeeper, adapters_at_work
 from read_twice.modeling_gated_ssm.gates import (
+    Indices,
     ScaleSettings,
-    Selection,
     differs_from_stored,
     move_gates,
     scaling_base_and_active_adapter,
@@ -19,7 +19,7 @@ from read_twice.support.checks import require, require_positive
 KEEPER = "read_twice"  # part of the record's key, so PEFT names this package when it meets a record that it cannot use
 
 
-def scale_decay(model: nn.Module, scale: float, layers: Selection = None, heads: Selection = None) -> None:
+def scale_decay(model: nn.Module, scale: float, layers: Indices = None, heads: Indices = None) -> None:
     """Multiplies the decay rate of the chosen layers and heads by `scale`, in place: A_log += log(scale).
 
     Calls compound, and `config.decay_scales` records the product, with a row for each layer that has gates. Under PEFT

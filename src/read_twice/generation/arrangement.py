@@ -62,7 +62,7 @@ def arrange_afresh(backbone: PreTrainedModel, tokens: Tensor, mask: Tensor, plan
     places = (parts.pads + parts.earlier_copies)[:, None] + mask.cumsum(1) - 1
     if plan.generated:  # a later step reports only its newest token
         places = places[:, -1:]
-    if not getattr(backbone.config, "has_encoder", False):
+    if not backbone.config.has_encoder:
         return Arrangement(arranged, parts.total, places)
     return Arrangement(arranged, parts.total, places, parts.prefix, _official_mask(plan, mask, columns, is_pad))
 
@@ -72,7 +72,7 @@ def _count_parts(backbone: PreTrainedModel, mask: Tensor, plan: ReadingPlan) -> 
     prompt, generated = mask[:, :width].sum(1), mask[:, width:].sum(1)
     if not bool(prompt.all()):
         raise ValueError(f"Row {int(prompt.argmin())} of the prompt is all padding; give it at least one token.")
-    selects = getattr(backbone.config, "slots", None) is not None  # it has no encoder, and its rows may be shortened
+    selects = backbone.config.slots is not None  # it has no encoder, and its rows may be shortened
     named = prompt + generated if plan.prefix_lengths is None or selects else _for_copies(plan.prefix_lengths, mask)
     if bool(((named < 0) | (named > prompt + generated)).any()):
         raise ValueError(f"`prefix_lengths` {named.tolist()} must lie within the prompts' {prompt.tolist()} tokens.")

@@ -1,4 +1,4 @@
-"""One call of `generate`: its plan, and what each step of transformers' loop must send to `forward`."""
+"""One call of `generate`: its plan, what each step of the loop sends to `forward`, and its negative prompt."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList
+from transformers import PreTrainedModel, StoppingCriteriaList
 
 from read_twice.generation.plan import ReadingPlan
-from read_twice.generation.selection.shorten import Passages
+from read_twice.generation.reading import with_selection
 from read_twice.state.cache import RecurrentCache
 
 # transformers hands its hooks nothing of ours. A model argument would do, but it copies those to an assistant model.
@@ -32,7 +32,6 @@ class GenerateCall:
         stopped: [rows], those that have stopped.
         padded: [rows], those that had stopped one step earlier, so that their newest token is padding.
         live_mask: [rows, columns], for iterative encoding: the mask so far, without that padding.
-        kept_passages: for each prompt, those that selection kept, if it ran.
     """
 
     plan: ReadingPlan
@@ -44,7 +43,6 @@ class GenerateCall:
     stopped: Tensor | None = None
     padded: Tensor | None = None
     live_mask: Tensor | None = None
-    kept_passages: list[Passages | None] | None = None
 
     @staticmethod
     def current() -> "GenerateCall | None":
@@ -58,9 +56,6 @@ class GenerateCall:
         finally:
             _running.reset(token)
 
-    def _note_selection(self, passages: list[Passages | None]) -> None:
-        self.kept_passages = passages
-
     def note_stops(self, done: Tensor) -> None:
         self.padded = self.stopped
         self.stopped = done if self.stopped is None else done | self.stopped
@@ -70,7 +65,7 @@ class GenerateCall:
         whole_sequence = {"next_sequence_length": None, "is_first_iteration": True}
         if self.prompt_width is None:
             self.prompt_width = input_ids.shape[1]
-            return whole_sequence | {"reading_plan": replace(self.plan, on_selection=self._note_selection)}
+            return whole_sequence | {"reading_plan": self.plan}
         if self._reads_again:
             plan = replace(self.plan, generated=input_ids.shape[1] - self.prompt_width)
             return whole_sequence | {"reading_plan": plan, "attention_mask": self._without_padding(input_ids, mask)}
@@ -107,3 +102,26 @@ class WatchedCriteria(StoppingCriteriaList):
         done = super().__call__(input_ids, scores, **kwargs)
         self.call.note_stops(done)
         return done
+
+
+class NegativePromptModel:
+    """Reads the negative prompt of `guidance_scale` in the same way as the prompt itself.
+
+    transformers' guidance processor calls it in place of the model, with that prompt and then each new token.
+    """
+
+    def __init__(self, model: PreTrainedModel, plan: ReadingPlan) -> None:
+        self.model, self.cache = model, model.cache_class()
+        self.plan = ReadingPlan(plan.repeats, plan.left_pad, plan.iterative, plan.chunk_size)
+        self.ids: Tensor | None = None  # all that has been sent
+
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor, **_: Any) -> Any:
+        if self.ids is None:
+            self.ids = input_ids
+            self.plan = with_selection(self.model.base_model, self.plan, self.cache, input_ids, attention_mask)
+        elif self.plan.iterative:
+            self.ids = torch.cat([self.ids, input_ids], dim=1)
+            self.plan = replace(self.plan, generated=self.plan.generated + 1)
+        else:
+            return self.model(input_ids, cache=self.cache, return_dict=True)
+        return self.model(self.ids, attention_mask, cache=self.cache, reading_plan=self.plan, return_dict=True)

@@ -4,6 +4,7 @@ import warnings
 
 from transformers import PreTrainedConfig
 
+from read_twice.configuration.base import RecurrentConfig
 from read_twice.state.snapshot import Snapshot
 
 REST_IS_GONE = (
@@ -16,15 +17,25 @@ CANNOT_SELECT = (
 )
 OUTRUNS_WINDOW = (
     "This text is longer than the {span:,} tokens that this model can be expected to recall, so an answer about its "
-    "earlier part may be invented. A model from `read-twice convert TEACHER DST --slots 1024` selects from any length."
+    "earlier part may be invented. With `Reader(..., slots=N)` or --slots N, the question picks what to read "
+    "from any length."
 )
+TRAINED_LENGTH = 2048  # of the published Based and Mamba-2 models
 
 
-def warn_if_forgotten(config: PreTrainedConfig, before: Snapshot | None, after: Snapshot, new_tokens: int) -> None:
+def warn_if_outrun(config: PreTrainedConfig, tokens: int) -> None:
+    """For a recurrent model without windows that set a limit. `generate` itself speaks for one with them."""
+    is_ours = isinstance(config, RecurrentConfig)
+    span = (config.encoder_length if is_ours and config.has_encoder else None) or TRAINED_LENGTH
+    if tokens > span and not (is_ours and config.exact_span):
+        warnings.warn(OUTRUNS_WINDOW.format(span=span), stacklevel=2)
+
+
+def warn_if_forgotten(config: RecurrentConfig, before: Snapshot | None, after: Snapshot, new_tokens: int) -> None:
     """For a prompt that has been read. `before` is the state that it continued, with up to `new_tokens` a row."""
-    slots, read = getattr(config, "slots", None), int(after.positions.max())
+    slots, read = config.slots, int(after.positions.max())
     if slots is None:
-        span = getattr(config, "exact_span", None)
+        span = config.exact_span
         if span is not None and read > span:
             warnings.warn(OUTRUNS_WINDOW.format(span=span), stacklevel=2)
     elif before is not None and new_tokens > 1:  # one new token only goes on with an answer

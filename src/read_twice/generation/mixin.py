@@ -9,10 +9,11 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, Log
 from transformers.generation import UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.utils import ModelOutput
 
-from read_twice.generation.call import GenerateCall, WatchedCriteria
+from read_twice.generation.call import GenerateCall, NegativePromptModel, WatchedCriteria
 from read_twice.generation.crowding import follow_the_kernels, yielding_to_neighbours
-from read_twice.generation.guidance import NegativePromptModel
-from read_twice.generation.plan import plan_reading, with_prompt_arguments
+from read_twice.generation.plan import ReadingPlan, first_given, plan_for_options, with_prompt_arguments
+from read_twice.generation.reading import with_selection
+from read_twice.state.cache import RecurrentCache
 from read_twice.support.checks import require
 from read_twice.support.versions import CACHE_NAME, either_cache
 
@@ -32,8 +33,17 @@ class RealTokensOnly(LogitsProcessor):
         return scores
 
 
-def _first_given(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
+def _without_pads(ids: Tensor, pad: Any, ends: Any) -> Tensor | None:
+    """The mask that transformers infers where none is given: pads are padding, unless they also end a text."""
+    if pad is None or (ends is not None and int(pad) in torch.as_tensor(ends).flatten().tolist()):
+        return None
+    return ids != int(pad)
+
+
+def _gather_shards_for(module: torch.nn.Module, method: str) -> None:
+    """FSDP gathers a module's weights only around `forward`, unless it is told of another method that uses them."""
+    if hasattr(module, "unshard") and method not in vars(module):
+        torch.distributed.fsdp.register_fsdp_forward_method(module, method)
 
 
 class RecurrentGenerationMixin(GenerationMixin):
@@ -78,35 +88,46 @@ class RecurrentGenerationMixin(GenerationMixin):
         cache = self.cache_class() if given is None else given
         self.base_model.require_own_kind(cache)
 
-        # An assistant is handed its main model's config, whose ways of reading need not suit it.
-        is_draft = bool(getattr(generation_config, "is_assistant", False))
-        options = None if is_draft else generation_config
-        plan = plan_reading(
-            self,
-            _first_given(prompt_repeats, getattr(options, "prompt_repeats", None)),
-            _first_given(prefix_strategy, getattr(options, "prefix_strategy", None)),
-            _first_given(kwargs.get("prefill_chunk_size"), getattr(generation_config, "prefill_chunk_size", None)),
-        )
-        plan = replace(plan, is_draft=is_draft, iterative=plan.iterative and not cache.is_initialized)
-        prompt = _first_given(kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids"))
+        own = {"prompt_repeats": prompt_repeats, "prefix_strategy": prefix_strategy}
+        plan = kwargs.pop("reading_plan", None)  # `Reader`'s, which says that no input token is in the cache
+        plan = plan or plan_for_options(self, kwargs | own | {"generation_config": generation_config})
+        plan = replace(plan, iterative=plan.iterative and not cache.is_initialized)
+
+        def option(name: str) -> Any:
+            configs = generation_config, self.generation_config
+            return first_given(kwargs.get(name), *(getattr(config, name, None) for config in configs))
+
+        prompt = first_given(kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids"))
         plan, kwargs = with_prompt_arguments(plan, cache, prompt, kwargs)
+        may_select = self.config.slots is not None and prompt is not None and prompt.dim() == 2
+        if may_select and option("token_healing"):  # transformers would change the ids after they were selected from
+            inputs = prompt = self.heal_tokens(prompt, kwargs.get("tokenizer"))
+            kwargs = {name: value for name, value in kwargs.items() if name != "input_ids"} | {"token_healing": False}
 
-        call = GenerateCall(plan, cache, given is not None, getattr(self.config, "encoder_length", None))
+        call = GenerateCall(plan, cache, given is not None, self.config.encoder_length)
         processors = self._with_real_tokens_only(logits_processor)
-        with cache.transaction(self.base_model, call.is_callers, is_draft), call.running(), yielding_to_neighbours():
-            output = super().generate(inputs, generation_config, processors, *args, **kwargs, **{CACHE_NAME: cache})
+        with cache.transaction(self.base_model, call.is_callers, plan.is_draft), yielding_to_neighbours():
+            if may_select:
+                unpadded = _without_pads(prompt, option("pad_token_id"), option("eos_token_id"))
+                _gather_shards_for(self, "_select")
+                _gather_shards_for(self.base_model, "early_heads")
+                call.plan = self._select(plan, cache, prompt, first_given(kwargs.get("attention_mask"), unpadded))
+            with call.running():
+                output = super().generate(inputs, generation_config, processors, *args, **kwargs, **{CACHE_NAME: cache})
 
-        configs = (options, self.generation_config)
-        use_cache = _first_given(kwargs.get("use_cache"), *(getattr(config, "use_cache", None) for config in configs))
-        withholds_cache = use_cache is False and not (call.is_callers or is_draft)
+        withholds_cache = option("use_cache") is False and not (call.is_callers or plan.is_draft)
         if withholds_cache and hasattr(output, CACHE_NAME):
             output = type(output)(**{name: value for name, value in output.items() if name != CACHE_NAME})
-        if getattr(self.config, "slots", None) and isinstance(output, ModelOutput):
-            output["kept_passages"] = call.kept_passages or [None] * (1 if prompt is None else len(prompt))
+        if self.config.slots and isinstance(output, ModelOutput):
+            selection, count = call.plan.selection, 1 if prompt is None else len(prompt)
+            output["kept_passages"] = [None] * count if selection is None else selection.passages
         return output
 
+    def _select(self, plan: ReadingPlan, cache: RecurrentCache, ids: Tensor, mask: Tensor | None) -> ReadingPlan:
+        return with_selection(self.base_model, plan, cache, ids, mask)
+
     def _with_real_tokens_only(self, given: LogitsProcessorList | None) -> LogitsProcessorList:
-        banned = self.config.unpadded_vocab_size, getattr(self.config, "mask_token_id", None)
+        banned = self.config.unpadded_vocab_size, self.config.mask_token_id
         own = [] if banned == (None, None) else [RealTokensOnly(*banned)]
         return LogitsProcessorList([*own, *(given or ())])
 

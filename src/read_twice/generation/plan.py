@@ -1,6 +1,6 @@
 """How a prompt is to be read: the one object that `generate` and `prefill` hand to `forward`."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from read_twice.generation.selection.shorten import Passages
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.selection.shorten import ShortBatch
 from read_twice.state.cache import RecurrentCache
 from read_twice.support.checks import require, require_integer, require_repeats
 
@@ -35,7 +36,8 @@ class ReadingPlan:
         is_draft: whether the model is an assistant, whose text may have been tokenized anew.
         copies: rows for each prompt, as beams or samples.
         generated: how many of the input's last columns were generated. If any, the cache is read afresh.
-        on_selection: is told which passages of each prompt were kept, if any prompt was too long for a model's slots.
+        drafts: how many of its last columns are an assistant's guesses, which may be rolled back.
+        selection: what is read in place of the prompts, if any was too long for a converted model's slots.
     """
 
     repeats: int = 1
@@ -48,29 +50,54 @@ class ReadingPlan:
     is_draft: bool = False
     copies: int = 1
     generated: int = 0
-    on_selection: Callable[[list[Passages | None]], None] | None = None
+    drafts: int = 0
+    selection: ShortBatch | None = None
+
+
+def first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def repeats_and_strategy(given: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[int, str]:
+    """From `generate`'s options, or else from the fields of a saved generation config."""
+    count = first_given(given.get("prompt_repeats"), saved.get("prompt_repeats"), 1)
+    strategy = first_given(given.get("prefix_strategy"), saved.get("prefix_strategy"), "none")
+    require_repeats("prompt_repeats", count)
+    require(strategy in STRATEGIES, f"`prefix_strategy` must be one of {', '.join(STRATEGIES)}, not {strategy!r}.")
+    if strategy == "read_twice":  # and then pad, if that is what the model needs
+        return max(count, 2), first_given(saved.get("prefix_strategy"), "none")
+    return count, strategy
+
+
+def plan_for_options(model: PreTrainedModel, options: Mapping[str, Any]) -> ReadingPlan:
+    """`options` are `generate`'s, and may include a `generation_config`."""
+    config = options.get("generation_config")
+    names = "prompt_repeats", "prefix_strategy", "prefill_chunk_size"
+    # An assistant is handed its main model's config, whose ways of reading need not suit it.
+    is_draft = bool(getattr(config, "is_assistant", False))
+    configured = {name: getattr(config, name, None) for name in (names[2:] if is_draft else names)}
+    plan = plan_reading(model, *(first_given(options.get(name), configured.get(name)) for name in names))
+    return replace(plan, is_draft=is_draft)
+
+
+def copies_of_prompt(model: PreTrainedModel, options: Mapping[str, Any]) -> int:
+    """How many times any model's `generate` reads a new prompt under these options."""
+    return plan_for_options(model, options).repeats if isinstance(model.config, RecurrentConfig) else 1
 
 
 def plan_reading(
     model: PreTrainedModel, repeats: int | None = None, strategy: str | None = None, chunk_size: int | None = None
 ) -> ReadingPlan:
     """Checks the options against the model. One that is None comes from the model's generation config."""
-
-    def or_saved(value: Any, name: str, default: Any) -> Any:
-        saved = getattr(model.generation_config, name, None)
-        return next(choice for choice in (value, saved, default) if choice is not None)
-
-    count, strategy = or_saved(repeats, "prompt_repeats", 1), or_saved(strategy, "prefix_strategy", "none")
-    size = or_saved(chunk_size, "prefill_chunk_size", CPU_CHUNK if model.device.type == "cpu" else ACCELERATOR_CHUNK)
-    require_repeats("prompt_repeats", count)
+    saved = vars(model.generation_config)
+    count, strategy = repeats_and_strategy({"prompt_repeats": repeats, "prefix_strategy": strategy}, saved)
+    usual_size = CPU_CHUNK if model.device.type == "cpu" else ACCELERATOR_CHUNK
+    size = first_given(chunk_size, saved.get("prefill_chunk_size"), usual_size)
     require_integer("prefill_chunk_size", size)
-    require(strategy in STRATEGIES, f"`prefix_strategy` must be one of {', '.join(STRATEGIES)}, not {strategy!r}.")
-    if strategy == "read_twice":  # and then pad, if that is what the model needs
-        count, strategy = max(count, 2), or_saved(None, "prefix_strategy", "none")
     plan = ReadingPlan(count, left_pad=strategy == "left_pad", iterative=strategy == "iterative", chunk_size=size)
     if plan.left_pad or plan.iterative:
         require(
-            getattr(model.config, "has_encoder", False),
+            model.config.has_encoder,
             f"`prefix_strategy={strategy!r}` needs a JRT model with an encoder; use `prompt_repeats` instead.",
         )
     if plan.left_pad:
@@ -111,4 +138,4 @@ def with_prompt_arguments(
             f"{cache.get_seq_length()} in the cache.",
         )
         rest["attention_mask"] = mask[:, -width:]
-    return replace(plan, prefix_lengths=lengths, official_mask=official, all_new=covers_the_cache), rest
+    return replace(plan, prefix_lengths=lengths, official_mask=official, all_new=plan.all_new or covers_the_cache), rest

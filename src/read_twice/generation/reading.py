@@ -1,44 +1,111 @@
-"""Carries out a reading plan: skips what the cache holds, arranges the rest, and reads it in pieces."""
+"""Carries out a reading plan: selects before `forward`, and inside it skips what the cache holds and reads the rest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from read_twice.generation.arrangement import Arrangement, arrange_afresh, arrange_continuation
 from read_twice.generation.limits import warn_if_forgotten
 from read_twice.generation.plan import ReadingPlan
-from read_twice.generation.selection.shorten import shorten_prompts
+from read_twice.selection.budget import Budget
+from read_twice.selection.shorten import ShortBatch, shorten_batch
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.history import History
 from read_twice.support.rows import take
+from read_twice.support.versions import CACHE_NAME
 
 HiddenStates = tuple[Tensor, ...]  # each layer's input and the last output, [batch, tokens, hidden]
 
 
+def with_selection(
+    backbone: PreTrainedModel, plan: ReadingPlan, cache: RecurrentCache, ids: Tensor, mask: Tensor | None
+) -> ReadingPlan:
+    """The plan, with a selection if the model has slots and the tokens that the cache lacks do not fit them.
+
+    `ids` and `mask` are [prompts, width]. A whole conversation that outgrows the slots and has a new message may need
+    other passages. The cache is then emptied, so call this within its transaction.
+    """
+    slots = backbone.config.slots
+    if slots is None or Budget(slots, plan.repeats).fits(ids.shape[1]):
+        return plan
+    mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device) != 0
+    unread = None
+    if cache.snapshot is not None:
+        if cache.batch_size > 1 and cache.batch_size % len(ids):  # it may also have a row for each beam
+            backbone.accept(cache, len(ids))
+        rows = torch.arange(len(ids)) * cache.batch_size // len(ids)
+        history = History(*(part[rows] for part in cache.snapshot.history)).to(ids.device)
+        unread = _after_history(history, ids, mask, plan)
+        if plan.is_draft:
+            starts_again = unread is None
+        elif unread is None or torch.equal(unread, mask):
+            starts_again = False
+        else:  # one new token only goes on with an answer
+            starts_again = bool(((mask.sum(1) > slots) & (unread.sum(1) > 1)).any())
+        if starts_again:
+            cache.commit(None)
+            unread = None
+    unread = mask if unread is None else unread
+    budget = Budget(slots, 1 if cache.is_initialized else plan.repeats)
+    if budget.fits(int(unread.sum(1).max())):
+        return plan
+    return replace(plan, selection=shorten_batch(ids, unread, backbone.selector(), budget))
+
+
+def _after_history(history: History, ids: Tensor | None, mask: Tensor, plan: ReadingPlan) -> Tensor | None:
+    """The mask of the tokens after the history, or None if the input does not begin with it."""
+    try:
+        return None if plan.all_new else history.unread(ids, mask)
+    except ValueError:
+        if plan.is_draft:
+            return None
+        raise
+
+
+def read_by_plan(
+    backbone: PreTrainedModel,
+    tokens: Tensor,
+    mask: Tensor | None,
+    prefix_mask: Tensor | None,
+    cache: RecurrentCache | None,
+    plan: ReadingPlan,
+    keeps_hidden: bool,
+) -> BaseModelOutputWithPast:
+    """The backbone's output for whole prompts: into a cache for `generate`, or with their completions for TRL."""
+    mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
+    if prefix_mask is not None:
+        return BaseModelOutputWithPast(_read_completions(backbone, tokens, mask, prefix_mask, plan))
+    cache = backbone.cache_class() if cache is None else cache
+    hidden, all_hidden = Prefiller(backbone, cache, plan, keeps_hidden).read(tokens, mask)
+    return BaseModelOutputWithPast(hidden, hidden_states=all_hidden, **{CACHE_NAME: cache})
+
+
 @dataclass(frozen=True)
 class Prefiller:
-    """`keeps_hidden` is `output_hidden_states`."""
+    """Reads prompts into a cache, in pieces. `keeps_hidden` is `output_hidden_states`."""
 
     backbone: PreTrainedModel
     cache: RecurrentCache
     plan: ReadingPlan
     keeps_hidden: bool
 
-    def read(self, tokens: Tensor, mask: Tensor, drafts: int) -> tuple[Tensor, HiddenStates | None]:
-        """Reads ids or embeddings, of which the last `drafts` are guesses that may be rolled back.
+    def read(self, tokens: Tensor, mask: Tensor) -> tuple[Tensor, HiddenStates | None]:
+        """Reads ids or embeddings, of which the plan's last `drafts` may be rolled back.
 
         Returns the outputs at the last prompt token and at each draft, [batch, 1 + drafts, hidden], and every layer's
         if they are kept.
         """
-        width = tokens.shape[1] - drafts
+        width = tokens.shape[1] - self.plan.drafts
         with self.cache.unrecorded():
             all_hidden = self._read_prompt(tokens[:, :width], mask[:, :width])
         assert self.cache.snapshot is not None
         hidden = self.cache.snapshot.last_hidden[:, None].to(self.backbone.dtype)
-        if drafts:
+        if self.plan.drafts:
             output = self._call(tokens[:, width:])
             hidden = torch.cat([hidden.to(output.last_hidden_state), output.last_hidden_state], dim=1)
             all_hidden = _join_pieces([all_hidden, output.hidden_states])
@@ -50,11 +117,8 @@ class Prefiller:
             self.cache.commit(None)
         self._spread_cache(rows=mask.shape[0])
         history, unread = self._skip_history(ids, mask)
-        if self._selects_again(ids, mask, unread):
-            self.cache.commit(None)
-            history, unread = History.empty(mask.shape[0], mask.device), mask
-        before = self.cache.snapshot
-        arrangement = self._arrange(tokens, unread) if ids is None else self._arrange_within_slots(ids, unread)
+        before, selection = self.cache.snapshot, self.plan.selection
+        arrangement = self._arrange(tokens, unread) if selection is None else self._arrange_selection(tokens, selection)
         all_hidden = self._read_pieces(arrangement)
 
         # The backbone recorded what it was sent, but the cache must know what the caller sent.
@@ -64,33 +128,20 @@ class Prefiller:
             warn_if_forgotten(self.backbone.config, before, self.cache.snapshot, int(unread.sum(1).max()))
         return all_hidden and tuple(take(layer, arrangement.places.clamp(min=0)) for layer in all_hidden)
 
-    @property
-    def _slots(self) -> int | None:
-        """For one copy of the prompt, if the model selects."""
-        slots = getattr(self.backbone.config, "slots", None)
-        return slots and (slots if self.cache.is_initialized else slots // self.plan.repeats)
-
-    def _selects_again(self, ids: Tensor | None, mask: Tensor, unread: Tensor) -> bool:
-        """Whether a whole conversation that outgrows the slots has a new message, which may need other passages."""
-        if self._slots is None or ids is None or self.plan.is_draft or not self.cache.is_initialized:
-            return False
-        holds_the_history = not torch.equal(unread, mask)
-        is_long, has_news = mask.sum(1) > self._slots, unread.sum(1) > 1  # one new token only goes on with an answer
-        return holds_the_history and bool((is_long & has_news).any())
-
     def _arrange(self, tokens: Tensor, mask: Tensor) -> Arrangement:
         if self.cache.is_initialized:
             return arrange_continuation(tokens, mask)
         return arrange_afresh(self.backbone, tokens, mask, self.plan)
 
-    def _arrange_within_slots(self, ids: Tensor, mask: Tensor) -> Arrangement:
-        if self._slots is None or int(mask.sum(1).max()) <= self._slots:
-            return self._arrange(ids, mask)
-        short = shorten_prompts(self.backbone, ids, mask, self._slots, self.plan.copies)
-        if self.plan.on_selection is not None:
-            self.plan.on_selection(short.passages)
-        arrangement = self._arrange(short.ids, short.mask)
-        return arrangement._replace(places=take(arrangement.places, short.places))
+    def _arrange_selection(self, tokens: Tensor, selection: ShortBatch) -> Arrangement:
+        short, mask, places = (part.to(tokens.device).repeat_interleave(self.plan.copies, 0) for part in selection[:3])
+        if tokens.dim() == 3:  # PEFT has embedded the ids, after the tokens of a learned prompt
+            learned = tokens.shape[1] - places.shape[1]
+            short = torch.cat([tokens[:, :learned], self.backbone.embed_tokens(short).to(tokens)], dim=1)
+            mask = F.pad(mask, (learned, 0), value=True)
+            places = torch.cat([torch.arange(learned).to(places).expand(len(places), -1), places + learned], dim=1)
+        arrangement = self._arrange(short, mask)
+        return arrangement._replace(places=take(arrangement.places, places))
 
     def _spread_cache(self, rows: int) -> None:
         """One state serves a whole batch, and each prompt's state its beams or samples."""
@@ -104,21 +155,13 @@ class Prefiller:
         if self.cache.snapshot is None:
             return History.empty(mask.shape[0], mask.device), mask
         history = self.cache.snapshot.history.to(mask.device)
-        unread = self._after_history(history, ids, mask)
+        unread = _after_history(history, ids, mask, self.plan)
         if unread is not None:  # the input holds the history again, so its columns replace the earlier ones
             return history._replace(columns=torch.zeros_like(history.columns)), unread
         if self.plan.is_draft:  # an assistant always gets its whole text, so that was tokenized anew
             self.cache.commit(None)
             return History.empty(mask.shape[0], mask.device), mask
         return history, mask
-
-    def _after_history(self, history: History, ids: Tensor | None, mask: Tensor) -> Tensor | None:
-        try:
-            return None if self.plan.all_new else history.unread(ids, mask)
-        except ValueError:
-            if self.plan.is_draft:
-                return None
-            raise
 
     def _read_pieces(self, arrangement: Arrangement) -> HiddenStates | None:
         """The first piece holds every row's whole prefix."""
@@ -141,9 +184,38 @@ class Prefiller:
     def _call(self, tokens: Tensor, mask: Tensor | None = None, **prefix: Tensor | None) -> Any:
         given = {"input_ids" if tokens.dim() == 2 else "inputs_embeds": tokens, "attention_mask": mask}
         options = {"output_hidden_states": self.keeps_hidden, "return_dict": True}
-        return self.backbone(**given, cache=self.cache, **prefix, **options)
+        # The module's hooks have run for the whole prompt.
+        return self.backbone.forward(**given, cache=self.cache, **prefix, **options)
 
 
 def _join_pieces(pieces: list[HiddenStates | None]) -> HiddenStates | None:
     kept = [piece for piece in pieces if piece is not None]
     return tuple(torch.cat(layer, dim=1) for layer in zip(*kept, strict=True)) or None
+
+
+def _read_completions(
+    backbone: PreTrainedModel, tokens: Tensor, real: Tensor, is_prompt: Tensor, plan: ReadingPlan
+) -> Tensor:
+    """Reads prompts with their completions as `generate` would have read them: selected, repeated and padded.
+
+    Returns the last hidden state, [batch, width, hidden], with gradients. A prompt's columns have its last token's.
+    `tokens` are ids or embeddings. `real` and `is_prompt` are flags, [batch, width].
+    """
+    prompts, prompt_mask, completion_mask = tokens, real & is_prompt, real & ~is_prompt
+    if tokens.dim() == 2:
+        selection = with_selection(backbone, plan, backbone.cache_class(), tokens, prompt_mask).selection
+        prompts, prompt_mask = (prompts, prompt_mask) if selection is None else (selection.ids, selection.mask)
+
+    joined, mask = torch.cat([prompts, tokens], dim=1), torch.cat([prompt_mask, completion_mask], dim=1)
+    plan = replace(plan, generated=tokens.shape[1], prefix_lengths=prompt_mask.sum(1))
+    arranged, lengths, _, prefix_lengths, official_mask = arrange_afresh(backbone, joined, mask, plan)
+    output = backbone(
+        **{"input_ids" if tokens.dim() == 2 else "inputs_embeds": arranged},
+        attention_mask=torch.arange(arranged.shape[1], device=lengths.device) < lengths[:, None],
+        prefix_lengths=prefix_lengths,
+        official_mask=official_mask,
+        use_cache=False,
+        return_dict=True,
+    )
+    prompt_ends = lengths - completion_mask.sum(1)
+    return take(output.last_hidden_state, prompt_ends[:, None] + completion_mask.cumsum(1) - 1)

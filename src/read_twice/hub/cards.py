@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from yaml import YAMLError
 
 CARD_FILE = "README.md"
@@ -105,7 +105,7 @@ def _description(config: PreTrainedConfig) -> str:
     return DESCRIPTIONS["jrt" if config.has_encoder else "based"]
 
 
-def new_card(model: Any, repo_id: str, token: Any) -> ModelCard:
+def new_card(model: PreTrainedModel, repo_id: str, token: Any) -> ModelCard:
     task, origin = CLASSIFIER_TASKS.get(model.loss_type), _origin_fields(model.config, repo_id, token)
     tags, base = ["read-twice", model.config.model_type, "custom_code"], origin.get("base_model")
     fields: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task or "text-generation", **origin}

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from read_twice.core.native_layers import NativeParts
 from read_twice.hybrids.subclass import Fast, fast_class
 from read_twice.kernels.dispatch import differentiable
 from read_twice.kernels.layer_ops.native import norm_native
-from read_twice.kernels.layer_ops.op import linear, norm, runs_natively
+from read_twice.kernels.layer_ops.op import is_plain_inference, linear, norm, runs_natively
 
 
 class FastLinear(Fast):
@@ -71,4 +72,12 @@ def norms_before_gate(module: nn.Module) -> bool:
     return vars(module).get("norm_before_gate", False)
 
 
-FAST_LINEAR = fast_class(FastLinear, nn.Linear)
+class HybridParts(NativeParts):
+    """Describes a switched hybrid's modules to csrc/hybrid_step.h."""
+
+    linear_class = fast_class(FastLinear, nn.Linear)
+
+
+def may_run(x: Tensor) -> bool:
+    """Whether one native call may stand in for several modules."""
+    return is_plain_inference() and runs_natively(x)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from read_twice.core.layers import is_stock
-from read_twice.hybrids.layers import gated
-from read_twice.hybrids.native_parts import dense_of, may_run
+from read_twice.hybrids.layers import HybridParts, gated, may_run
 from read_twice.hybrids.subclass import Fast
 from read_twice.kernels.extension import load, new_floats, packed
 from read_twice.kernels.layer_ops.native import (
@@ -61,13 +60,14 @@ class FastMLP(Fast):
 
     def _described(self, width: int) -> tuple[NativeDense, NativeDense, NativeDense]:
         modules: Any = self._modules
+        dense = HybridParts().dense
         if "gate_proj" in modules:
-            gate = dense_of(self, "gate_proj", width)
+            gate = dense(self, "gate_proj", width)
             inner = gate[-1]
-            return gate, dense_of(self, "up_proj", width, inner), dense_of(self, "down_proj", inner, width)
-        (address, kind), bias, _, both = dense_of(self, "input_linear", width)
+            return gate, dense(self, "up_proj", width, inner), dense(self, "down_proj", inner, width)
+        (address, kind), bias, _, both = dense(self, "input_linear", width)
         if bias[0]:
             raise UnreadableError("input_linear has a bias.")
         inner, second_half = both // 2, address + modules["input_linear"]._parameters["weight"].nbytes // 2
         gate, up = ((address, kind), bias, width, inner), ((second_half, kind), bias, width, inner)
-        return gate, up, dense_of(self, "output_linear", inner, width)
+        return gate, up, dense(self, "output_linear", inner, width)

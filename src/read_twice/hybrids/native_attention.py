@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from read_twice.hybrids.native_parts import dense_of, may_run
+from read_twice.hybrids.layers import HybridParts, may_run
 from read_twice.hybrids.subclass import Fast
 from read_twice.kernels.extension import address, load, new_floats, packed
 from read_twice.kernels.layer_ops.native import MAX_STREAMED_ROWS, NativeDense, UnreadableError, native_weights
@@ -18,10 +18,10 @@ class FastAttention(Fast):
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         if args or not self._is_a_plain_step(kwargs):
             return super().forward(*args, **kwargs)
-        hidden, this = kwargs["hidden_states"], vars(self)
+        hidden, this, dense = kwargs["hidden_states"], vars(self), HybridParts().dense
         try:
-            inputs = tuple(dense_of(self, name, hidden.shape[2]) for name in ("q_proj", "k_proj", "v_proj"))
-            output = dense_of(self, "o_proj", inputs[0][-1], hidden.shape[2])
+            inputs = tuple(dense(self, name, hidden.shape[2]) for name in ("q_proj", "k_proj", "v_proj"))
+            output = dense(self, "o_proj", inputs[0][-1], hidden.shape[2])
         except UnreadableError:
             return super().forward(**kwargs)
         queries, keys, values = self._heads(hidden, inputs, kwargs.get("position_embeddings"))

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from read_twice.core.layers import is_stock
-from read_twice.hybrids.layers import FastNorm, norm_groups, norms_before_gate
-from read_twice.hybrids.native_parts import dense_of, may_run, weights_of
+from read_twice.hybrids.layers import FastNorm, HybridParts, may_run, norm_groups, norms_before_gate
 from read_twice.kernels.extension import load, new_floats, packed
 from read_twice.kernels.layer_ops.native import (
     MAX_STREAMED_ROWS,
     UnreadableError,
     native_weights,
 )
+from read_twice.kernels.native_arguments import MixerWeights
 
 
 def mixer_step(mixer: Any, hidden: Tensor, cache: Any) -> Tensor | None:
@@ -42,26 +42,26 @@ def mixer_step(mixer: Any, hidden: Tensor, cache: Any) -> Tensor | None:
     return output.to(hidden.dtype)
 
 
-def _described_mixer(mixer: Any, width: int) -> tuple[Any, ...]:
-    """In the order of `MixerStep`'s fields."""
+def _described_mixer(mixer: Any, width: int) -> MixerWeights:
     heads, groups, size, kernel = mixer.num_heads, mixer.n_groups, mixer.ssm_state_size, mixer.conv_kernel_size
     inner, conv, norm = heads * mixer.head_dim, mixer._modules["conv1d"], mixer._modules["norm"]
     channels = inner + 2 * groups * size
     has_norm = vars(mixer).get("mamba_rms_norm", True)
     if has_norm and not (isinstance(norm, FastNorm) and is_stock(norm, type(norm))):
         raise UnreadableError("norm has an adapter, a hook or another class.")
-    return (
-        dense_of(mixer, "in_proj", width, inner + channels + heads),
-        dense_of(mixer, "out_proj", inner, width),
-        weights_of(conv, "weight", channels * kernel),
-        weights_of(conv, "bias", channels),
-        weights_of(mixer, "A_log", heads),
-        weights_of(mixer, "dt_bias", heads),
-        weights_of(mixer, "D", heads),
-        native_weights(mixer._buffers.get("mup_vector"), inner + channels + heads),
-        weights_of(norm, "weight", inner) if has_norm else None,
-        *(heads, mixer.head_dim, groups, size, kernel, norm_groups(norm), norms_before_gate(norm)),
-        vars(mixer).get("ssm_in_multiplier", 1.0),
-        norm.variance_epsilon if has_norm else 0.0,
-        *(mixer.time_step_limit or (0.0, math.inf)),
-    )
+    parts, (min_step, max_step) = HybridParts(), mixer.time_step_limit or (0.0, math.inf)
+    return MixerWeights(
+        in_=parts.dense(mixer, "in_proj", width, inner + channels + heads),
+        out_projection=parts.dense(mixer, "out_proj", inner, width),
+        conv_weight=parts.weights(conv, "weight", channels * kernel),
+        conv_bias=parts.weights(conv, "bias", channels),
+        a_log=parts.weights(mixer, "A_log", heads),
+        dt_bias=parts.weights(mixer, "dt_bias", heads),
+        skip=parts.weights(mixer, "D", heads),
+        multipliers=native_weights(mixer._buffers.get("mup_vector"), inner + channels + heads),
+        norm=parts.weights(norm, "weight", inner) if has_norm else None,
+        heads=heads, head_dim=mixer.head_dim, groups=groups, size=size, kernel=kernel,
+        norm_groups=norm_groups(norm), norms_before_gate=norms_before_gate(norm),
+        input_multiplier=vars(mixer).get("ssm_in_multiplier", 1.0),
+        eps=norm.variance_epsilon if has_norm else 0.0, min_step=min_step, max_step=max_step,
+    )  # fmt: skip

@@ -9,12 +9,14 @@ from torch import nn
 
 from read_twice.core.backbone import RecurrentBackbone
 from read_twice.hybrids.backbone import FastBackbone
+from read_twice.hybrids.check import RecordedCall, gives_the_same, record_calls
 from read_twice.hybrids.layers import FastCentredNorm, FastLinear, FastNorm
 from read_twice.hybrids.mixers import FastDeltaNet, FastMamba2, FastMixer
 from read_twice.hybrids.mlp import FastMLP
 from read_twice.hybrids.native_attention import FastAttention
 from read_twice.hybrids.subclass import Fast, has_stock_forward, make_fast
 from read_twice.support.checks import require
+from read_twice.support.versions import NEWEST_TESTED, warn_if_untested
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,11 +48,17 @@ CLASSES: dict[type[Fast], tuple[str, ...]] = {
 MIXINS = {name: mixin for mixin, names in CLASSES.items() for name in names}
 
 
+class KernelMismatchError(ValueError):
+    """The installed transformers computes a layer otherwise than our kernels do."""
+
+
 def use_fast_kernels(model: Model) -> Model:
     """Switches this model, and no other, to our scan and convolution, and on a CPU to our norms and projections.
 
     Its weights, cache and saved files stay transformers'. Afterwards padding anywhere in a row changes nothing, and
     packed documents stay apart. On a transformers older than 5.27 it warns, and changes nothing.
+
+    It first compares one switched module of each kind with the stock one, and refuses if they differ.
 
     Args:
         model: transformers' Mamba-2, Granite 4.0-H, Falcon-H1, Nemotron-H, Bamba, Zamba2, Qwen3-Next or Qwen3.5, or a
@@ -69,13 +77,43 @@ def use_fast_kernels(model: Model) -> Model:
             stacklevel=2,
         )
         return model
+    warn_if_untested()
     changes = [(module, mixin) for module in model.modules() if (mixin := _mixin_for(module))]
     for module, mixin in changes:
         _require_replaceable(module, mixin)
+    changes = [change for change in changes if has_stock_forward(change[0])]  # a norm may run another library's kernel
+    calls, before = _stock_calls(changes), [(module, type(module), dict(vars(module))) for module, _ in changes]
     for module, mixin in changes:
-        if has_stock_forward(module):  # a norm may run another library's kernel
-            make_fast(module, mixin)
+        make_fast(module, mixin)
+    if differing := [type(call.module).__name__ for call in calls if not gives_the_same(call)]:
+        for module, stock, attributes in before:
+            module.__class__ = stock
+            vars(module).update(attributes)
+        raise KernelMismatchError(
+            f"Our kernels do not compute what `{differing[0]}` does in transformers {transformers.__version__}, so the "
+            f"model is unchanged. Use it as it is, upgrade read-twice, or install transformers "
+            f"{NEWEST_TESTED['transformers']}."
+        )
     return model
+
+
+def _stock_calls(changes: list[tuple[nn.Module, type[Fast]]]) -> list[RecordedCall]:
+    """A call of the first module of each class that is about to change. None if the weights are not at hand."""
+    backbone = next((module for module, mixin in changes if mixin is FastBackbone), None)
+    if backbone is None or not _has_whole_weights(backbone):
+        return []
+    inside = set(backbone.modules())
+    firsts = {type(module): (module, mixin) for module, mixin in reversed(changes) if module in inside}
+    in_step = [module for module, mixin in firsts.values() if mixin is FastAttention]  # it changes only a decode step
+    in_prompt = [module for module, mixin in firsts.values() if mixin not in (FastAttention, FastBackbone)]
+    return record_calls(backbone, in_prompt, in_step)
+
+
+def _has_whole_weights(backbone: nn.Module) -> bool:
+    is_sharded = any(hasattr(module, "unshard") for module in backbone.modules())
+    is_offloaded = any(hasattr(module, "_hf_hook") for module in backbone.modules())
+    are_absent = any((weight.is_meta and not is_offloaded) or not weight.numel() for weight in backbone.parameters())
+    return not (is_sharded or are_absent)
 
 
 def is_hybrid(model: nn.Module) -> bool:

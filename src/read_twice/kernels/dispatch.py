@@ -121,6 +121,13 @@ class Operator:
             return "torch", obstacle, True
         return backend, f"forced by {VARIABLE}" if forced else f"the fastest on {device.type}", False
 
+    def passes_on_cpu(self) -> bool:
+        """For small steps that call their native kernels themselves: whether those pass the check on first use."""
+        if fault := self._fault(KernelUse("cpu", torch.device("cpu"), torch.float32, 0, ())):
+            self._refuse_if_forced(fault)
+            self._warn(fault)
+        return not fault
+
     def __call__(self, values: Tensor, width: int, *args: Tensor | None) -> tuple[Tensor, ...]:
         sizes = () if self.sizes is None else self.sizes(*args)
         backend, reason, is_fallback = self.choose(values.device, width, values.dtype, sizes)

@@ -13,11 +13,11 @@ from read_twice.hub.adapters import SettingsKeeper, adapters_at_work
 from read_twice.modeling_gated_ssm.mixer import GateBias
 from read_twice.support.checks import require
 
-Selection = int | Iterable[int] | None
+Indices = int | Iterable[int] | None
 Holders = list[list[Any]]  # for each gated layer, the modules that hold an `A_log`
 
 
-def chosen_indices(name: str, selection: Selection, count: int) -> list[int]:
+def chosen_indices(name: str, selection: Indices, count: int) -> list[int]:
     if selection is None:
         return list(range(count))
     chosen = [selection] if isinstance(selection, int) else [int(index) for index in selection]
@@ -28,7 +28,7 @@ def chosen_indices(name: str, selection: Selection, count: int) -> list[int]:
     return [index % count for index in chosen]
 
 
-def select(config: GatedSSMConfig, layers: Selection, heads: Selection) -> Tensor:
+def chosen_heads(config: GatedSSMConfig, layers: Indices, heads: Indices) -> Tensor:
     """Flags of shape [layers, heads]."""
     heads_per_layer, _ = config.head_shape
     chosen = torch.zeros(config.num_hidden_layers, heads_per_layer, dtype=torch.bool, device="cpu")

@@ -17,13 +17,13 @@ from read_twice.hub.adapters import CarriesSettings, register_lora_targets
 from read_twice.kernels.ssd_scan.op import SSD_SCAN
 from read_twice.modeling_gated_ssm.cache import GatedSSMCache
 from read_twice.modeling_gated_ssm.gates import (
+    Indices,
     ScaleSettings,
-    Selection,
+    chosen_heads,
     differs_from_stored,
     gates_by_layer,
     recorded_scales,
     scaling_base_and_active_adapter,
-    select,
     set_scales,
 )
 from read_twice.modeling_gated_ssm.mixer import SSMMixer
@@ -72,7 +72,7 @@ class GatedSSMModel(RecurrentBackbone):
         self.stored_scales = config.decay_scales  # those of the checkpoint that an adapter names as its base
         self.post_init()
 
-    def scale_decay(self, scale: float, layers: Selection = None, heads: Selection = None) -> None:
+    def scale_decay(self, scale: float, layers: Indices = None, heads: Indices = None) -> None:
         """Multiplies the decay rate of the chosen layers and heads by `scale`: A_log += log(scale).
 
         Calls compound, and `config.decay_scales` records the product. States from before the call are refused after it.
@@ -85,7 +85,7 @@ class GatedSSMModel(RecurrentBackbone):
         """
         require_positive("scale", scale)
         scales = recorded_scales(self.config)
-        set_scales(self, torch.where(select(self.config, layers, heads), scales * scale, scales))
+        set_scales(self, torch.where(chosen_heads(self.config, layers, heads), scales * scale, scales))
 
 
 class GatedSSMWithHead(CarriesSettings):
@@ -96,7 +96,7 @@ class GatedSSMWithHead(CarriesSettings):
     backbone_class = GatedSSMModel
 
     @functools.wraps(GatedSSMModel.scale_decay, assigned=("__doc__",))
-    def scale_decay(self, scale: float, layers: Selection = None, heads: Selection = None) -> None:
+    def scale_decay(self, scale: float, layers: Indices = None, heads: Indices = None) -> None:
         with scaling_base_and_active_adapter(self):
             self.model.scale_decay(scale, layers, heads)
 

@@ -12,6 +12,7 @@ from read_twice.core.layout import Layout
 from read_twice.core.native_layers import NativeParts, SteppedState
 from read_twice.kernels.extension import load, packed
 from read_twice.kernels.layer_ops.native import MAX_STREAMED_ROWS
+from read_twice.kernels.native_arguments import SsmWeights
 from read_twice.modeling_gated_ssm.mixer import GateBias, SSMMixer
 from read_twice.state.layers import SSMState
 
@@ -23,19 +24,20 @@ class NativeSSMStep:
         (memory, channels), (heads, size, head_dim) = self.shapes = mixer.state_shapes
         width, inner = block.width, heads * head_dim
         self.parts, self.width, self.residual_in_fp32 = parts, width, block.residual_in_fp32
-        self.fixed = (  # in the order of `SsmStep`'s fields
-            parts.dense(mixer, "in_proj", width, inner + channels + heads),
-            parts.dense(mixer, "out_proj", inner, width),
-            parts.norm(block, "norm", width),
-            parts.weights(conv, "weight", channels * (memory + 1)),
-            parts.weights(conv, "bias", channels),
-            parts.weights(gate, "A_log", heads),
-            parts.weights(gate, "dt_bias", heads),
-            parts.weights(mixer, "D", heads),
-            parts.norm(mixer, "norm", inner),
-            *(heads, head_dim, mixer.groups, size, memory + 1, block.norm.eps, mixer.norm.eps),
-            *(gate.time_step_limit or (0.0, math.inf)),
-        )
+        min_step, max_step = gate.time_step_limit or (0.0, math.inf)
+        self.fixed = SsmWeights(
+            in_=parts.dense(mixer, "in_proj", width, inner + channels + heads),
+            out_projection=parts.dense(mixer, "out_proj", inner, width),
+            norm=parts.norm(block, "norm", width),
+            conv_weight=parts.weights(conv, "weight", channels * (memory + 1)),
+            conv_bias=parts.weights(conv, "bias", channels),
+            a_log=parts.weights(gate, "A_log", heads),
+            dt_bias=parts.weights(gate, "dt_bias", heads),
+            skip=parts.weights(mixer, "D", heads),
+            gated_norm=parts.norm(mixer, "norm", inner),
+            heads=heads, head_dim=head_dim, groups=mixer.groups, size=size, kernel=memory + 1,
+            eps=block.norm.eps, gated_eps=mixer.norm.eps, min_step=min_step, max_step=max_step,
+        )  # fmt: skip
 
     def __call__(self, hidden: Tensor, layout: Layout, state: SSMState | None) -> Mixed | None:
         batch = layout.batch

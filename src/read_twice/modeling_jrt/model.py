@@ -36,6 +36,7 @@ from read_twice.modeling_jrt.prefix import (
     unsupervised_start,
 )
 from read_twice.modeling_jrt.skimmer import Skimmer
+from read_twice.selection.select import Selector
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.layers import LayerState
 
@@ -96,6 +97,26 @@ class JRTModel(RecurrentBackbone):
         if config.slots is not None:
             self.skimmer = Skimmer(config)
         self.post_init()
+
+    def selector(self) -> Selector | None:
+        """How a converted model selects. For the package's own code, and may change."""
+        return None if self.config.slots is None else self.skimmer.selector(self)
+
+    def early_heads(self, input_ids: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """A converted model's queries and keys before rotation, each [batch, length, depth, heads or groups, width].
+
+        For the package's own code, and may change.
+
+        Args:
+            input_ids: [batch, length], without padding before any real token.
+            depth: how many of the first layers to run.
+        """
+        hidden = self.embed_tokens(input_ids)
+        layout = self.lay_out(hidden, None, None, None)
+        layout.noted_heads = noted = list[tuple[Tensor, Tensor]]()
+        self._through_blocks(hidden, layout, None, depth)
+        queries, keys = ([part.to(input_ids.device) for part in parts] for parts in zip(*noted, strict=True))
+        return torch.stack(queries, dim=2), torch.stack(keys, dim=2)
 
     def _place_prefix(
         self,

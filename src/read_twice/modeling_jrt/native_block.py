@@ -11,6 +11,7 @@ from read_twice.core.native_layers import NativeParts
 from read_twice.kernels.extension import load, packed
 from read_twice.kernels.layer_ops.native import MAX_NATIVE_ROWS, UnreadableError
 from read_twice.kernels.layer_ops.op import torch_is_quick
+from read_twice.kernels.native_arguments import Block
 from read_twice.modeling_jrt.hybrid import HybridAttention
 from read_twice.modeling_jrt.mixers import GatedConv, PrefixLinearAttention, SlidingAttention, SwiGLU
 from read_twice.modeling_jrt.native_mixers import NativeConv, NativeLinearAttention, NativeWindow
@@ -30,15 +31,16 @@ class NativeBlock:
         if kind not in NATIVE_MIXERS:
             raise UnreadableError("The mixer is of another class.")
         self.mixer = NATIVE_MIXERS[kind](parts.child(block, "mixer", kind), parts, width)
-        rest: tuple[Any, ...] = (None,) * 4
+        norm, eps = parts.norm(block, "input_layernorm", width), block.input_layernorm.eps
+        self.fixed = Block(norm=norm, mlp_norm=None, gate=None, up=None, down=None, width=width, eps=eps)
         if block.has_mlp:
             mlp = parts.child(block, "mlp", SwiGLU)
-            rest = (
-                parts.norm(block, "post_attention_layernorm", width),
-                *(parts.dense(mlp, name, width, mlp.inner) for name in ("gate_proj", "up_proj")),
-                parts.dense(mlp, "down_proj", mlp.inner, width),
+            self.fixed = self.fixed._replace(
+                mlp_norm=parts.norm(block, "post_attention_layernorm", width),
+                gate=parts.dense(mlp, "gate_proj", width, mlp.inner),
+                up=parts.dense(mlp, "up_proj", width, mlp.inner),
+                down=parts.dense(mlp, "down_proj", mlp.inner, width),
             )
-        self.fixed = (parts.norm(block, "input_layernorm", width), *rest, width, block.input_layernorm.eps)
         self.parts, self.width, self.residual_in_fp32 = parts, width, block.residual_in_fp32
         self.kernel = getattr(load(), self.mixer.kernel)
 

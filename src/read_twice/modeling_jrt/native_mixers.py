@@ -1,4 +1,4 @@
-"""Describes each JRT mixer and its state to csrc/jrt_layer.h. Tuples follow the order of the fields there."""
+"""Describes each JRT mixer and its state to csrc/jrt_layer.h."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from read_twice.core.layers import ShortConv
 from read_twice.core.layout import Layout
 from read_twice.core.native_layers import NativeParts, SteppedState, require_state_shape
 from read_twice.kernels.extension import address, describe, new_floats
+from read_twice.kernels.native_arguments import Branch, ConvWeights, LinearWeights, WindowCall, WindowWeights
 from read_twice.modeling_jrt.branch import GATE_OFFSET, MAX_GAIN, SHARPNESS, LinearBranch, PerHead, Writer
 from read_twice.modeling_jrt.hybrid import HybridAttention
 from read_twice.modeling_jrt.window import blank_window, grown
@@ -31,12 +32,12 @@ class NativeConv:
 
     def __init__(self, mixer: Any, parts: NativeParts, width: int) -> None:
         ((memory, channels),) = self.shapes = mixer.state_shapes
-        taps = parts.weights(parts.child(mixer, "conv", ShortConv), "weight", channels * (memory + 1))
-        projections = (
-            parts.dense(mixer, "in_proj", width, 2 * channels),
-            parts.dense(mixer, "out_proj", channels, width),
+        self.fixed = ConvWeights(
+            in_=parts.dense(mixer, "in_proj", width, 2 * channels),
+            out=parts.dense(mixer, "out_proj", channels, width),
+            taps=parts.weights(parts.child(mixer, "conv", ShortConv), "weight", channels * (memory + 1)),
+            kernel=memory + 1,
         )
-        self.fixed = (*projections, taps, memory + 1)
 
     def begin(self, rows: Tensor, layout: Layout, state: ConvState) -> MixerCall:
         step = SteppedState(state, layout.batch, self.shapes)
@@ -50,12 +51,14 @@ class NativeLinearAttention:
         self.shapes, heads = mixer.state_shapes, mixer.heads
         keys, values = heads * mixer.feature_dim, heads * self.shapes[0][2]
         self.log_decay = None if mixer.log_decay is None else mixer.log_decay.on(CPU)
-        self.fixed = (
-            *(parts.dense(mixer, name, width, keys) for name in ("q_proj", "k_proj")),
-            parts.dense(mixer, "v_proj", width, values),
-            None if self.log_decay is None else parts.dense(mixer, "decay_proj", width, heads),
-            parts.dense(mixer, "o_proj", values, width),
-            *(address(self.log_decay), heads),
+        self.fixed = LinearWeights(
+            q=parts.dense(mixer, "q_proj", width, keys),
+            k=parts.dense(mixer, "k_proj", width, keys),
+            v=parts.dense(mixer, "v_proj", width, values),
+            decay=None if self.log_decay is None else parts.dense(mixer, "decay_proj", width, heads),
+            out=parts.dense(mixer, "o_proj", values, width),
+            log_decay=address(self.log_decay),
+            heads=heads,
         )
 
     def begin(self, rows: Tensor, layout: Layout, state: LinearState) -> MixerCall:
@@ -74,16 +77,19 @@ class NativeWindow:
         self.heads, self.sinks = mixer.query_heads, self.shapes[2][0] if self.is_hybrid else 0
         has_norms, self.has_branch = self.is_hybrid and mixer.use_qk_norm, len(self.shapes) > 4
         self.takes_prompts = not self.has_branch
-        self.fixed = (
-            parts.dense(mixer, "q_proj", width, self.heads * size),
-            *(parts.dense(mixer, name, width, groups * size) for name in ("k_proj", "v_proj")),
-            parts.dense(mixer, "o_proj", self.heads * size, width),
-            *(parts.norm(mixer, name, size) if has_norms else None for name in ("q_norm", "k_norm")),
-            self._branch(parts.child(mixer, "branch", LinearBranch), parts, width) if self.has_branch else None,
-            *(size, 2 * len(self.rotary.rates.values), self.memory, self.sinks, mixer.q_norm.eps if has_norms else 0.0),
-        )
+        self.fixed = WindowWeights(
+            q=parts.dense(mixer, "q_proj", width, self.heads * size),
+            k=parts.dense(mixer, "k_proj", width, groups * size),
+            v=parts.dense(mixer, "v_proj", width, groups * size),
+            out=parts.dense(mixer, "o_proj", self.heads * size, width),
+            q_norm=parts.norm(mixer, "q_norm", size) if has_norms else None,
+            k_norm=parts.norm(mixer, "k_norm", size) if has_norms else None,
+            branch=self._branch(parts.child(mixer, "branch", LinearBranch), parts, width) if self.has_branch else None,
+            width=size, turned=2 * len(self.rotary.rates.values), memory=self.memory, sinks=self.sinks,
+            eps=mixer.q_norm.eps if has_norms else 0.0,
+        )  # fmt: skip
 
-    def _branch(self, branch: Any, parts: NativeParts, width: int) -> tuple[Any, ...]:
+    def _branch(self, branch: Any, parts: NativeParts, width: int) -> Branch:
         (_, groups, size), dim, writer = self.shapes[0], branch.feature_dim, parts.child(branch, "decoder", Writer)
 
         def per_head(parent: Any, name: str, heads: int, inputs: int, outputs: int) -> tuple[Any, ...]:
@@ -92,16 +98,16 @@ class NativeWindow:
                 module, "bias", heads * outputs
             )
 
-        return (
-            parts.dense(writer, "strength", width, groups),
-            parts.dense(branch, "gates", width, 2 * self.heads),
-            per_head(branch, "queries", self.heads, size, dim),
-            per_head(writer, "keys", groups, size, dim),
-            per_head(writer, "values", groups, size, size),
-            per_head(branch, "evidence", self.heads, 3, 2),
-            per_head(branch, "readout", self.heads, size, size),
-            *(dim, branch.covered, SHARPNESS, MAX_GAIN, GATE_OFFSET),
-        )
+        return Branch(
+            strength=parts.dense(writer, "strength", width, groups),
+            gates=parts.dense(branch, "gates", width, 2 * self.heads),
+            queries=per_head(branch, "queries", self.heads, size, dim),
+            keys=per_head(writer, "keys", groups, size, dim),
+            values=per_head(writer, "values", groups, size, size),
+            evidence=per_head(branch, "evidence", self.heads, 3, 2),
+            readout=per_head(branch, "readout", self.heads, size, size),
+            dim=dim, covered=branch.covered, sharpness=SHARPNESS, max_gain=MAX_GAIN, gate_offset=GATE_OFFSET,
+        )  # fmt: skip
 
     def begin(self, rows: Tensor, layout: Layout, state: Any) -> MixerCall:
         window = GrowingWindow(self._window(rows, layout, state), layout.length)
@@ -109,12 +115,15 @@ class NativeWindow:
         branch = None
         if self.has_branch:
             branch = SteppedState((*state.branch.keyed, *state.branch.plain), layout.batch, self.shapes[4:])
-        arguments = (  # an empty window has no address
-            *map(describe, (*(window.before if self.memory else window.joined()), *(sinks or (None, None)))),
-            *self._rotations(layout),
-            *(layout.positions.data_ptr(), address(layout.lengths), *self._noted(layout)),
-            *((None, None) if branch is None else (branch.addresses_of(0, 1), branch.addresses_of(2, 3))),
-        )
+        keys, values = map(describe, window.before if self.memory else window.joined())  # an empty one has no address
+        sink_keys, sink_values = map(describe, sinks or (None, None))
+        (rotation, sink_rotation), (noted_q, noted_k) = self._rotations(layout), self._noted(layout)
+        arguments = WindowCall(
+            keys=keys, values=values, sink_keys=sink_keys, sink_values=sink_values,
+            rotation=rotation, sink_rotation=sink_rotation,
+            positions=layout.positions.data_ptr(), lengths=address(layout.lengths), noted_q=noted_q, noted_k=noted_k,
+            keyed=branch and branch.addresses_of(0, 1), plain=branch and branch.addresses_of(2, 3),
+        )  # fmt: skip
 
         def state_after() -> LayerState:
             if sinks is None:

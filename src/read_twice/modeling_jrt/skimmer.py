@@ -5,24 +5,30 @@ between them would mostly show each head's habits. So a head's mean query and me
 is compared by cosine.
 """
 
+import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
 
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.configuration.selection import PromptFormat
-from read_twice.generation.selection.sentences import Sentence
-from read_twice.generation.selection.tokens import Token, Vocabulary
 from read_twice.modeling_jrt.rotary import rotary_rates, rotate
+from read_twice.selection.corpus import Chunk, Corpus, Encoder, SplitText
+from read_twice.selection.scorers import BM25, Fused, Queries, Scorer, progress_bar
+from read_twice.selection.select import Selector
+from read_twice.selection.text import Token, Unit, Vocabulary, in_chunks
 
 QUERY_DISTANCES = range(16, 512)  # a query's rotation is averaged over these, which silences its fast components
 CPU_BATCH, ACCELERATOR_BATCH = 320, 8192  # tokens
-SHOWS_PROGRESS_FROM = 4096  # tokens
+MATCH_SHARPNESS = 20.0  # from a cosine to a logit
+CONTEXT_REACH = 3  # units on each side whose matches count for one, as a name does for a later "she"
+BM25_WEIGHT = 0.5  # beside 1 for the heads
 
 
 def _in_batches(rows: Sequence[list[int]], extra: int, limit: int) -> Iterator[list[list[int]]]:
@@ -38,7 +44,7 @@ def _in_batches(rows: Sequence[list[int]], extra: int, limit: int) -> Iterator[l
 
 
 @torch.no_grad()
-def early_heads(
+def skim_rows(
     backbone: PreTrainedModel, opening: list[int], rows: Sequence[list[int]], depth: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Reads each row alone after `opening`, through the first `depth` layers.
@@ -49,15 +55,7 @@ def early_heads(
     for batch in _in_batches(rows, len(opening), CPU_BATCH if device.type == "cpu" else ACCELERATOR_BATCH):
         # Attention is causal, so padding at the end needs no mask.
         ids = pad_sequence([torch.tensor(opening + row) for row in batch], batch_first=True)
-        hidden = backbone.embed_tokens(ids.to(device))
-        layout = backbone.lay_out(hidden, None, None, None)
-        layout.noted_heads = []
-        runner = backbone._layer_runner(hidden, layout)
-        for block in backbone.layers[:depth]:
-            hidden = runner.run(block, hidden, layout, None).output
-        runner.finish()
-        noted = layout.noted_heads
-        queries, keys = (torch.stack([part.to(device) for part in parts], dim=2) for parts in zip(*noted, strict=True))
+        queries, keys = backbone.early_heads(ids.to(device), depth)
         for index, row in enumerate(batch):
             own = slice(len(opening), len(opening) + len(row))
             yield queries[index, own].float(), keys[index, own].float()
@@ -104,23 +102,75 @@ class Skimmer(nn.Module):
         shape = self.prompt_format.known_tokens, len(Token._fields)
         self.register_buffer("token_table", torch.zeros(shape, dtype=torch.int32))
 
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.token_table)
+    def selector(self, backbone: PreTrainedModel) -> Selector:
+        """The heads find other words for the same thing, and BM25 tells rare names and numbers apart."""
+        scorer = Fused((SkimmingHeads(self, backbone), 1.0), (BM25(), BM25_WEIGHT))
+        return Selector(backbone.config.slots, Vocabulary.from_table(self.token_table), self.prompt_format, scorer)
 
-    def queries(self, backbone: PreTrainedModel, question: list[int]) -> Tensor:
+
+class SkimmingHeads(Scorer):
+    """A unit scores where its tokens match the query's, and few other units' do."""
+
+    name = "heads"
+
+    def __init__(self, skimmer: Skimmer, backbone: PreTrainedModel) -> None:
+        self.skimmer, self.backbone = skimmer, backbone
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [self]
+
+    def identity(self) -> str:
+        """The keys also depend on the model's weights, which a file's header covers."""
+        return hashlib.sha256(self.skimmer.key_mean.float().cpu().numpy().tobytes()).hexdigest()[:32]
+
+    def has_identity(self, saved: Any) -> bool:
+        return saved == self.identity()
+
+    def group(self, text: SplitText) -> list[list[Unit]]:
+        return in_chunks(text.units, text.chunk_starts)
+
+    def encode(self, chunks: Sequence[Chunk]) -> Iterator[Tensor]:
+        """For each chunk, [tokens, groups * width], in float16."""
+        rows = [list(itertools.chain.from_iterable(chunk)) for chunk in chunks]
+        layers, groups = zip(*self.skimmer.groups, strict=True)
+        with progress_bar("Skimming", chunks) as progress:
+            for _, keys in self._skim(rows):
+                progress.update(len(keys))
+                yield unit_keys(keys[:, layers, groups], self.skimmer.key_mean).flatten(1).to("cpu", torch.float16)
+
+    def score(self, queries: Queries, corpus: Corpus) -> Tensor:
+        vectors = torch.cat([self._vectors(query) for query in queries])  # [query tokens, groups * width]
+        owners, done = torch.repeat_interleave(corpus.unit_sizes), 0
+        matches = vectors.new_full((len(corpus.units), len(vectors)), -torch.inf)
+        for keys in corpus.keys(self):
+            note_best_matches(matches, keys.float() @ vectors.T, owners[done : done + len(keys)])
+            done += len(keys)
+        return torch.stack([_with_context(evidence(own)) for own in matches.split(list(map(len, queries)), dim=1)])
+
+    def _vectors(self, query: list[int]) -> Tensor:
         """[tokens, groups * width] on the CPU. Its product with a key is the mean of the heads' cosines."""
-        ((found, _),) = early_heads(backbone, self.prompt_format.opening, [question], self.depth)
-        layers, heads = zip(*self.heads, strict=True)
-        units = unit_queries(backbone.config, found[:, layers, heads], self.query_mean).cpu()  # [tokens, heads, width]
-        by_group = units.new_zeros(len(question), *self.key_mean.shape)
-        return by_group.index_add_(1, torch.tensor(self.group_of_head), units).flatten(1) / len(self.heads)
+        skimmer, ((found, _),) = self.skimmer, self._skim([query])
+        layers, heads = zip(*skimmer.heads, strict=True)
+        units = unit_queries(self.backbone.config, found[:, layers, heads], skimmer.query_mean).cpu()
+        by_group = units.new_zeros(len(query), *skimmer.key_mean.shape)  # [tokens, groups, width]
+        return by_group.index_add_(1, torch.tensor(skimmer.group_of_head), units).flatten(1) / len(skimmer.heads)
 
-    def keys(self, backbone: PreTrainedModel, ids: Sequence[int], chunks: Sequence[list[Sentence]]) -> Iterator[Tensor]:
-        """For each chunk, [its sentences' tokens, groups * width], in float16 on the CPU."""
-        rows = [[token for sentence in chunk for token in ids[sentence.start : sentence.end]] for chunk in chunks]
-        total, (layers, groups) = sum(map(len, rows)), zip(*self.groups, strict=True)
-        hidden = {"disable": True} if total < SHOWS_PROGRESS_FROM else {}
-        with tqdm(desc="Skimming", total=total, unit=" tokens", leave=False, **hidden) as progress:
-            for _, found in early_heads(backbone, self.prompt_format.opening, rows, self.depth):
-                progress.update(len(found))
-                yield unit_keys(found[:, layers, groups], self.key_mean).flatten(1).to("cpu", torch.float16)
+    def _skim(self, rows: Sequence[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+        return skim_rows(self.backbone, self.skimmer.prompt_format.opening, rows, self.skimmer.depth)
+
+
+def note_best_matches(matches: Tensor, cosines: Tensor, owners: Tensor) -> Tensor:
+    """Raises `matches`, [units, query tokens], to `cosines`, [tokens, query tokens]. `owners` are the tokens' units."""
+    return matches.scatter_reduce_(0, owners[:, None].expand_as(cosines), cosines, "amax")
+
+
+def evidence(matches: Tensor) -> Tensor:
+    """[units, query tokens]: large where a token matches this unit and few others."""
+    return torch.log1p(len(matches) * (MATCH_SHARPNESS * matches).softmax(0))
+
+
+def _with_context(own: Tensor) -> Tensor:
+    """[units], the sum of each one's evidence and the best nearby."""
+    nearby = F.max_pool1d(own.T[None], 2 * CONTEXT_REACH + 1, stride=1, padding=CONTEXT_REACH)[0]
+    return (own.T + nearby).sum(0) / 2

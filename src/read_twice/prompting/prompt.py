@@ -1,17 +1,19 @@
 """`jrt_prompt`: a repeated-context prompt for any causal language model."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from transformers import BatchEncoding, PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import TextGuard, packed
-from read_twice.prompting.pieces import left_padded
+from read_twice.chat.frame import Framer
 from read_twice.support.checks import require, require_integer, require_repeats
 
 LAYOUTS = ("context_first", "question_first")
 MAX_CHARACTERS = 200_000_000  # of one prompt, repeats included
+
+Texts = str | Sequence[str]
 
 
 def prompt_text(context: str, question: str, cue: str | None, repeats: int, layout: str) -> str:
@@ -35,7 +37,18 @@ def _join(separator: str, *parts: str) -> str:
     return separator.join(part for part in parts if part)
 
 
-Texts = str | Sequence[str]
+def left_padded(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Sequence[int]]) -> BatchEncoding:
+    width = max(map(len, rows))
+    pad = next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
+    ids, mask = np.full((len(rows), width), pad, np.int64), np.zeros((len(rows), width), np.int64)
+    for index, row in enumerate(rows):
+        ids[index, width - len(row) :], mask[index, width - len(row) :] = row, 1
+    return BatchEncoding({"input_ids": torch.as_tensor(ids), "attention_mask": torch.as_tensor(mask)})
+
+
+def rows_of(batch: BatchEncoding) -> list[list[int]]:
+    """Undoes `left_padded`."""
+    return [ids[mask != 0].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
 
 
 def jrt_prompt(
@@ -74,22 +87,14 @@ def jrt_prompt(
     has_template = bool(getattr(tokenizer, "chat_template", None))
     chat = has_template if chat is None else chat
     require(has_template or not chat, "`chat=True` needs a tokenizer with a chat template; pass `chat=False`.")
-    require(chat or system is None, "`system` needs a chat template; put the instruction in the question instead.")
-    guard = TextGuard(tokenizer)
-
-    def encode(text: str) -> Sequence[int]:
-        if not chat:
-            return packed(itertools.chain([guard.start_tokens], guard.pieces(text)))
-        messages = [] if system is None else [{"role": "system", "content": system}]
-        messages = guard.hide([*messages, {"role": "user", "content": text}])
-        rendered = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        return packed(guard.pieces(before=rendered))
+    framer = Framer(tokenizer, system, chat=chat)
 
     def build(document: str, asked: str, start: str | None) -> Sequence[int]:
         def with_context(size: int) -> Sequence[int]:
-            return encode(prompt_text(document[:size].rstrip(), asked, start, repeats, layout))
+            return framer.whole(prompt_text(document[:size].rstrip(), asked, start, repeats, layout))
 
-        return with_context(len(document)) if max_length is None else _longest(with_context, len(document), max_length)
+        size = len(document) if max_length is None else longest_context(with_context, len(document), max_length)
+        return with_context(size)
 
     return left_padded(tokenizer, [build(*texts) for texts in _batch(context=context, question=question, cue=cue)])
 
@@ -114,19 +119,19 @@ def _batch(**given: Texts | None) -> list[tuple[Any, ...]]:
     return rows
 
 
-def _longest(with_context: Callable[[int], Sequence[int]], size: int, budget: int) -> Sequence[int]:
-    """The prompt with the most characters of context that fits. The work grows with the budget, not the document."""
-    best = with_context(0)
+def longest_context(with_context: Callable[[int], Sequence[int]], size: int, budget: int) -> int:
+    """The most characters of context, up to `size`, whose prompt fits. The work grows with the budget alone."""
+    least = len(with_context(0))
     require(
-        len(best) <= budget,
-        f"The question and the template need {len(best)} tokens, but `max_length` is {budget}. Raise it, or lower "
+        least <= budget,
+        f"The question and the template need {least} tokens, but `max_length` is {budget}. Raise it, or lower "
         "`repeats`.",
     )
     low, high = 0, None
     while low < size and (high is None or high - low > 1):
         attempt = min(size, max(budget, 2 * low)) if high is None else (low + high) // 2
-        if len(ids := with_context(attempt)) <= budget:
-            low, best = attempt, ids
+        if len(with_context(attempt)) <= budget:
+            low = attempt
         else:
             high = attempt
-    return best
+    return low

@@ -1,22 +1,22 @@
-"""Greedy answers from any causal language model."""
+"""Greedy answers from any causal language model, and whether it has room for them."""
 
 import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from transformers import DynamicCache, StoppingCriteria, StoppingCriteriaList
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
-from read_twice.reader.hybrid_reading import fit_cache_to_options, has_hybrid_state
-from read_twice.state.cache import RecurrentCache
+from read_twice.chat.encoding import TextGuard
+from read_twice.reader.continuing import State, generate_arguments, has_hybrid_state
 from read_twice.support.checks import require
 
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}  # whatever the model's own defaults are
 
 
 class AtNewline(StoppingCriteria):
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
@@ -24,52 +24,66 @@ class AtNewline(StoppingCriteria):
         return torch.tensor(ended, device=input_ids.device)
 
 
-def continuations(model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int, **options: Any) -> list[str]:
-    """Greedy continuations of a left-padded batch, up to an end token of the model or of its tokenizer."""
-    return continuations_and_output(model, tokenizer, inputs, max_new_tokens, **options)[0]
-
-
-def continuations_and_output(
-    model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int, **options: Any
-) -> tuple[list[str], dict[str, Any]]:
-    """Also all else that `generate` returned, for a model that says which passages it kept."""
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     own = model.generation_config.eos_token_id
-    ends = [
+    return [
         token for token in (tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])) if token is not None
     ]
+
+
+def continuation_ids(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    states: Sequence[State] = (),
+    **options: Any,
+) -> list[list[int]]:
+    """What the model writes after each row, up to an end token. `states` are as in `generate_arguments`."""
+    ends = end_tokens(model, tokenizer)
     stops = {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
-    selects = bool(getattr(model.config, "slots", None))  # it then names its passages, and need not return its state
-    details = {"return_dict_in_generate": selects} | ({"use_cache": False} if selects else {})
-    has_cache = any(isinstance(value, DynamicCache) for value in options.values())
-    if has_cache and has_hybrid_state(model):
-        fit_cache_to_options(model, len(inputs["input_ids"]), options)
-    output = model.generate(
-        **inputs.to(model.device), **GREEDY | stops | details | options, max_new_tokens=max_new_tokens
-    )
-    fields = {"sequences": output} if isinstance(output, Tensor) else dict(output)
-    written = fields["sequences"][:, inputs["input_ids"].shape[1] :].tolist()
-    kept = [list(itertools.takewhile(lambda token: token not in ends, row)) for row in written]
-    return [tokenizer.decode(row, skip_special_tokens=True, clean_up_tokenization_spaces=False) for row in kept], fields
+    chosen = GREEDY | stops | options | {"return_dict_in_generate": False}
+    arguments = generate_arguments(model, tokenizer, rows, states, chosen)
+    written = model.generate(**arguments, max_new_tokens=max_new_tokens)[:, arguments["input_ids"].shape[1] :]
+    return [list(itertools.takewhile(lambda token: token not in ends, row)) for row in written.tolist()]
 
 
-def first_lines(model: Any, tokenizer: Any, inputs: Any, max_new_tokens: int, **options: Any) -> list[str]:
+def continuations(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *arguments: Any, **options: Any
+) -> list[str]:
+    """`continuation_ids` as texts."""
+    rows = continuation_ids(model, tokenizer, *arguments, **options)
+    return [tokenizer.decode(row, skip_special_tokens=True, clean_up_tokenization_spaces=False) for row in rows]
+
+
+def first_lines(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *arguments: Any, **options: Any
+) -> list[str]:
     stop = StoppingCriteriaList([AtNewline(tokenizer)])
-    texts = continuations(model, tokenizer, inputs, max_new_tokens, stopping_criteria=stop, **options)
+    texts = continuations(model, tokenizer, *arguments, stopping_criteria=stop, **options)
     return [text.partition("\n")[0] for text in texts]
 
 
-def continuing(cache: RecurrentCache, inputs: Any) -> Any:
-    """Lengthens the mask over the cache's tokens, which tells `generate` that all of the input is new."""
-    inputs["attention_mask"] = F.pad(inputs["attention_mask"], (cache.get_seq_length(), 0), value=1)
-    return inputs
+def position_limit(model: PreTrainedModel) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
-def require_room(model: Any, tokens: int, cure: str, may_extrapolate: bool = False) -> None:
+def require_room(model: PreTrainedModel, tokens: int, cure: str, may_extrapolate: bool = False) -> None:
     """Rotary positions, or none, can go on past the trained length, where that is studied. Learned ones cannot."""
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = position_limit(model)
     if limit is None or tokens <= limit:
         return
     require(
         may_extrapolate and (hasattr(model.config, "rope_parameters") or has_hybrid_state(model)),
         f"This needs {tokens} tokens, but the model reads at most {limit}. {cure}",
     )
+
+
+def require_room_for(model: PreTrainedModel, guard: TextGuard, texts: Iterable[str], cure: str) -> None:
+    """Stops tokenizing at the model's limit, so that a file far beyond it is refused at once."""
+    limit, count = position_limit(model), 0
+    if limit is None:
+        return
+    for piece in (piece for text in texts for piece in guard.pieces(text)):
+        count += len(piece)
+        require(count <= limit, f"The text has more than the {limit:,} tokens that this model reads. {cure}")

@@ -1,22 +1,49 @@
-"""What `read-twice ask` does: streamed answers, a file of questions, or a conversation."""
+"""What `read-twice ask` does with a reader: streamed answers, a file of questions, or a conversation."""
 
 import contextlib
 import importlib
+import json
 import sys
 import textwrap
+import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
-from transformers import PreTrainedTokenizerBase, TextStreamer
+from torch import Tensor
+from transformers.generation.streamers import BaseStreamer
 
+from read_twice.chat.frame import Framer
+from read_twice.chat.reasoning import may_open_reasoning
 from read_twice.data.documents import printable
 from read_twice.data.questions import contains
-from read_twice.reader.reader import Answer
-from read_twice.reader.stores import Passage
+from read_twice.reader.memory import Passage
+from read_twice.reader.reader import Answer, Reader
+from read_twice.support.files import append_line
+from read_twice.support.statistics import proportion
+
+Record = dict[str, Any]
 
 
-class Asker(Protocol):
-    def __call__(self, questions: list[str], **options: Any) -> list[Answer]: ...
+class AnswerStreamer(BaseStreamer):
+    """Prints an answer as it is written, without any reasoning before it."""
+
+    def __init__(self, framer: Framer) -> None:
+        self.framer, self.printed = framer, 0
+        self.ids: list[int] | None = None  # until the prompt has passed
+
+    def put(self, value: Tensor) -> None:
+        self.ids = [] if self.ids is None else self.ids + value.flatten().tolist()
+        reasoning, text = self.framer.read_reply(self.ids)
+        if reasoning is not None or not may_open_reasoning(text):
+            self._print(text.rstrip("\ufffd"))  # which may be the start of a character
+
+    def end(self) -> None:
+        self._print(self.framer.read_reply(self.ids or [])[1] + "\n")
+
+    def _print(self, text: str) -> None:
+        print(text[self.printed :], end="", flush=True)
+        self.printed = max(self.printed, len(text))
 
 
 def print_sources(sources: Sequence[Passage]) -> None:
@@ -26,18 +53,38 @@ def print_sources(sources: Sequence[Passage]) -> None:
         print(f"  [{printable(place)}]\n{textwrap.indent(textwrap.fill(words, 96), '    ')}")
 
 
-def stream_answer(ask: Asker, tokenizer: PreTrainedTokenizerBase, question: str, **options: Any) -> Answer:
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    return ask([question], streamer=streamer, **options)[0]
+def stream_answer(reader: Reader, question: str, **options: Any) -> Answer:
+    """`options`, here and below, are `Reader.ask`'s."""
+    return reader.ask(question, streamer=AnswerStreamer(reader.framer), **options)
 
 
-def answer_records(ask: Asker, records: Sequence[dict[str, Any]], batch_size: int) -> Iterator[dict[str, Any]]:
-    """Each record with its `output` and `sources`, and with `correct` if it has `answers`."""
-    for first in range(0, len(records), batch_size):
-        batch = records[first : first + batch_size]
-        for record, answer in zip(batch, ask([record["question"] for record in batch]), strict=True):
+def answer_all(reader: Reader, records: Sequence[Record], out: Path | None, start: float, **options: Any) -> None:
+    """Writes each answer as a JSON line as soon as it is made, and then the time since `start` and any accuracy."""
+    verdicts = []
+    try:
+        for record in _answered(reader, records, options):
+            if out:
+                append_line(out, json.dumps(record))
+            else:
+                print(json.dumps(record), flush=True)
+            verdicts.append(record.get("correct"))
+    except KeyboardInterrupt:
+        if out and verdicts:
+            print(f"Stopped. {out} holds the first {len(verdicts):,} of {len(records):,}.", file=sys.stderr)
+        raise
+    scored = [verdict for verdict in verdicts if verdict is not None]
+    accuracy = f" Accuracy on {len(scored):,}, %: {proportion(scored).percent()}." if scored else ""
+    print(f"Answered {len(records):,} in {time.perf_counter() - start:.1f} s.{accuracy}", file=sys.stderr)
+
+
+def _answered(reader: Reader, records: Sequence[Record], options: dict[str, Any]) -> Iterator[Record]:
+    """Each record with its `output` and `sources`, any `reasoning`, and `correct` if it has `answers`."""
+    for first in range(0, len(records), options["batch_size"]):
+        batch = records[first : first + options["batch_size"]]
+        for record, answer in zip(batch, reader.ask([record["question"] for record in batch], **options), strict=True):
+            reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
             verdict = {"correct": contains(answer.text, record["answers"])} if "answers" in record else {}
-            yield record | {"output": answer.text} | verdict | _source_fields(answer.sources)
+            yield record | {"output": answer.text} | reasoning | verdict | _source_fields(answer.sources)
 
 
 def _source_fields(sources: Sequence[Passage]) -> dict[str, list[Any]]:
@@ -47,7 +94,7 @@ def _source_fields(sources: Sequence[Passage]) -> dict[str, list[Any]]:
     return dict(zip(("sources", "source_files", "source_lines", "source_pages"), columns, strict=True))
 
 
-def converse(ask: Asker, tokenizer: PreTrainedTokenizerBase, shows_sources: bool) -> None:
+def converse(reader: Reader, shows_sources: bool, **options: Any) -> None:
     """Until an empty line or the end of the input. A question that is refused or interrupted ends nothing."""
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # gives `input` its editing keys; Windows' console has its own
@@ -61,7 +108,7 @@ def converse(ask: Asker, tokenizer: PreTrainedTokenizerBase, shows_sources: bool
         if not question:
             return
         try:
-            history.append(stream_answer(ask, tokenizer, question, history=history))
+            history.append(stream_answer(reader, question, history=history, **options))
         except ValueError as error:
             print(f"error: {error}", file=sys.stderr)
         except KeyboardInterrupt:

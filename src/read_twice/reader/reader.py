@@ -1,59 +1,85 @@
 """`Reader`: read documents once, and ask about them many times."""
 
 import io
+import json
 import os
+import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.configuration.base import RecurrentConfig
+from read_twice.chat.frame import Exchange, Framer
+from read_twice.chat.reasoning import without_thinking
+from read_twice.chat.renderer import Renderer
+from read_twice.configuration.base import RecurrentConfig, slots_of
 from read_twice.data.decoding import require_encodable
 from read_twice.data.documents import Document, Source, gather
-from read_twice.reader.answers import continuations
-from read_twice.reader.frame import Exchange, Framer
-from read_twice.reader.hybrid_reading import SUPPORTED, has_hybrid_state
-from read_twice.reader.hybrid_store import HybridStore
-from read_twice.reader.intake import require_room_for
-from read_twice.reader.skim_store import SkimStore
-from read_twice.reader.state_store import StateStore
-from read_twice.reader.stores import Passage, Prompt, Request, Store
+from read_twice.generation.limits import warn_if_outrun
+from read_twice.generation.plan import copies_of_prompt
+from read_twice.reader.answers import continuation_ids, require_room
+from read_twice.reader.continuing import has_hybrid_state
+from read_twice.reader.file import INDEX_FORMAT, Header, document_digests, read_saved, tokenizer_digest
+from read_twice.reader.fresh import FreshMemory
+from read_twice.reader.index import IndexMemory, selector_for
+from read_twice.reader.index_file import open_index
+from read_twice.reader.memory import Memory, Passage, Prompt, Request
+from read_twice.reader.states import HybridMemory, RecurrentMemory
+from read_twice.selection.embedder import EmbedderSource
+from read_twice.state.fingerprint import fingerprint
+from read_twice.state.signature import ANOTHER_MODEL
 from read_twice.support.checks import require, require_integer, require_repeats
+from read_twice.support.tensor_files import write_tensors
+from read_twice.support.versions import warn_if_untested
 
 BATCH_TOKENS = 2**22  # of the prompts that are held at one time, unless one alone has more
+EMPTY = "The reader holds no document; call `read` first."
 
 Sources = Source | Sequence[Source]
 
 
-class Answer(NamedTuple):
-    """What `Reader.ask` returns.
-
-    Attributes:
-        text: what the model wrote.
-        sources: the passages that it read for this question, in the documents' order. Empty if it cannot select.
-        question: what was asked.
-    """
-
+class _AnswerFields(NamedTuple):
     text: str
     sources: list[Passage]
     question: str
 
 
-class Reader:
-    """Reads documents once, and answers any number of questions about them.
+class Answer(_AnswerFields):
+    """What `Reader.ask` returns. It unpacks into its first three attributes.
 
-    With a model from `read-twice convert --slots`, it keeps the tokens and the skimming heads' keys, which grow by at
-    most 1 kB a token. Each question then picks a few passages, and costs about one prompt of `config.slots` tokens.
-    That finds facts; it cannot summarise, count, or follow a chain of facts. With any other model of ours, it keeps the
-    recurrent state after the documents, which has one size and forgets. With one of transformers' hybrids, it keeps
-    the cache, in which the attention layers' share grows.
+    Attributes:
+        text: what the model wrote, without any reasoning.
+        sources: the passages that it read for this question, in the documents' order. Empty without slots.
+        question: what was asked.
+        reasoning: what a model that thinks wrote before its answer, or None.
+    """
+
+    reasoning: str | None = None
+
+    def _replace(self, **fields: Any) -> "Answer":
+        changed = super()._replace(**fields)
+        vars(changed).update(vars(self))
+        return changed
+
+
+class Reader:
+    """Reads documents once, and answers any number of questions about them. Threads may share one.
+
+    With slots, it keeps an index of the documents. Each question picks a few passages, and costs about one prompt of
+    that many tokens. That finds facts; it cannot summarise, count, or follow a chain of facts.
+
+    Without slots, it keeps a JRT's or GatedSSM's state after the documents, which has one size and forgets, or the
+    cache of one of transformers' hybrids, which grows. Any other model reads all the documents for each question.
 
     Args:
-        model: a JRT, GatedSSM, Mamba-2 hybrid, Qwen3-Next or Qwen3.5 language model, or a PEFT model around one.
+        model: any causal language model, or a PEFT model around one.
         tokenizer: the model's tokenizer. Its chat template is used if it has one.
         documents: what to read now, as for `read`.
         system: a system message for the chat template.
+        slots: the most tokens that the model reads for one question. By default a converted model's own, or none.
+        embedder: a sentence-transformers model that helps to pick the passages: its hub id, its folder, or itself.
+        chat_template_kwargs: variables of the chat template. Thinking is off unless they turn it on.
     """
 
     def __init__(
@@ -63,36 +89,58 @@ class Reader:
         documents: Sources = (),
         *,
         system: str | None = None,
+        slots: int | None = None,
+        embedder: EmbedderSource | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         require(
-            isinstance(model.config, RecurrentConfig) or has_hybrid_state(model),
-            f"A {model.config.model_type} model has no state that can be kept. These do, as `AutoModelForCausalLM` "
-            f"loads them: {SUPPORTED}. `read-twice convert` makes a JRT of a Llama, Mistral or Qwen.",
+            model.can_generate() and not model.config.is_encoder_decoder, "`model` must be a causal language model."
         )
-        self.model, self.tokenizer = model, tokenizer
-        own_kind = SkimStore if getattr(model.config, "slots", None) else StateStore
-        kind = HybridStore if has_hybrid_state(model) else own_kind
-        self._store: Store = kind(model, Framer(tokenizer, system))
+        warn_if_untested()
+        self.model, self.tokenizer, self._lock = model, tokenizer, threading.RLock()
+        self._header = Header(system=system, variables=_variables(tokenizer, chat_template_kwargs), documents=[])
+        system, variables = without_thinking(Renderer(tokenizer), system, self._header.variables or {})
+        self.framer = Framer(tokenizer, system, variables)
+        self._memory: Memory
+        if (selector := selector_for(model, tokenizer, slots, embedder)) is not None:
+            self._memory = IndexMemory(self.framer, selector)
+        elif isinstance(model.config, RecurrentConfig):
+            self._memory = RecurrentMemory(model, self.framer)
+        else:
+            self._memory = (HybridMemory if has_hybrid_state(model) else FreshMemory)(model, self.framer)
         if isinstance(documents, str) or documents:
             self.read(documents)
 
     def __repr__(self) -> str:
         return f"Reader(tokens={self.tokens}, bytes={self.nbytes})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    @property
+    def slots(self) -> int | None:
+        """The most tokens that the model reads for one question, or None if it does not select."""
+        return self._memory.slots
+
     @property
     def tokens(self) -> int:
         """How many it has read."""
-        return self._store.tokens
+        with self._lock:
+            return self._memory.tokens
 
     @property
     def nbytes(self) -> int:
         """The size of what it keeps, as `save` would write it."""
-        return self._store.nbytes
+        with self._lock:
+            return self._memory.nbytes
 
     def read(
         self, documents: Sources, names: str | Sequence[str] | None = None, *, encoding: str = "utf-8-sig"
     ) -> "Reader":
-        """Reads more documents after any that it holds.
+        """Reads more documents after any that it holds. If one fails, none is added.
 
         Args:
             documents: a text, the `Path` of a file or a folder, or a list of these. A string is always a text. Files
@@ -108,14 +156,33 @@ class Reader:
             labels = _as_texts("names", names)
             require(len(labels) == len(found), f"There are {len(labels)} `names` for {len(found)} documents.")
             found = [document._replace(name=label) for document, label in zip(found, labels, strict=True)]
-        if isinstance(self._store, SkimStore):
-            self._store.add_all(found)
-        else:
-            texts = (document.text for document in found)
-            require_room_for(self.model, TextGuard(self.tokenizer), texts, "Read fewer or shorter documents.")
-            for document in found:
-                self._store.add(document.text, document.name)
+        if found:
+            with self._lock:
+                written_by, known = self._checked_fingerprint(), self._header.documents
+                self._memory.add(found)
+                digests = None if known is None else known + document_digests(found)
+                self._header = self._header._replace(fingerprint=written_by, documents=digests)
         return self
+
+    def _checked_fingerprint(self) -> str | None:
+        """The model's, if what is kept depends on it."""
+        current = fingerprint(self.model.get_decoder()) if self._memory.holds_model_output else None
+        require(self._header.fingerprint in (None, current), ANOTHER_MODEL)
+        return current
+
+    def prepare(self, request: Request) -> Prompt:
+        """What the model must read to answer. `ask`, the server and the studies all come here. It may change.
+
+        Args:
+            request: the question, and how to put it.
+        """
+        with self._lock:
+            require(self._header.documents != [], EMPTY)
+            self._checked_fingerprint()
+            prompt = self._memory.prompt(request)
+        if prompt.state is None and isinstance(self.model.config, RecurrentConfig):
+            warn_if_outrun(self.model.config, len(prompt.ids) // request.repeats)
+        return prompt
 
     @overload
     def ask(self, questions: str, **options: Any) -> Answer: ...
@@ -148,7 +215,7 @@ class Reader:
         Returns:
             An `Answer`, or a list of them for a list of questions.
         """
-        require(self.tokens, "The reader holds no document; call `read` first.")
+        require(self._header.documents != [], EMPTY)
         require_repeats("repeats", repeats)
         require_integer("batch_size", batch_size)
         require_integer("max_new_tokens", max_new_tokens)
@@ -157,37 +224,55 @@ class Reader:
             "`ask` gives one text a question; drop `num_return_sequences` and `return_dict_in_generate`.",
         )
         asked, earlier = _as_texts("questions", questions), [Exchange(old.question, old.text) for old in history]
-        requests = [Request(question.strip(), earlier, cue and cue.strip(), repeats) for question in asked]
+        how = Request("", earlier, cue and cue.strip(), repeats, copies_of_prompt(self.model, options))
+        requests = [how._replace(question=question.strip()) for question in asked]
         require(all(request.wording for request in requests), "A question is empty; give one, or a `cue`.")
-        written: list[tuple[str, list[Passage]]] = []
-        for prompts in _in_groups(map(self._store.prompt, requests)):
-            texts = self._continue(prompts, batch_size, max_new_tokens, options)
-            written += [(text, prompt.sources) for text, prompt in zip(texts, prompts, strict=True)]
-        answers = [Answer(*found, question) for found, question in zip(written, asked, strict=True)]
+        answers: list[Answer] = []
+        for prompts in _in_groups(map(self.prepare, requests)):
+            for prompt, ids in zip(prompts, self._continue(prompts, batch_size, max_new_tokens, options), strict=True):
+                answers.append(self._answer(asked[len(answers)], prompt, ids))
         return answers[0] if isinstance(questions, str) else answers
 
     def _continue(
         self, prompts: list[Prompt], batch_size: int, max_new_tokens: int, options: dict[str, Any]
-    ) -> list[str]:
-        """Prompts of like length share a batch."""
-        texts: dict[int, str] = {}
+    ) -> list[list[int]]:
+        """The ids that the model writes after each prompt. Those of like length share a batch."""
+        written: dict[int, list[int]] = {}
         by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
+        if prompts[0].state is None:
+            cure = "Lower `repeats`, `max_new_tokens` or `slots`, or the flags of those names, or give less text."
+            require_room(self.model, len(prompts[by_length[-1]].ids) + max_new_tokens, cure)
         for start in range(0, len(prompts), batch_size):
             batch = by_length[start : start + batch_size]
-            inputs, own = self._store.batch([prompts[index].ids for index in batch])
-            found = continuations(self.model, self.tokenizer, inputs, max_new_tokens, **own | options)
-            texts.update(zip(batch, found, strict=True))
-        return [texts[index] for index in range(len(prompts))]
+            rows = [prompts[index].ids for index in batch]
+            states = [state for index in batch if (state := prompts[index].state) is not None]
+            found = continuation_ids(self.model, self.tokenizer, rows, max_new_tokens, states, **options)
+            written.update(zip(batch, found, strict=True))
+        return [written[index] for index in range(len(prompts))]
+
+    def _answer(self, question: str, prompt: Prompt, ids: list[int]) -> Answer:
+        reasoning, text = self.framer.read_reply(ids)
+        answer = Answer(text, prompt.sources, question)
+        if reasoning is not None:
+            answer.reasoning = reasoning
+            if not text:
+                warnings.warn("The model reasoned, and gave no answer. Raise `max_new_tokens`.", stacklevel=3)
+        return answer
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Writes what it keeps to a safetensors file, which only the same model opens.
+        """Writes what it keeps to a safetensors file, with its slots, scorers, system message and template variables.
 
         Args:
-            path: the file. It appears whole or not at all. For a model that selects, the documents can be read from it.
+            path: the file. It appears whole or not at all. With slots, the documents can be read from it.
             overwrite: whether to replace a file that is there.
         """
-        require(self.tokens, "The reader holds no document; call `read` first.")
-        self._store.save(path, overwrite)
+        with self._lock:
+            require(self._header.documents != [], EMPTY)
+            tensors, metadata = self._memory.contents()
+            header = self._header._replace(
+                model_type=self.model.config.model_type, tokenizer=tokenizer_digest(self.tokenizer)
+            )
+        write_tensors(path, tensors, metadata | header.as_metadata(), overwrite)
 
     @classmethod
     def load(
@@ -198,31 +283,88 @@ class Reader:
         documents: Sources = (),
         *,
         encoding: str = "utf-8-sig",
+        system: str | None = None,
+        slots: int | None = None,
+        embedder: EmbedderSource | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> "Reader":
-        """Opens a saved reader, and refuses one that is damaged or another model's.
+        """Opens a saved reader as it was, and refuses one that is damaged, or another model's or tokenizer's.
 
         Args:
             path: a file that `save` or `read-twice ask --save-state` wrote.
-            model: the model that wrote it.
-            tokenizer: that model's tokenizer.
-            documents: those that it was made from, to check. A model that cannot select needs them for `repeats`.
+            model: the model that wrote it. An index without a converted model's keys serves any model.
+            tokenizer: the tokenizer that it was written with.
+            documents: those that it was made from, to check. A state needs them for `repeats`.
             encoding: of the plain text and HTML files among them.
+            system, chat_template_kwargs: for an index, others than the saved ones. A state has read its own.
+            slots: for an index, another number than the saved one.
+            embedder: for an index, where its embedder is now, or one to add if it has none.
         """
-        reader = cls(model, tokenizer)
-        reader._store.load(path, [document.text for document in _as_documents(documents, encoding)])
+        saved, given = read_saved(path), _as_documents(documents, encoding)
+        header, is_index = saved.header, saved.format == INDEX_FORMAT
+        header.require_fit(path, model, tokenizer, given)
+        system = header.system if system is None else system
+        variables = header.variables if chat_template_kwargs is None else chat_template_kwargs
+        if not is_index:
+            require(
+                slots is None and embedder is None and slots_of(model.config) is None,
+                f"{path} holds a state and no skimmed documents, which selection needs. Read the text again.",
+            )
+            require(
+                header.variables is None or (system, variables) == (header.system, header.variables),
+                f"{path} holds a state that has read its own `system` and `chat_template_kwargs`. Leave them out.",
+            )
+        reader = cls(model, tokenizer, system=system, chat_template_kwargs=variables)
+        if is_index:
+            reader._memory = open_index(saved, model, reader.framer, given, slots, embedder)
+        else:
+            memory = reader._memory
+            if not isinstance(memory, RecurrentMemory | HybridMemory) or memory.file_format != saved.format:
+                raise ValueError(
+                    f"{path} is not a saved state of a {model.config.model_type} model. Load the model that wrote it, "
+                    "or read the text again."
+                )
+            memory.restore(saved, given)
+        digests = document_digests(given) if given else header.documents
+        reader._header = reader._header._replace(fingerprint=reader._checked_fingerprint(), documents=digests)
         return reader
 
 
+def with_memory(reader: Reader, memory: Memory) -> Reader:
+    """Gives an empty reader another memory than the one that suits its model."""
+    reader._memory = memory
+    return reader
+
+
+def rereader(reader: Reader, layout: str, max_length: int | None) -> Reader:
+    """Makes an empty reader give each question a fresh prompt, with these options of `jrt_prompt`."""
+    selector = reader._memory.selector if isinstance(reader._memory, IndexMemory) else None
+    return with_memory(reader, FreshMemory(reader.model, reader.framer, selector, layout, max_length))
+
+
+def _variables(tokenizer: PreTrainedTokenizerBase, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As a file will give them back."""
+    try:
+        variables = json.loads(json.dumps({**(given or {})}))
+    except TypeError:
+        raise TypeError("`chat_template_kwargs` must be a dictionary of values that JSON can hold.") from None
+    Renderer(tokenizer).require_variables(variables)
+    return variables
+
+
 def _in_groups(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
-    """With `repeats`, each prompt may hold all the documents again, so only a few are made at a time."""
+    """Each prompt may hold all the documents, so only a few are made at a time.
+
+    Those of a group continue one state, even if another thread reads more in between.
+    """
     group: list[Prompt] = []
     size = 0
     for prompt in prompts:
-        group.append(prompt)
-        size += len(prompt.ids)
-        if size >= BATCH_TOKENS:
+        if group and (size >= BATCH_TOKENS or prompt.state is not group[0].state):
             yield group
             group, size = [], 0
+        group.append(prompt)
+        size += len(prompt.ids)
     if group:
         yield group
 

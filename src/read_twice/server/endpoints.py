@@ -1,4 +1,4 @@
-"""Stands before transformers' handlers: checks a request, makes its prompt and its job, and corrects the reply."""
+"""The endpoints that write text. Each checks a request, passes it to transformers' handler, and corrects the reply."""
 
 import asyncio
 import dataclasses
@@ -96,9 +96,9 @@ class Endpoint:
             )
             job.turns = turns_of(messages)
             # The model makes the prompt. Of this one, the handler needs only the end, to parse the answer.
-            ids = self.prompter.ids([ASK], ToolChoice([], [], False), {}) if self.prompter.has_template else [0]
+            ids = self.prompter.ids([ASK], ToolChoice([], [], False), {}, job) if self.prompter.has_template else [0]
         else:
-            ids = self.prompter.ids(messages, tool_choice, variables)
+            ids = self.prompter.ids(messages, tool_choice, variables, job)
         job.openings = [
             self.prompter.guard.encode(self.prompter.calls.opening_of(name)) for name in tool_choice.must_call
         ]
@@ -131,7 +131,7 @@ class Completions(Endpoint):
         require(not job.document, "Ask about a saved document at /v1/chat/completions or /v1/responses.")
         require(isinstance(prompt, str) and prompt, "`prompt` must be one string that is not empty.")
         require_text(prompt)
-        return {"prompt": prompt, "stream_options": {"include_usage": True}}
+        return {"prompt": self.prompter.matchable(prompt, job), "stream_options": {"include_usage": True}}
 
 
 class Responses(Endpoint):
@@ -157,10 +157,10 @@ class Decisions:
     """/v1/systemone writes its own prompts in the model's process, where special-token text cannot be kept as text."""
 
     def __init__(self, handler: Any, prompter: Prompter, settings: ServerSettings) -> None:
-        self.handler, self.guard, self.slots = handler, prompter.guard, settings.slots
+        self.handler, self.guard, self.selects = handler, prompter.guard, bool(settings.slots or settings.own_slots)
 
     async def handle_request(self, body: Json, request_id: str) -> Response:
-        if self.slots is not None:
+        if self.selects:
             return JSONResponse(error_body("This endpoint cannot select. Use /v1/chat/completions."), status_code=400)
         if self.guard.hide(body) != body:
             return JSONResponse(error_body("The request holds a special token's text. Remove it."), status_code=400)

@@ -1,28 +1,34 @@
-"""Stands in for the served model's `generate`, and carries out each request's job from the store."""
+"""The engine replaces the served model's `generate`: it selects or reuses a state for each job, and then generates."""
 
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteriaList
 
+from read_twice.chat.frame import Exchange
 from read_twice.chat.renderer import Renderer
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.generation.plan import plan_reading
-from read_twice.reader.frame import Exchange
+from read_twice.generation.limits import warn_if_outrun
+from read_twice.generation.plan import copies_of_prompt, plan_for_options, plan_reading
+from read_twice.reader.continuing import generate_arguments
+from read_twice.reader.file import INDEX_FORMAT
+from read_twice.reader.index import selector_for
+from read_twice.reader.memory import Request
 from read_twice.reader.reader import Reader
-from read_twice.reader.state_store import warn_if_outrun
-from read_twice.reader.stores import Request
+from read_twice.selection.budget import Budget
+from read_twice.selection.embedder import load_embedder
+from read_twice.selection.select import Selector
+from read_twice.selection.shorten import shorten
+from read_twice.server.cache import LRUCache, StoredKeys, StoredStates
 from read_twice.server.job import JOB, Job, RequestStatus
+from read_twice.server.prompts import with_template
 from read_twice.server.settings import ServerSettings, say
-from read_twice.server.skims import StoredSkims
-from read_twice.server.states import StoredStates
 from read_twice.server.steering import Openings, Penalties, Stops
-from read_twice.server.store import LRUCache
+from read_twice.support.tensor_files import read_metadata
 
 # What the server passes to `generate` beside the prompt. Its other options are in the job, checked.
 SERVERS_OWN = ("streamer", "tokenizer", "cache_implementation")
@@ -33,15 +39,19 @@ class Engine:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, settings: ServerSettings) -> None:
         self.model, self.tokenizer, self.generate = model, tokenizer, model.generate
-        self.slots = getattr(model.config, "slots", None)
+        embedder = None if settings.embedder is None else load_embedder(settings.embedder, model.device)
+        templated = with_template(tokenizer, settings.chat_template)
+        self.selector = selector_for(model, templated, settings.slots, embedder, finds_turns=True)
         self.store, self.lock = LRUCache(settings.cache_mib * 2**20), threading.Lock()
         is_ours = isinstance(model.config, RecurrentConfig)
         self.states = StoredStates(model, Renderer(tokenizer).special_ids, self.store) if is_ours else None
-        self.readers = {name: self._open(path) for name, path in settings.documents.items()}
+        for_an_index = {"slots": settings.slots, "embedder": embedder}
+        self.readers = {name: self._open(path, for_an_index) for name, path in settings.documents.items()}
 
-    def _open(self, path: str) -> Reader:
+    def _open(self, path: str, for_an_index: dict[str, Any]) -> Reader:
         try:
-            return Reader.load(path, self.model, self.tokenizer)
+            is_index = read_metadata(path).get("format") == INDEX_FORMAT
+            return Reader.load(path, self.model, self.tokenizer, **(for_an_index if is_index else {}))
         except ValueError as error:
             raise ValueError(str(error) if path in str(error) else f"{path}: {error}") from None
 
@@ -49,17 +59,22 @@ class Engine:
         """What will be reused and what will not, for the log."""
         for name, reader in self.readers.items():
             yield f'To ask about the saved document of {reader.tokens:,} tokens, send a question with model="{name}".'
-        if self.states is None:
-            yield "Prompts are never reused, because this is not a JRT or GatedSSM model. See `read-twice convert`."
-        elif not self.store.capacity:
+        cap = f"{self.store.capacity >> 20:,} MiB"
+        if self.selector is not None:
+            scorers = " and ".join(["BM25", *(f"the {encoder.name}" for encoder in self.selector.scorer.encoders)])
+            yield f"Of a prompt over {self._budget(self.selector, {}).slots:,} tokens, {scorers} pick what is read."
+        if not self.store.capacity:
             yield "Prompts are never reused, because --cache-mib is 0."
+            return
+        if self.selector is not None and self.selector.scorer.encoders:
+            yield f"Their keys are reused, within {cap}."
+        if self.states is None:
+            yield "States are never reused, because this is not a JRT or GatedSSM model. See `read-twice convert`."
         else:
-            yield from self._notices_of_reuse(self.states)
+            yield from self._notices_of_states(self.states, cap)
 
-    def _notices_of_reuse(self, states: StoredStates) -> Iterator[str]:
-        plan, cap = plan_reading(self.model), f"{self.store.capacity >> 20:,} MiB"
-        if self.slots:
-            yield f"Skims of prompts over {self.slots // plan.repeats:,} tokens are reused, within {cap}."
+    def _notices_of_states(self, states: StoredStates, cap: str) -> Iterator[str]:
+        plan = plan_reading(self.model)
         shapes = [shape for block in states.backbone.layers for shape in block.state_shapes]
         size = 4 * sum(map(math.prod, shapes))  # in float32
         if obstacle := states.obstacle(plan, length=math.inf):
@@ -79,53 +94,46 @@ class Engine:
             return self.generate(*args, **given)
         job, prompt = Job(**options[JOB]), given["input_ids"]
         status, passed = RequestStatus(job.status), {name: options[name] for name in SERVERS_OWN if options.get(name)}
-        with self.lock, self._skimming_from_the_store(status):
+        with self.lock:
             status.require_waiting()
-            inputs = self._about_document(job, status) if job.document else self._read(prompt, job, status)
-            answer = self._answer(inputs | passed, job, given.get("stopping_criteria") or [])
+            arguments = self._about_document(job, status) if job.document else self._read(prompt, job, status)
+            answer = self._answer(arguments | passed, job, given.get("stopping_criteria") or [])
         return torch.cat([prompt, answer.to(prompt.device)], dim=1)
 
-    @contextmanager
-    def _skimming_from_the_store(self, status: RequestStatus) -> Iterator[None]:
-        if not self.slots:
-            yield
-            return
-        skimmer = self.model.get_decoder().skimmer
-        skimmer.keys = StoredSkims(self.store, status).keys
-        try:
-            yield
-        finally:
-            del skimmer.keys
+    def _budget(self, selector: Selector, options: dict[str, Any]) -> Budget:
+        return Budget(selector.slots, copies_of_prompt(self.model, options))
 
     def _read(self, prompt: Tensor, job: Job, status: RequestStatus) -> dict[str, Any]:
-        """`generate`'s inputs, with a state that holds all that can be read ahead."""
-        inputs: dict[str, Any] = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
-        length, reused = prompt.shape[1], 0
-        if self.states is not None:
-            plan = plan_reading(self.model, job.options.get("prompt_repeats"), job.options.get("prefix_strategy"))
-            will_select = self.slots is not None and length > self.slots // plan.repeats
-            warn_if_outrun(self.model.config, length)
-            if not will_select and (obstacle := self.states.obstacle(plan, length)):
+        """`generate`'s arguments: the passages that a long prompt needs, or a state with all that can be read ahead."""
+        ids, reused, state = prompt[0].tolist(), 0, {}
+        if self.selector is not None and not (budget := self._budget(self.selector, job.options)).fits(len(ids)):
+            keys = StoredKeys(self.store, status)
+            (short,) = shorten([ids], self.selector, budget, keys.encode)
+            ids, reused = short.ids, keys.reused
+            if keys.nbytes > self.store.capacity > 0:
+                say(f"This prompt's keys take {keys.nbytes / 2**20:,.1f} MiB. Raise --cache-mib to keep them all.")
+        elif self.states is not None:
+            warn_if_outrun(self.model.config, len(ids))
+            if obstacle := self.states.obstacle(plan_for_options(self.model, job.options), len(ids)):
                 say(f"No state can serve this prompt, because {obstacle}.")
-            elif not will_select:
-                inputs["cache"], reused = self.states.read(prompt[0].tolist(), status)
-        status.report(length, reused)
-        return inputs
+            else:
+                state["cache"], reused = self.states.read(ids, status)
+        status.report(prompt.shape[1], reused)
+        return generate_arguments(self.model, self.tokenizer, [ids], (), job.options | state)
 
     def _about_document(self, job: Job, status: RequestStatus) -> dict[str, Any]:
-        """`generate`'s inputs, as `Reader.ask` makes them."""
-        reader, (*earlier, question) = self.readers[str(job.document)], job.turns
+        """`generate`'s arguments, as `Reader.ask` makes them."""
+        *earlier, question = job.turns
         history = [Exchange(*pair) for pair in zip(earlier[::2], earlier[1::2], strict=True)]
-        ids = reader._store.prompt(Request(question, history)).ids
-        is_read_whole = self.slots is not None and reader.tokens < len(ids)
-        reused = 0 if is_read_whole else reader.tokens
-        status.report(reused + len(ids), reused)
-        inputs, options = reader._store.batch([ids])
-        return dict(inputs.to(self.model.device)) | options
+        request = Request(question, history, copies=copies_of_prompt(self.model, job.options))
+        prompt = self.readers[str(job.document)].prepare(request)
+        status.report(prompt.reused + len(prompt.ids), prompt.reused)
+        states = [] if prompt.state is None else [prompt.state]
+        return generate_arguments(self.model, self.tokenizer, [prompt.ids], states, job.options)
 
-    def _answer(self, inputs: dict[str, Any], job: Job, criteria: list[Any]) -> Tensor:
+    def _answer(self, arguments: dict[str, Any], job: Job, criteria: list[Any]) -> Tensor:
         """The new tokens, [1, length]."""
-        width, processors = inputs["input_ids"].shape[1], LogitsProcessorList()
+        width, processors = arguments["input_ids"].shape[1], LogitsProcessorList()
         if job.biases or job.frequency_penalty or job.presence_penalty:
             processors.append(Penalties(job, width))
         if job.openings:
@@ -133,5 +141,5 @@ class Engine:
         stops = StoppingCriteriaList([Stops(job, width, self.tokenizer), *criteria])
         if job.seed is not None:
             torch.manual_seed(job.seed)
-        options = inputs | job.options | {"return_dict_in_generate": False}
+        options = arguments | {"return_dict_in_generate": False}
         return self.generate(**options, logits_processor=processors, stopping_criteria=stops)[:1, width:]

@@ -78,7 +78,8 @@ def _build_server(build: Callable[..., Any], manager: Any, chat_handler: Any, **
     if _is_left_alone(processor, settings):
         reason = "--continuous-batching" if settings.is_batched else "a model that reads more than text"
         require(
-            not settings.documents and not settings.chat_template, f"Drop --state and --chat-template for {reason}."
+            not (settings.documents or settings.chat_template or settings.slots or settings.embedder),
+            f"Drop --state, --chat-template, --slots and --embedder for {reason}.",
         )
         say(f"With {reason}, this is transformers' server as it is: it ignores some fields, and counts no reuse.")
         return build(manager, chat_handler, **parts)

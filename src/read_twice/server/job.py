@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-JOB = "read_twice_order"  # its name among the options that transformers hands to `generate`
+JOB = "read_twice_job"  # its name among the options that transformers hands to `generate`
 
 
 @dataclass

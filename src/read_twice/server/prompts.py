@@ -13,6 +13,8 @@ from read_twice.chat.messages import Message, read_messages
 from read_twice.chat.renderer import Renderer
 from read_twice.chat.templates import set_chat_template
 from read_twice.data.decoding import require_encodable
+from read_twice.reader.index import composed
+from read_twice.server.job import Job
 from read_twice.server.settings import ServerSettings
 from read_twice.server.tools import CallFormat, ToolChoice
 from read_twice.support.checks import require
@@ -65,25 +67,30 @@ def _with_the_servers_cure() -> Iterator[None]:
         raise ValueError(message) from None
 
 
+def with_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> PreTrainedTokenizerBase:
+    """A copy, since saved documents keep the template that they were read with."""
+    own = copy.copy(tokenizer)
+    vars(own).pop("apply_chat_template", None)  # see `accept_tokenized`
+    if choice is not None:
+        set_chat_template(own, choice)
+    return own
+
+
 class Prompter:
     """`defaults` are the server's values for the chat template's variables."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: ServerSettings, defaults: dict[str, Any]) -> None:
-        self.slots, self.defaults, self.guard = settings.slots, defaults, TextGuard(tokenizer)
-        own = copy.copy(tokenizer)  # saved documents keep the template that they were read with
-        vars(own).pop("apply_chat_template", None)  # see `accept_tokenized`
-        if settings.chat_template is not None:
-            set_chat_template(own, settings.chat_template)
+        self.settings, self.defaults, self.guard = settings, defaults, TextGuard(tokenizer)
+        own = with_template(tokenizer, settings.chat_template)
         self.has_template, self.renderer = bool(own.chat_template), Renderer(own)
         self.calls = CallFormat(self.renderer, settings.model_type)
 
-    def ids(self, messages: list[Message], tool_choice: ToolChoice, variables: dict[str, Any]) -> list[int]:
+    def ids(self, messages: list[Message], tool_choice: ToolChoice, variables: dict[str, Any], job: Job) -> list[int]:
         require(
             self.has_template,
             "This model has no chat template. Use /v1/completions, or start the server with --chat-template plain.",
         )
-        for name in variables:
-            require(self.renderer.mentions(name), f"The chat template has no `{name:.40}`. Leave it out.")
+        self.renderer.require_variables(variables)
         messages, tools, options = self.guard.hide([messages, tool_choice.tools, self.defaults | variables])
         with _with_the_servers_cure():
             lost = self.renderer.check(messages, tools, options)
@@ -92,12 +99,20 @@ class Prompter:
             "a speaker's `name`" not in lost, "The chat template leaves out a message's `name`. Put it in the text."
         )
         require_text(text)
-        ids = self.guard.encode(text)
+        ids = self.guard.encode(self.matchable(text, job))
         if tools:
             self.calls.require_support(tool_choice)
-            require(
-                self.slots is None or len(ids) <= self.slots,
-                f"With its tools this prompt has {len(ids):,} tokens, and the model would keep only {self.slots}, "
-                "perhaps not the tools. Shorten it, or convert its teacher with more --slots.",
-            )
+            if (budget := self.settings.budget(job.options)) is not None:
+                require(
+                    budget.fits(len(ids)),
+                    f"With its tools this prompt has {len(ids):,} tokens, and the model would keep only "
+                    f"{budget.slots}, perhaps not the tools. Shorten it, or use more --slots.",
+                )
         return ids
+
+    def matchable(self, text: str, job: Job) -> str:
+        """With composed accents, as `Reader` has them, if passages will be picked from it."""
+        budget = self.settings.budget(job.options)
+        if budget is None or (normal := composed(text)) == text:
+            return text
+        return text if budget.fits(len(self.guard.encode(text))) else normal

@@ -4,9 +4,13 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
+
+from read_twice.generation.plan import repeats_and_strategy
+from read_twice.selection.budget import Budget
 
 VARIABLE = "READ_TWICE_SERVER"
 DEFAULT_CACHE_MIB = 1024
@@ -24,7 +28,10 @@ class ServerSettings:
     Attributes:
         model: its name in requests.
         model_type: from its config.
-        slots: from its config, if it selects.
+        own_slots: from its config.
+        slots: from --slots.
+        embedder: from --embedder.
+        reading: `prompt_repeats` and `prefix_strategy` of its generation config, if it is one of ours.
         max_tokens: the longest answer to a request that sets no limit.
         cache_mib: the cap on the store.
         documents: the file of each saved document, under its name in requests.
@@ -34,12 +41,20 @@ class ServerSettings:
 
     model: str
     model_type: str
+    own_slots: int | None = None
     slots: int | None = None
+    embedder: str | None = None
+    reading: dict[str, Any] = field(default_factory=dict)
     max_tokens: int = DEFAULT_MAX_TOKENS
     cache_mib: int = DEFAULT_CACHE_MIB
     documents: dict[str, str] = field(default_factory=dict)
     chat_template: str | None = None
     is_batched: bool = False
+
+    def budget(self, options: Mapping[str, Any]) -> Budget | None:
+        """Of a request with these options of `generate`, if the server selects."""
+        slots = self.slots or self.own_slots
+        return None if slots is None else Budget(slots, repeats_and_strategy(options, self.reading)[0])
 
     @classmethod
     def current(cls) -> "ServerSettings":

@@ -1,4 +1,4 @@
-"""The parts of an job that `generate` has no option for. Each looks at the answer alone, never at the prompt."""
+"""The parts of a job that `generate` has no option for. Each looks at the answer alone, never at the prompt."""
 
 from typing import Any
 

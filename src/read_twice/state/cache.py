@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from transformers import Cache, PreTrainedModel
 
-from read_twice.state.file import read_state, write_state
+from read_twice.state.file import read_state, state_metadata
 from read_twice.state.layers import LayerState, kind_of_unnamed, unflatten_state
 from read_twice.state.signature import Signature
 from read_twice.state.snapshot import Recording, Snapshot
 from read_twice.state.windows import alone_in_memory
+from read_twice.support.tensor_files import write_tensors
 
 CacheT = TypeVar("CacheT", bound="RecurrentCache")
 
@@ -244,7 +245,8 @@ class RecurrentCache(Cache):
             raise ValueError("The cache is empty; run the model with `use_cache=True` first.")
         if self._signature.fingerprint is None:
             raise ValueError("Only compiled code has used this cache, so its model is unknown; read once uncompiled.")
-        write_state(path, self._snapshot, self.model_type, self._signature.fingerprint, overwrite)
+        metadata = state_metadata(self._snapshot, self.model_type, self._signature.fingerprint)
+        write_tensors(path, self._snapshot.named_tensors(), metadata, overwrite)
 
     @classmethod
     def load(cls: type[CacheT], path: str | os.PathLike[str]) -> CacheT:

@@ -13,15 +13,14 @@ from read_twice.support.tensor_files import (
     read_metadata,
     read_tensors,
     require_version,
-    write_tensors,
 )
 
 STATE_FORMAT = "read-twice-state"
 STATE_VERSION = 2  # version 1 has neither `checksum` nor `state_kinds`
 
 
-def write_state(path: FilePath, snapshot: Snapshot, model_type: str, fingerprint: str, overwrite: bool) -> None:
-    metadata = {
+def state_metadata(snapshot: Snapshot, model_type: str, fingerprint: str) -> dict[str, str]:
+    return {
         "format": STATE_FORMAT,
         "version": str(STATE_VERSION),
         "model_type": model_type,
@@ -29,7 +28,6 @@ def write_state(path: FilePath, snapshot: Snapshot, model_type: str, fingerprint
         "state_kinds": json.dumps([kind for kind, _ in snapshot.structure]),
         "state_sizes": json.dumps([size for _, size in snapshot.structure]),
     }
-    write_tensors(path, snapshot.named_tensors(), metadata, overwrite)
 
 
 def read_state(path: FilePath, model_type: str) -> tuple[Snapshot, str]:

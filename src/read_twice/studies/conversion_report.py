@@ -9,10 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from read_twice.chat.encoding import plain_ids
 from read_twice.conversion.teacher import window_control
 from read_twice.data.questions import Question, contains
-from read_twice.prompting.prompt import jrt_prompt
+from read_twice.prompting.prompt import jrt_prompt, rows_of
 from read_twice.reader.answers import first_lines
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.measures import cost, token_losses
@@ -45,7 +47,13 @@ class ReportData:
 
     @classmethod
     def prepare(
-        cls, teacher: Any, tokenizer: Any, text: str, count: int, asked: Sequence[Question], counts: Mapping[int, int]
+        cls,
+        teacher: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        text: str,
+        count: int,
+        asked: Sequence[Question],
+        counts: Mapping[int, int],
     ) -> "ReportData":
         """Takes `count` evenly spaced stretches, and the first `counts[distance]` questions that can be placed."""
         ids = plain_ids(tokenizer, text)
@@ -66,7 +74,14 @@ class ReportData:
         return cls(stretches, list(itertools.islice(itertools.cycle(ids), timed)), questions)
 
 
-def write_report(folder: Path, teacher: Any, model: Any, tokenizer: Any, data: ReportData, repeats: int) -> str:
+def write_report(
+    folder: Path,
+    teacher: PreTrainedModel,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    data: ReportData,
+    repeats: int,
+) -> str:
     """Measures what `folder` does not hold yet, and returns report.md. Jobs are named by their content."""
     models = {"teacher": teacher, "converted": model, "control": window_control(model)}
     runner = Runner(folder, {"model": fingerprint(model.model)})
@@ -78,7 +93,7 @@ def write_report(folder: Path, teacher: Any, model: Any, tokenizer: Any, data: R
 
 
 def _perplexity(runner: Runner, models: dict[str, Any], data: ReportData) -> str:
-    def score(model: Any, texts: list[list[int]]) -> list[Row]:
+    def score(model: PreTrainedModel, texts: list[list[int]]) -> list[Row]:
         return [{"loss": fmean(token_losses(model, ids))} for ids in texts]
 
     jobs, found = {digest(ids): ids for ids in data.texts}, {}
@@ -89,11 +104,13 @@ def _perplexity(runner: Runner, models: dict[str, Any], data: ReportData) -> str
     return table(["Model", f"Perplexity, {len(jobs)} x {len(data.texts[0]):,} tokens", "Over the teacher"], lines)
 
 
-def _recall(runner: Runner, models: dict[str, Any], tokenizer: Any, data: ReportData, repeats: int) -> str:
+def _recall(
+    runner: Runner, models: dict[str, Any], tokenizer: PreTrainedTokenizerBase, data: ReportData, repeats: int
+) -> str:
     def answer(reading: Reading, batch: list[Question]) -> list[Row]:
         inputs = jrt_prompt(tokenizer, [q.context for q in batch], [q.question for q in batch], reading.repeats)
         options = {} if reading.encoder else {"prefix_lengths": [0]}
-        outputs = first_lines(models[reading.model], tokenizer, inputs, ANSWER_TOKENS, **options)
+        outputs = first_lines(models[reading.model], tokenizer, rows_of(inputs), ANSWER_TOKENS, **options)
         return [{"output": text, "correct": contains(text, q.answers)} for q, text in zip(batch, outputs, strict=True)]
 
     ours = Reading("converted", repeats)

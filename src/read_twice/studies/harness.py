@@ -16,11 +16,11 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from read_twice.configuration.base import RecurrentConfig
+from read_twice.configuration.base import RecurrentConfig, slots_of
 from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import merged_copy
 from read_twice.generation.prefill import prefill
-from read_twice.prompting.pieces import left_padded
+from read_twice.prompting.prompt import left_padded
 from read_twice.support.checks import require, require_repeats
 
 UNCUT = 2**23  # tokens
@@ -51,7 +51,7 @@ class ReadTwiceLM(HFLM):
         else:
             super().__init__(pretrained, **options)
         self.repeats = repeats
-        self._reads_any_length = options.get("max_length") is None and bool(getattr(self.config, "slots", None))
+        self._reads_any_length = options.get("max_length") is None and bool(slots_of(self.config))
         self._is_bounded = False
 
     @property

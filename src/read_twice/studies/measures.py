@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
+from read_twice.configuration.base import has_encoder
 from read_twice.reader.answers import GREEDY
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.fingerprint import fingerprint
@@ -25,17 +26,17 @@ class _Clock(StoppingCriteria):
         return torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
 
 
-def identity(model: Any, tokenizer: Any) -> dict[str, Any]:
+def identity(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     """What a folder of results records of its model."""
     words = digest([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template])
     return {"model": fingerprint(model), "dtype": str(model.dtype), "tokenizer": words}
 
 
 @torch.no_grad()
-def token_losses(model: Any, ids: list[int], prefix: int = 0) -> list[float]:
+def token_losses(model: PreTrainedModel, ids: list[int], prefix: int = 0) -> list[float]:
     """The loss of each token after the first and after the prefix, which is all that an encoder reads."""
     tokens, first = torch.tensor([ids], device=model.device), max(1, prefix)
-    options = {"prefix_lengths": [prefix]} if getattr(model.config, "has_encoder", False) else {}
+    options = {"prefix_lengths": [prefix]} if has_encoder(model.config) else {}
     logits = model(tokens, use_cache=False, **options).logits
     return F.cross_entropy(logits[0, first - 1 : -1].float(), tokens[0, first:], reduction="none").tolist()
 
@@ -46,7 +47,7 @@ def cache_bytes(cache: Any) -> int:
     return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
 
-def cost(model: Any, ids: list[int], new_tokens: int) -> dict[str, float]:
+def cost(model: PreTrainedModel, ids: list[int], new_tokens: int) -> dict[str, float]:
     """Tokens a second in reading `ids` and in writing after them, and the bytes of the state at the end."""
     tokens, clock = torch.tensor([ids], device=model.device), _Clock()
     output = model.generate(

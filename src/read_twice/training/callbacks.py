@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 from read_twice.gates.finder import find_gates
 from read_twice.gates.memory import DecayMeter
 from read_twice.gates.scaling import resume_training_scales, set_training_scales
-from read_twice.modeling_gated_ssm.gates import Selection
+from read_twice.modeling_gated_ssm.gates import Indices
 from read_twice.support.checks import require, require_positive
 from read_twice.training.collators import DataCollatorForJRT
 
@@ -39,23 +39,13 @@ class JRTCallback(TrainerCallback):
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
     ) -> None:
-        """Starts collecting the losses, so that `evaluate` logs them without any training.
-
-        Args:
-            args, state, control, **kwargs: what Trainer passes to every hook.
-            model: the model whose outputs are watched.
-        """
+        """Starts collecting the losses, so that `evaluate` logs them without any training."""
         self._watch(model)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
     ) -> None:
-        """Watches the model that is about to train, in case Trainer has made a new one.
-
-        Args:
-            args, state, control, **kwargs: what Trainer passes to every hook.
-            model: the model whose outputs are watched.
-        """
+        """Watches the model that is about to train, in case Trainer has made a new one."""
         self._watch(model)
 
     def _watch(self, model: nn.Module) -> None:
@@ -70,12 +60,7 @@ class JRTCallback(TrainerCallback):
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Tells the collator the epoch.
-
-        Args:
-            args, control, **kwargs: what Trainer passes to every hook.
-            state: Trainer's state, for its `epoch`.
-        """
+        """Tells the collator the epoch."""
         if self.collator is not None:
             self.collator.epoch = int((state.epoch or 0) + 1e-9)
 
@@ -87,12 +72,7 @@ class JRTCallback(TrainerCallback):
         logs: dict[str, float],
         **kwargs: Any,
     ) -> None:
-        """Adds the means of both parts since the last log, beside a training or an evaluation loss.
-
-        Args:
-            args, state, control, **kwargs: what Trainer passes to every hook.
-            logs: the values being logged; changed in place.
-        """
+        """Adds the means of both parts since the last log, beside a training or an evaluation loss."""
         for key in [key for key in logs if key.endswith("loss") and key != "train_loss"]:
             if parts := self.parts[key == "loss"]:
                 ntp, mlm = torch.stack([part.cpu() for part in parts]).unbind(1)  # from any replica's device
@@ -120,8 +100,8 @@ class DecayScheduleCallback(TrainerCallback):
         start: float | Callable[[float], float],
         end: float = 1.0,
         fraction: float = 1.0,
-        layers: Selection = None,
-        heads: Selection = None,
+        layers: Indices = None,
+        heads: Indices = None,
     ) -> None:
         for name, value in (("start", 1 if callable(start) else start), ("end", end), ("fraction", fraction)):
             require_positive(name, value)
@@ -141,12 +121,7 @@ class DecayScheduleCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
     ) -> None:
-        """Sets the first scale, or takes up that of a resumed run.
-
-        Args:
-            args, state, control, **kwargs: what Trainer passes to every hook.
-            model: a model with gates, or a wrapper around one.
-        """
+        """Sets the first scale, or takes up that of a resumed run."""
         self.gates = find_gates(model)
         self.chosen = self.gates.select(self.layers, self.heads)
         if state.global_step:  # Trainer does not restore the config
@@ -154,12 +129,7 @@ class DecayScheduleCallback(TrainerCallback):
         self.on_step_end(args, state, control)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        """Moves the gates to this step's scale.
-
-        Args:
-            args, control, **kwargs: what Trainer passes to every hook.
-            state: Trainer's state, for `global_step` and `max_steps`.
-        """
+        """Moves the gates to this step's scale."""
         set_training_scales(self.gates, self._scales(state))
 
     def on_log(
@@ -170,12 +140,7 @@ class DecayScheduleCallback(TrainerCallback):
         logs: dict[str, float],
         **kwargs: Any,
     ) -> None:
-        """Adds `decay_scale` beside a training loss.
-
-        Args:
-            args, state, control, **kwargs: what Trainer passes to every hook.
-            logs: the values being logged; changed in place.
-        """
+        """Adds `decay_scale` beside a training loss."""
         if "loss" in logs:
             _report(state, logs, {"decay_scale": self._scale(state)})
 
@@ -197,22 +162,13 @@ class MemoryLengthCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
     ) -> None:
-        """Starts measuring.
-
-        Args:
-            args, state, control, **kwargs: what Trainer passes to every hook.
-            model: a model with gates, or a wrapper around one.
-        """
+        """Starts measuring."""
         self.meter = DecayMeter(model, training_only=True)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Removes the hooks that measure.
-
-        Args:
-            args, state, control, **kwargs: what Trainer passes to every hook.
-        """
+        """Removes the hooks that measure."""
         self.meter.close()
 
     def on_log(
@@ -223,12 +179,7 @@ class MemoryLengthCallback(TrainerCallback):
         logs: dict[str, float],
         **kwargs: Any,
     ) -> None:
-        """Adds `memory_length_min`, `_median` and `_max` beside a training loss.
-
-        Args:
-            args, state, control, **kwargs: what Trainer passes to every hook.
-            logs: the values being logged; changed in place.
-        """
+        """Adds `memory_length_min`, `_median` and `_max` beside a training loss."""
         if "loss" not in logs or not self.meter.totals:
             return
         table = self.history[state.global_step] = self.meter.read()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 # Trainer's arguments on logging, saving, evaluation, uploads, speed and hardware. One that is not known here counts.
 HARMLESS = re.compile(
@@ -44,11 +44,11 @@ def decisive_flags(words: Sequence[str]) -> dict[str, str]:
     return {name: value for name, value in flags.items() if not HARMLESS.fullmatch(name.removeprefix("no_"))}
 
 
-def config_fields(model: Any) -> dict[str, Any]:
+def config_fields(model: PreTrainedModel) -> dict[str, Any]:
     return {name: value for name, value in model.config.to_dict().items() if name not in INCIDENTAL}
 
 
-def weights_digest(model: Any) -> str:
+def weights_digest(model: PreTrainedModel) -> str:
     """Of every weight that was loaded. Random ones differ between machines, and a checkpoint replaces them."""
     digest = hashlib.sha256()
     for name, parameter in model.named_parameters() if model.name_or_path else ():

@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainingArguments,
+)
 
 from read_twice.support.checks import require
 from read_twice.support.files import require_free
@@ -68,7 +75,7 @@ class Recorder(TrainerCallback):
         self,
         training: TrainingArguments,
         flags: Mapping[str, Any],
-        model: Any,
+        model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         examples: Any,
     ) -> None:
@@ -106,12 +113,12 @@ class Recorder(TrainerCallback):
         if self.speaks:
             warnings.warn(message, stacklevel=3)
 
-    def on_save(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if args.should_save:
             write_json(self.folder / f"checkpoint-{state.global_step}" / NAME, self.record)
             write_json(self.folder / NAME, self.record)
 
-    def on_train_end(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if args.should_save:
             write_json(self.folder / NAME, self.record)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainingArguments
 
 from read_twice.support.checks import require
 from read_twice.training.resuming import Recorder
@@ -40,7 +40,7 @@ class _NoStepsLeft(Exception):
 class _StopIfComplete(TrainerCallback):
     """Resumed from its very last step, Trainer would take one more."""
 
-    def on_epoch_begin(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step >= state.max_steps and not args.load_best_model_at_end:  # which only Trainer can load
             raise _NoStepsLeft
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedModel, TrainerCallback, TrainingArguments
+from transformers import GenerationConfig, PreTrainedModel, TrainerCallback, TrainerControl, TrainingArguments
 
 
 def _listed(tokens: int | Iterable[int] | None) -> list[int]:
@@ -23,6 +23,6 @@ def add_stops(model: PreTrainedModel, tokens: int | Iterable[int] | None) -> Non
 class SaveStopsCallback(TrainerCallback):
     """PEFT saves no generation config, so this puts one with the model's stops beside the adapter."""
 
-    def on_train_end(self, args: TrainingArguments, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if args.should_save and (stops := stops_of(kwargs["model"])):
             GenerationConfig(eos_token_id=stops).save_pretrained(args.output_dir)

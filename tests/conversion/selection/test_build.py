@@ -12,8 +12,7 @@ from read_twice import JRTForCausalLM, Reader, jrt_prompt
 from read_twice.cli.main import main
 from read_twice.conversion.selection import heads
 from read_twice.conversion.selection.probes import invent_probes
-from read_twice.conversion.selection.vocabulary import prompt_format
-from read_twice.generation.selection.sentences import Sentence
+from read_twice.selection.vocabulary import prompt_format
 
 compat = pytest.mark.compat
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,7 +43,8 @@ def test_while_the_prompt_fits_the_model_is_its_teacher(kind, overrides, tmp_pat
     teacher, ids = byte_teacher(kind, vocab_size=260, **overrides), tokens(2, 100)
     assert converted(teacher, tmp_path, "--slots", "100") == 0
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    assert type(model) is JRTForCausalLM and (model.config.slots, model.config.format_version) == (100, 2)
+    assert type(model) is JRTForCausalLM
+    assert (model.config.slots, model.config.format_version) == (100, 2)
     close(model(ids).logits, teacher(ids).logits)
     options = {"max_new_tokens": 8, "do_sample": False}
     assert torch.equal(model.generate(ids[:1, :92], **options), teacher.generate(ids[:1, :92], **options))
@@ -72,7 +72,8 @@ def test_any_other_teacher_selects_by_default_in_its_own_dtype(limit, slots, tmp
 )
 def test_what_cannot_be_converted_is_named(overrides, flags, message, tmp_path, capsys):
     assert converted(byte_teacher(**overrides), tmp_path, *flags) == 1
-    assert message in capsys.readouterr().err and not (tmp_path / "model").exists()
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "model").exists()
 
 
 def test_slots_are_refused_for_a_recurrent_model_and_outputs_are_checked_first(tmp_path, capsys):
@@ -113,22 +114,25 @@ def test_a_skim_gives_the_mean_cosine_of_the_teachers_centred_heads():
         k = of_text["k", layer][:, head // 2] - skimmer.key_mean[skimmer.groups.index((layer, head // 2))]
         q = (of_question["q", layer][:, head] - skimmer.query_mean[place])[None, None]
         cosines.append(F.normalize(k, dim=-1) @ F.normalize(apply_rotary_pos_emb(q, q, cos, sin)[0][0, 0], dim=-1).T)
-    (keys,) = skimmer.keys(model.model, text, [[Sentence(0, 12), Sentence(12, 30)]])
-    close(keys.float() @ skimmer.queries(model.model, asked).T, torch.stack(cosines).mean(0), 2e-3)
+    (scorer,) = model.model.selector().scorer.encoders
+    (keys,) = scorer.encode([[text[:12], text[12:]]])
+    close(keys.float() @ scorer._vectors(asked).T, torch.stack(cosines).mean(0), 2e-3)
 
 
 def test_the_head_that_matches_is_chosen_first_and_keys_stay_under_a_kilobyte():
     keys, queries = F.normalize(torch.randn(40, 6, 128), dim=-1), F.normalize(torch.randn(10, 12, 128), dim=-1)
     queries[:, 7] = keys[::4, 3]
-    trial = heads._Trial([Sentence(s, s + 4) for s in range(0, 40, 4)], keys, queries, torch.eye(10), torch.arange(10))
+    trial = heads._Trial(torch.arange(40) // 4, keys, queries, torch.eye(10), torch.arange(10))
     chosen = heads._greedily([trial], per_group=2, width=128)
-    assert chosen[0] == 7 and len({head // 2 for head in chosen}) == 3
+    assert chosen[0] == 7
+    assert len({head // 2 for head in chosen}) == 3
 
 
 def test_invented_questions_point_at_their_sentences():
     text, probes = invent_probes(0, 96)
     (locker, *_) = (probe for probe in probes if "locker" in probe.question)
-    assert "locker code" in text[locker.place - 30 : locker.place + 30] and "{" not in text
+    assert "locker code" in text[locker.place - 30 : locker.place + 30]
+    assert "{" not in text
     assert invent_probes(0, 96) == (text, probes) != invent_probes(1, 96)
 
 

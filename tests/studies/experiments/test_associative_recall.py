@@ -21,9 +21,12 @@ def test_the_answers_are_the_values_of_the_queried_keys(are_queries_first):
         queries, pairs = (prompt[:2], prompt[2:]) if are_queries_first else (prompt[10:], prompt[:10])
         values = dict(zip(pairs[::2], pairs[1::2], strict=True))
         first, second = (query - 10 for query in queries)
-        assert prompt == again and len(values) == 5 and first != second
+        assert prompt == again
+        assert len(values) == 5
+        assert first != second
         assert all(key < 10 and 20 <= value < 26 for key, value in values.items())
-        assert asking == [26, first, values[first], second] and wanted == [values[first], -100, values[second]]
+        assert asking == [26, first, values[first], second]
+        assert wanted == [values[first], -100, values[second]]
 
 
 def test_each_query_scores_by_itself():
@@ -48,7 +51,8 @@ def test_the_encoder_cannot_see_an_answer():
     changed = ids.clone()
     changed[:, -2] += 1  # the first query's value
     before, after = _logits(model, ids, 3), _logits(model, changed, 3)
-    assert torch.equal(before[:, 0], after[:, 0]) and not torch.equal(before[:, 1], after[:, 1])
+    assert torch.equal(before[:, 0], after[:, 0])
+    assert not torch.equal(before[:, 1], after[:, 1])
 
 
 def test_a_state_is_counted_whole():

@@ -23,7 +23,8 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
         preset.measure(run, tmp_path / "a.pt")
     resumed, model = preset.measure(run, tmp_path / "a.pt"), models[-1]
     calls = len(models)
-    assert resumed == preset.measure(run, tmp_path / "b.pt") and len(models) - calls == calls - 1
+    assert resumed == preset.measure(run, tmp_path / "b.pt")
+    assert len(models) - calls == calls - 1
     assert model.config.decay_scales[0][0] == pytest.approx(preset.strong)
     for weight, other in zip(model.parameters(), models[-1].parameters(), strict=True):
         close(weight, other)

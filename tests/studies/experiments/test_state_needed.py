@@ -17,6 +17,7 @@ def test_ratios_are_geometric_means_over_seeds():
 def test_a_curve_that_does_not_cross_gives_a_bound_or_nothing():
     crossing, above, below = {100: 0.6, 400: 1.0}, {100: 0.9, 400: 1.0}, {100: 0.1, 400: 0.7}
     exact, bound = state_needed([crossing], 0.8), state_needed([above], 0.8)
-    assert state_needed([crossing, below], 0.8) is None and bound.bytes() == "at most 100"
+    assert state_needed([crossing, below], 0.8) is None
+    assert bound.bytes() == "at most 100"
     ratios = bound.times_less_than(exact), exact.times_less_than(bound), bound.times_less_than(bound)
     assert ratios == ("at least 2.0", "at most 0.5", "unknown")

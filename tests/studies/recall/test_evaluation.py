@@ -32,7 +32,8 @@ def test_a_hybrids_saved_state_answers_as_a_fresh_prompt_for_fewer_tokens(family
     evaluator = evaluation.Evaluator(model, TOKENIZER, Runner(tmp_path, {}), batch_size=2)
     evaluator.check("saved", TASK)
     for saved, fresh in zip(*(evaluator.run("facts", TASK, way) for way in ("saved", "default")), strict=True):
-        assert saved["output"] == fresh["output"] != "" and saved["tokens"] < fresh["tokens"] - 20
+        assert saved["output"] == fresh["output"] != ""
+        assert saved["tokens"] < fresh["tokens"] - 20
 
 
 def test_a_model_without_a_state_cannot_save_one():

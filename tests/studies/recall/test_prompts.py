@@ -4,8 +4,8 @@ import pytest
 from helpers import byte_tokenizer
 
 from read_twice import jrt_prompt
+from read_twice.chat.frame import Framer
 from read_twice.data.questions import Question
-from read_twice.prompting.pieces import Pieces
 from read_twice.studies.recall.prompts import WAYS, Item, prompt
 
 
@@ -17,10 +17,11 @@ def test_each_way_changes_one_thing():
     assert (found["question_first"], found["repeated"]) == ("a? aa a.\n\na?", "aa a.\naa a.\n\na?")
     assert (found["filler"], found["four_passes"].count("aa a.")) == ("bb b.\naa a.\n\na?", 4)
     assert found["few_shot"] == "bb b.\n\nb? bb\n\n" * 2 + "aa a.\n\na?"
-    pieces = Pieces(tokenizer, True)
+    framer = Framer(tokenizer)
     for name, layout in (("jrt", "question_first"), ("saved_twice", "context_first")):
         expected = jrt_prompt(tokenizer, "aa a.", "a?", layout=layout)["input_ids"][0].tolist()
-        assert pieces.whole(found[name]) == pieces.opening(found[name][:5]) + pieces.sequel(found[name][5:]) == expected
-    assert pieces.whole("<|end|>").count(257) == pieces.whole("x").count(257)
+        opening = [token for piece in framer.opening(found[name][:5]) for token in piece]
+        assert list(framer.whole(found[name])) == opening + framer.sequel(found[name][5:]) == expected
+    assert framer.whole("<|end|>").count(257) == framer.whole("x").count(257)
     with pytest.raises(ValueError, match="lack the answer"):
         prompt(item, WAYS["filler"], [item], tokenizer)

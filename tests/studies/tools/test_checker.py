@@ -24,7 +24,8 @@ def first_values(key):
 def test_the_schema_says_what_a_value_in_xml_is():
     entry = SimpleNamespace(tools=[tool("f", a="string", b="integer")], expected=[Call("f", {"a": ["5"], "b": [5]})])
     output = "<function=f><parameter=a>5</parameter><parameter=b>5</parameter></function>"
-    assert score(entry, output, ["f"])["correct"] and score(entry, output, ["f"], strict=True)["malformed"]
+    assert score(entry, output, ["f"])["correct"]
+    assert score(entry, output, ["f"], strict=True)["malformed"]
 
 
 def test_every_sound_key_passes_in_both_forms():

@@ -15,5 +15,8 @@ def test_the_comparison_pairs_questions_and_traces_names(tmp_path):
 
     first, second = rows(" [a.b(x=", "[c()]", "[old()]", "Sure"), rows("[a.b()]", "[a.b()]", "[a.b()]", "[c()]")[::-1]
     report = write_comparison(tmp_path, {"x": {2: first}, "y": {2: second}}, {"y": {2: first}}, entries, {"old"})
-    assert "| x | 2 |" + " 25 (5 to 70) |" * 4 in report and "| 2 | 0 (0 to 49) |" in report
-    assert "| y | 2 | +75 (" in report and "| y | 2 | -75 (" in report and (tmp_path / "report.png").exists()
+    assert "| x | 2 |" + " 25 (5 to 70) |" * 4 in report
+    assert "| 2 | 0 (0 to 49) |" in report
+    assert "| y | 2 | +75 (" in report
+    assert "| y | 2 | -75 (" in report
+    assert (tmp_path / "report.png").exists()

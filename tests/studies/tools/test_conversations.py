@@ -73,8 +73,10 @@ def test_the_shared_training_data_is_read_and_its_known_overlap_found():
     overlap = Overlap([entry for name in CATEGORIES for entry in read_entries(name, str(shared_file("bfcl")))])
     files = ("seal-tools", "seal-tools-tools", "glaive", "messages-tools")
     turns, listed = read_turns(itertools.chain(*(read_records(f"{folder}/{name}.jsonl.gz", ()) for name in files)))
-    assert len(listed) == 4076 and len(turns) > 2004 + 1920 + 2 * 153
-    assert "calculate_bmi" in overlap and "getHealthWorkforce" not in overlap
+    assert len(listed) == 4076
+    assert len(turns) > 2004 + 1920 + 2 * 153
+    assert "calculate_bmi" in overlap
+    assert "getHealthWorkforce" not in overlap
     assert 1 <= len({text for turn in turns for text in turn.asked if overlap.has_question(text)}) <= 3
 
 

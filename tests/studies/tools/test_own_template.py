@@ -38,11 +38,14 @@ def test_what_is_taught_follows_the_prompt_of_the_evaluation_and_scores_as_right
     )
     assert prompt == Prompting("template").encode(tokenizer, [[PLOT]], ["Go"])["input_ids"][0].tolist()
     shown = tokenizer.decode(prompt)
-    assert all(f'"type": "{kind}"' in shown for kind in ("object", "array", "number")) and '"dict"' not in shown
-    assert prompt.count(257) == 1 + (notation == "list") and shown.count("<think>") == shown.count("</think>")
+    assert all(f'"type": "{kind}"' in shown for kind in ("object", "array", "number"))
+    assert '"dict"' not in shown
+    assert prompt.count(257) == 1 + (notation == "list")
+    assert shown.count("<think>") == shown.count("</think>")
 
     opening = {"elements": "<tool_call>\n<function=geo.plot>", "list": '<TOOLCALL>[{"name"'}
-    assert answer.startswith(opening.get(notation, '<tool_call>\n{"name"')) and answer.endswith("><|end|>")
+    assert answer.startswith(opening.get(notation, '<tool_call>\n{"name"'))
+    assert answer.endswith("><|end|>")
     key = {name: [value] for name, value in ARGUMENTS.items()} | {"style": [{"name": ["bold"]}]}
     entry = Entry("0", "Go", [PLOT], [Call("geo.plot", key)] * 2)
     assert score(entry, answer.removesuffix("<|end|>"), ["geo.plot"])["correct"]
@@ -53,7 +56,8 @@ def test_what_is_taught_follows_the_prompt_of_the_evaluation_and_scores_as_right
         return all(processor(ids[:, :t], torch.zeros(1, 264))[0, ids[0, t]] == 0 for t in places)
 
     assert allows(answer, ["geo.plot", "geo.plots"])
-    assert not allows(answer, ["geo.plots"]) and not allows(answer, ["geo"])
+    assert not allows(answer, ["geo.plots"])
+    assert not allows(answer, ["geo"])
     assert not allows("geo.plots".join(answer.rsplit("geo.plot", 1)), ["geo.plot"])
 
 
@@ -77,13 +81,16 @@ def test_a_conversation_keeps_its_messages_and_a_reply_its_words():
     records = [{"tools": tools, "messages": chat} for chat in chats] + [{"tools": tools, "query": "No", "answers": []}]
     (_, (prompt, answer), *replies), _ = examples(tokenizer, records, renamed=1.0)
     [(name, arguments)] = parse_calls(answer)
-    assert name != "area" and arguments == {"side": 4} and tokenizer.decode(prompt).count(f'"{name}"') == 2
+    assert name != "area"
+    assert arguments == {"side": 4}
+    assert tokenizer.decode(prompt).count(f'"{name}"') == 2
     assert "<|start|>tool:9<|end|>\n<|start|>assistant:Nine.<|end|>\n" in tokenizer.decode(prompt)
     assert [answer for _, answer in replies] == ["Which side?<|end|>", f"{NO_CALL}<|end|>"]
 
     tokenizer.chat_template = TEMPLATES["json"].replace("in messages", "in messages if m.role != 'tool'")
     kept, dropped = examples(tokenizer, records[:1])
-    assert len(kept) == 1 and "1 of 2 turns, for what the chat template refuses or leaves out" in dropped
+    assert len(kept) == 1
+    assert "1 of 2 turns, for what the chat template refuses or leaves out" in dropped
 
 
 def test_repeats_show_the_tools_and_the_request_again():

@@ -11,10 +11,12 @@ def test_pools_hold_the_right_definition_once_and_follow_beta():
     pools = Pools(entries)
     for entry in entries:
         best = pools.pool(entry, 4, Retrieval())
-        assert entry.tools[0] in best and len({tool["name"] for tool in best}) == 4
+        assert entry.tools[0] in best
+        assert len({tool["name"] for tool in best}) == 4
         assert pools.pool(entry, 4, Retrieval("best_last")) == best[::-1]
         shuffled = pools.pool(entry, 4, Retrieval("shuffled"))
-        assert shuffled == pools.pool(entry, 4, Retrieval("shuffled")) and all(tool in best for tool in shuffled)
+        assert shuffled == pools.pool(entry, 4, Retrieval("shuffled"))
+        assert all(tool in best for tool in shuffled)
     at_random, noisy, ordered = (
         sum(entry.tools[0] in pools.pool(entry, 4, Retrieval(beta=beta)) for entry in entries) for beta in (0, 5, 1e9)
     )

@@ -32,11 +32,14 @@ def test_overlap_is_dropped_and_pools_are_padded():
     turns, _ = read_turns(("here", record) for record in records + [turn("Is <|end|> a square?", "area")] * 60)
     tokenizer, sizes = byte_tokenizer(chat=True), set()
     examples, dropped = TrainingData(turns, listed, overlap).examples(tokenizer, Sampling(Prompting("compact"), 5), 0)
-    assert len(examples) == 60 and dropped.count("Dropped 1 of 63 turns") == 3
+    assert len(examples) == 60
+    assert dropped.count("Dropped 1 of 63 turns") == 3
     for example in map(examples.__getitem__, range(60)):
         text = tokenizer.decode(example["input_ids"])
         names = re.findall(r"^(\w+)\(", text, re.MULTILINE)
-        assert "area" in names and "mathSumUp" not in names and len(set(names)) == len(names)
+        assert "area" in names
+        assert "mathSumUp" not in names
+        assert len(set(names)) == len(names)
         assert tokenizer.decode(example["labels"][example["labels"] >= 0]) == "[area()]<|end|>"
         assert example["input_ids"].tolist().count(257) == 2
         sizes.add(len(names))
@@ -50,14 +53,16 @@ def test_retrieved_pools_are_ordered_and_renamed_with_their_calls():
     data, tokenizer = TrainingData(turns, listed, Overlap([Entry("a", "z", [tool("every_elm")], [])])), byte_tokenizer()
     sampling = Sampling(Prompting("compact"), 4, order="best_last", single_calls=True, renamed=0.5, draws=80)
     examples, dropped = data.examples(tokenizer, sampling, 0)
-    assert len(examples) == 80 and "1 of 2 turns, for not making" in dropped
+    assert len(examples) == 80
+    assert "1 of 2 turns, for not making" in dropped
     called = []
     for example in map(examples.__getitem__, range(80)):
         prompt, answer = tokenizer.decode(example["input_ids"], skip_special_tokens=True).split("Calls: ")
         called.append(parse_calls(answer)[0].name)
         assert f"\n{called[-1]}(x: integer, y: string) Counts every elm nearby.\n\nAn elm?" in prompt
         assert answer.endswith("(x=1, y='2')]")
-    assert 25 < called.count("getElm") < 55 and len(set(called)) > 15
+    assert 25 < called.count("getElm") < 55
+    assert len(set(called)) > 15
     assert not {"every_elm", "every.elm", "everyElm"} & set(called)
 
 

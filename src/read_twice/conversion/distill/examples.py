@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import PreTrainedTokenizerBase
 
 from read_twice.chat.encoding import TextGuard
 from read_twice.core.labels import IGNORE
@@ -63,7 +64,7 @@ def hold_out(documents: Iterable[str]) -> tuple[list[str], list[str]]:
 class Examples:
     """Draws examples of about `length` tokens. The same seed gives the same example in every process."""
 
-    def __init__(self, documents: list[str], tokenizer: Any, length: int) -> None:
+    def __init__(self, documents: list[str], tokenizer: PreTrainedTokenizerBase, length: int) -> None:
         self.tokenizer, self.guard, self.length = tokenizer, TextGuard(tokenizer), length
         self.documents, self.ends = documents, list(itertools.accumulate(map(len, documents)))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainingArguments, set_seed
+from transformers import PreTrainedModel, TrainingArguments, set_seed
 
 from read_twice.conversion.branch_file import join, write_branches
 from read_twice.conversion.distill.budget import ComputeBudget, Meter
@@ -22,7 +22,7 @@ SEARCH_SHARE, FIT_SHARE, TUNE_SHARE = 0.08, 0.17, 0.75  # of the budget
 
 
 def distill(
-    teacher: Any,
+    teacher: PreTrainedModel,
     digest: str,
     examples: Examples,
     preset: Preset,

@@ -10,7 +10,15 @@ from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import Dataset
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainingArguments,
+)
 
 from read_twice.conversion.distill.budget import ComputeBudget, Meter, parameter_groups
 from read_twice.conversion.distill.context import Context
@@ -50,7 +58,7 @@ def _as_batch(pieces: list[dict[str, Any]]) -> dict[str, Any]:
 class Distiller(nn.Module):
     """Only the branches are its submodules, so Trainer wraps, optimises and saves nothing else."""
 
-    def __init__(self, student: Any, teacher: Any) -> None:
+    def __init__(self, student: PreTrainedModel, teacher: PreTrainedModel) -> None:
         super().__init__()
         self.models, self.tokens, self.losses = (student, teacher), 0, list[Tensor]()
         self.branches = nn.ModuleList(block.mixer.branch for block in student.model.layers if block.mixer.branch)
@@ -96,7 +104,7 @@ class Spending(TrainerCallback):
     def __init__(self, meter: Meter, distiller: Distiller) -> None:
         self.meter, self.distiller, self.saved = meter, distiller, time.monotonic()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         self.meter.add(self.distiller.tokens, float(torch.stack(self.distiller.losses).mean()))
         self.distiller.tokens, self.distiller.losses = 0, []
         control.should_training_stop = self.meter.progress == 1
@@ -108,7 +116,13 @@ class Spending(TrainerCallback):
             write_json(folder / SPENT, {"seconds": self.meter.seconds, "tokens": self.meter.tokens})
 
 
-def tune(student: Any, teacher: Any, data: Episodes, budget: ComputeBudget, training: TrainingArguments) -> Meter:
+def tune(
+    student: PreTrainedModel,
+    teacher: PreTrainedModel,
+    data: Episodes,
+    budget: ComputeBudget,
+    training: TrainingArguments,
+) -> Meter:
     checkpoint = last_whole_checkpoint(Path(training.output_dir))
     spent = json.loads((Path(checkpoint) / SPENT).read_bytes()) if checkpoint else {}
     distiller, meter = Distiller(student, teacher), Meter(budget, "Tuning end to end", **spent)

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.configuration.selection import MIN_SLOTS
 from read_twice.conversion.selection.heads import choose_heads, skimming_depth
-from read_twice.conversion.selection.vocabulary import prompt_format, token_table
 from read_twice.conversion.teacher import build_hybrid, exact_reach, hybrid_config
-from read_twice.generation.selection.tokens import Vocabulary
 from read_twice.modeling_jrt.model import JRTForCausalLM, JRTModel
+from read_twice.selection.text import Vocabulary
+from read_twice.selection.vocabulary import prompt_format, token_table
 from read_twice.support.checks import require, require_integer
 
 DEFAULT_SLOTS = 1024
@@ -31,7 +31,7 @@ def selecting_model(
     config = hybrid_config(teacher, [layer] * teacher.config.num_hidden_layers, None, num_sink_tokens=SINKS)
 
     table = token_table(tokenizer)
-    choice = choose_heads(_early_layers(teacher, config), tokenizer, Vocabulary(table), marks.opening)
+    choice = choose_heads(_early_layers(teacher, config), tokenizer, Vocabulary.from_table(table), marks.opening)
     config.slots, config.selection_heads, config.prompt_format = slots, choice.heads, dataclasses.asdict(marks)
     per_group = config.num_attention_heads // config.for_layer(0).key_value_heads
     groups = sorted({(layer, head // per_group) for layer, head in choice.heads})

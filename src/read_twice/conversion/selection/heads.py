@@ -10,11 +10,9 @@ from transformers.utils.logging import tqdm
 
 from read_twice.chat.encoding import TextGuard
 from read_twice.conversion.selection.probes import invent_probes
-from read_twice.generation.selection.scores import best_matches, evidence
-from read_twice.generation.selection.sentences import LONGEST_SENTENCE, Sentence, in_chunks, split_sentences
-from read_twice.generation.selection.tokens import Vocabulary
 from read_twice.modeling_jrt.model import JRTModel
-from read_twice.modeling_jrt.skimmer import early_heads, unit_keys, unit_queries
+from read_twice.modeling_jrt.skimmer import evidence, note_best_matches, skim_rows, unit_keys, unit_queries
+from read_twice.selection.text import LONGEST_UNIT, Vocabulary, in_chunks, split_sentences
 
 DOCUMENTS, QUESTIONS = 4, 48
 HEADS, SHORTLIST = 8, 24
@@ -30,7 +28,7 @@ class Choice(NamedTuple):
 class _Trial(NamedTuple):
     """One document and its questions. Heads are numbered through the layers."""
 
-    sentences: list[Sentence]
+    sentence_of: Tensor  # [tokens], the sentence of each
     keys: Tensor  # [tokens, layers * groups, width]
     queries: Tensor  # [question tokens, layers * heads, width]
     owners: Tensor  # [question tokens, questions], 1 where a token is of that question
@@ -67,15 +65,16 @@ def _read_trial(
     encode = TextGuard(tokenizer).plain
     document, probes = invent_probes(seed, QUESTIONS)
     ids, depth = encode(document), backbone.config.num_hidden_layers
-    sentences = split_sentences(vocabulary.describe(ids), range(len(ids)), LONGEST_SENTENCE)
+    sentences = split_sentences(vocabulary.describe(ids), range(len(ids)), LONGEST_UNIT)
     chunks = [ids[chunk[0].start : chunk[-1].end] for chunk in in_chunks(sentences)]
-    keys = torch.cat([found for _, found in early_heads(backbone, opening, chunks, depth)])
-    asked = [found for found, _ in early_heads(backbone, opening, [encode(p.question) for p in probes], depth)]
+    keys = torch.cat([found for _, found in skim_rows(backbone, opening, chunks, depth)])
+    asked = [found for found, _ in skim_rows(backbone, opening, [encode(p.question) for p in probes], depth)]
     owners = torch.block_diag(*(queries.new_ones(len(queries), 1) for queries in asked))
     ends = [sentence.end for sentence in sentences]
     answers = [bisect.bisect_left(ends, len(encode(document[: probe.place]))) for probe in probes]
+    sentence_of = torch.repeat_interleave(torch.tensor([sentence.size for sentence in sentences])).to(keys.device)
     return _Trial(
-        sentences, keys.flatten(1, 2), torch.cat(asked).flatten(1, 2), owners, torch.tensor(answers).to(keys.device)
+        sentence_of, keys.flatten(1, 2), torch.cat(asked).flatten(1, 2), owners, torch.tensor(answers).to(keys.device)
     )
 
 
@@ -104,6 +103,9 @@ def _mean_reciprocal_rank(trials: list[_Trial], totals: list[Tensor], heads: int
     """Of the right sentences, given each trial's cosines summed over that many heads."""
     ranks = []
     for trial, total in zip(trials, totals, strict=True):
-        scores = evidence(best_matches(total, trial.sentences) / heads) @ trial.owners  # [sentences, questions]
+        none_yet = total.new_full((int(trial.sentence_of[-1]) + 1, total.shape[1]), -torch.inf)
+        scores = (
+            evidence(note_best_matches(none_yet, total, trial.sentence_of) / heads) @ trial.owners
+        )  # [sentences, questions]
         ranks.append((scores >= scores.gather(0, trial.answers[None])).sum(0))
     return float((1 / torch.cat(ranks)).mean())

@@ -18,14 +18,17 @@
 
 namespace {
 
-// Reads a call's arguments in order. After a failure it leaves Python's error set and reads nothing more.
+// Reads a call's arguments in order, as kernels/native_arguments.py names them. Too few or too many are an error.
+// After a failure it leaves Python's error set and reads nothing more.
 class Arguments {
   public:
     explicit Arguments(PyObject* tuple) : tuple_(tuple) {}
 
     template <typename... Fields>
     bool read(Fields&... fields) {
-        return (read_one(fields) && ...);
+        if (!(read_one(fields) && ...)) return false;
+        if (next_ != PyTuple_Size(tuple_)) PyErr_SetString(PyExc_TypeError, "a native kernel got too many arguments");
+        return next_ == PyTuple_Size(tuple_);
     }
 
   private:
@@ -67,7 +70,9 @@ class Arguments {
 
     // A mixer is two tuples: what is the same in every call, and what is not.
     bool read_one(ConvMixer& m) { return nested(m.in, m.out, m.taps, m.kernel) && nested(m.tail, m.new_tail); }
-    bool read_one(LinearMixer& m) { return nested(m.q, m.k, m.v, m.decay, m.out, m.log_decay, m.heads) && read(m.state); }
+    bool read_one(LinearMixer& m) {
+        return nested(m.q, m.k, m.v, m.decay, m.out, m.log_decay, m.heads) && read_one(m.state);
+    }
     bool read_one(WindowMixer& m) {
         return nested(m.q, m.k, m.v, m.out, m.q_norm, m.k_norm, m.branch, m.width, m.turned, m.memory, m.sinks, m.eps) &&
                nested(m.keys, m.values, m.sink_keys, m.sink_values, m.rotation, m.sink_rotation, m.positions, m.lengths,

@@ -2,12 +2,13 @@
 
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from read_twice.kernels.dispatch import VARIABLE, differentiable, warn_once
+from read_twice.kernels.dispatch import VARIABLE, Kernel, Operator, differentiable, example_tensors
 from read_twice.kernels.extension import builds, load
 from read_twice.kernels.layer_ops.native import (
     MAX_NATIVE_ROWS,
@@ -22,23 +23,26 @@ from read_twice.kernels.layer_ops.onednn import MIN_WEIGHTS, TrainedProjection
 from read_twice.kernels.layer_ops.plain import conv_plain, norm_plain
 
 
-@functools.cache
-def _agrees_with_torch() -> bool:
-    generator = torch.Generator().manual_seed(0)
-    shapes = (2, 5, 70), (2, 5, 70), (70,), (70, 1, 6), (9, 70)
-    x, other, vector, taps, matrix = (
-        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes
-    )
-    many = x.repeat(2, 1, 1)
-    norm_args, conv_args = (1e-5, 2, x, other, vector), (x, other, taps, vector, None)
-    with torch.autocast("cpu", enabled=False):
-        pairs = [(norm_native(*norm_args)[0], norm_plain(*norm_args)[0])]
-        pairs += [(conv_native(*conv_args)[0], conv_plain(*conv_args)[0])]
-        for weight in (matrix, matrix.bfloat16(), matrix.half()):
-            pairs += [(linear_native(rows, weight, None), F.linear(rows, weight.float())) for rows in (x, many)]
-    if not (agrees := all((found - expected).norm() <= 1e-2 * expected.norm() for found, expected in pairs)):
-        warn_once("The native norm, convolution or projection disagrees with torch, so the slower torch path runs.")
-    return agrees
+def _step_example(device: torch.device, dtype: torch.dtype, length: int) -> tuple[Tensor, ...]:
+    shapes = (2, min(length, 10), 70), (2, min(length, 10), 70), (2, 5, 70), (70,), (70, 1, 6), (9, 70)
+    return tuple(example_tensors(device, *((shape, dtype, False) for shape in shapes)))
+
+
+def _each_step(norm: Kernel, conv: Kernel, linear: Callable[..., Tensor], *example: Tensor) -> tuple[Tensor, ...]:
+    x, gate, tail, vector, taps, matrix = example
+    products = (linear(x, weight, None) for weight in (matrix, matrix.bfloat16(), matrix.half()))
+    return norm(1e-5, 2, x, gate, vector)[0], conv(x, tail, taps, vector, None)[0], *products
+
+
+LAYER_STEPS = Operator(
+    "A layer's norm, convolution or projection",
+    {
+        "torch": functools.partial(_each_step, norm_plain, conv_plain, lambda x, w, _: F.linear(x, w.float())),
+        "cpu": functools.partial(_each_step, norm_native, conv_native, linear_native),
+    },
+    _step_example,
+)
+_agrees_with_torch = functools.cache(LAYER_STEPS.passes_on_cpu)
 
 
 def runs_natively(x: Tensor, *parameters: Tensor | None) -> bool:

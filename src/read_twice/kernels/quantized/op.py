@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from read_twice.kernels.dispatch import needs_gradient, warn_once
+from read_twice.kernels.dispatch import Operator, example_tensors, needs_gradient
 from read_twice.kernels.layer_ops.native import NativeDense, UnreadableError, dense_native, native_weights
 from read_twice.kernels.layer_ops.op import linear, runs_natively
 from read_twice.kernels.quantized.format import GROUP_INPUTS, Packing, pack_weight, unpack_weight
@@ -34,18 +34,25 @@ def quantized_dense(stored: Tensor, bias: Tensor | None, packing: Packing) -> Na
     return weights, native_weights(bias, packing.outputs), packing.inputs, packing.outputs
 
 
-@functools.cache
-def integer_products_agree() -> bool:
-    generator = torch.Generator().manual_seed(0)
-    x, weight = (torch.randn(rows, 70, generator=generator, dtype=torch.float32, device="cpu") for rows in (5, 67))
-    for packing in (Packing(bits, 70, 67) for bits in INTEGER_KINDS):
-        stored = pack_weight(weight, packing.bits)
-        with torch.autocast("cpu", enabled=False):
-            expected = F.linear(rounded_inputs(x), unpack_weight(stored, packing))
-        if not (dense_native(x, quantized_dense(stored, None, packing)) - expected).norm() <= 1e-2 * expected.norm():
-            warn_once("The native integer product disagrees with torch, so the slower torch path runs.")
-            return False
-    return True
+def _each_product(is_native: bool, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    products = []
+    for bits in INTEGER_KINDS:
+        stored, packing = pack_weight(weight, bits), Packing(bits, weight.shape[1], weight.shape[0])
+        if is_native:
+            products.append(dense_native(x, quantized_dense(stored, None, packing)))
+        else:
+            products.append(F.linear(rounded_inputs(x), unpack_weight(stored, packing)))
+    return tuple(products)
+
+
+INTEGER_PRODUCTS = Operator(
+    "A quantised projection",
+    {"torch": functools.partial(_each_product, False), "cpu": functools.partial(_each_product, True)},
+    lambda device, dtype, length: tuple(
+        example_tensors(device, ((min(length, 5), 70), dtype, False), ((67, 70), dtype, False))
+    ),
+)
+integer_products_agree = functools.cache(INTEGER_PRODUCTS.passes_on_cpu)
 
 
 class _Unpacking(torch.autograd.Function):

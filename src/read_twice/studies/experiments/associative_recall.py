@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from read_twice.core.labels import IGNORE
 from read_twice.studies.experiments import bottleneck
@@ -55,7 +56,7 @@ def _interleaved(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return torch.stack([first, second], dim=2).flatten(1)
 
 
-def recalled(model: Any, batch: Batch) -> float:
+def recalled(model: PreTrainedModel, batch: Batch) -> float:
     """The share of queries that get their value."""
     is_right = best_tokens(model, batch.ids, batch.answers.shape[1]) == batch.answers
     return is_right[batch.answers != IGNORE].float().mean().item()

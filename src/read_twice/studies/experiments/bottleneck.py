@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from read_twice.state.layers import flatten_state
 from read_twice.studies.small_models import new_model
@@ -36,7 +37,7 @@ def alternating_model(seed: int, width: int, depth: int, mixer: str = "linear_at
 
 
 @torch.no_grad()
-def state_bytes(model: Any) -> int:
+def state_bytes(model: PreTrainedModel) -> int:
     """All that one sequence carries from a token to the next, the convolutions' inputs included."""
     cache = model.cache_class()
     model.eval()(torch.ones(1, 4, dtype=torch.long, device=model.device), cache=cache)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from read_twice.studies.experiments.fitting import Batch, Fitting
 
@@ -25,7 +25,11 @@ class Curriculum:
     items: int
 
     def run(
-        self, model: Any, draw: Callable[[torch.Generator, int, Size, bool], Batch], seed: int, checkpoint: Path
+        self,
+        model: PreTrainedModel,
+        draw: Callable[[torch.Generator, int, Size, bool], Batch],
+        seed: int,
+        checkpoint: Path,
     ) -> None:
         """`draw` gets the number of rows, the size, and whether the two parts change places, as half of them do."""
         opened = self.sizes[:1]

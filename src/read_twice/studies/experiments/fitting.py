@@ -12,7 +12,9 @@ from accelerate import PartialState
 from torch import Tensor
 from torch.nn import functional as F
 from tqdm.auto import trange
+from transformers import PreTrainedModel
 
+from read_twice.configuration.base import has_encoder
 from read_twice.studies.runner import Row
 from read_twice.support.files import staged
 from read_twice.training.muon import Muon
@@ -36,20 +38,20 @@ def generator(*names: Any) -> torch.Generator:
     return torch.Generator().manual_seed(zlib.crc32(repr(names).encode()))
 
 
-def _logits(model: Any, ids: Tensor, count: int) -> Tensor:
+def _logits(model: PreTrainedModel, ids: Tensor, count: int) -> Tensor:
     """An encoder reads up to the position that gives the first answer."""
     prefix = [ids.shape[1] - count + 1] * len(ids)
-    options = {"prefix_lengths": prefix} if getattr(model.config, "has_encoder", False) else {}
+    options = {"prefix_lengths": prefix} if has_encoder(model.config) else {}
     return model(ids.to(model.device), use_cache=False, logits_to_keep=count, **options).logits
 
 
 @torch.no_grad()
-def best_tokens(model: Any, ids: Tensor, count: int) -> Tensor:
+def best_tokens(model: PreTrainedModel, ids: Tensor, count: int) -> Tensor:
     parts = ids.split(max(1, TOKENS_AT_ONCE // ids.shape[1]))
     return torch.cat([_logits(model, part, count).argmax(-1).cpu() for part in parts])
 
 
-def accuracy(model: Any, batch: Batch) -> float:
+def accuracy(model: PreTrainedModel, batch: Batch) -> float:
     """The share of rows whose greedy answer is right in every token."""
     return (best_tokens(model, batch.ids, batch.answers.shape[1]) == batch.answers).all(1).float().mean().item()
 
@@ -66,7 +68,7 @@ class Fitting:
 
     def run(
         self,
-        model: Any,
+        model: PreTrainedModel,
         draw: Callable[[torch.Generator, int], Batch],
         seed: int,
         checkpoint: Path,

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from read_twice.gates.memory import memory_lengths
 from read_twice.studies.experiments.experiment import Experiment, having
@@ -39,7 +40,7 @@ class HornRules(Experiment):
         grid = itertools.product((*self.offsets, None), ("probes", "length"))  # no offset: the Transformer
         return [{"task": task, "offset": offset, "seed": seed} for offset, task in grid]
 
-    def _score(self, model: Any, problems: list[Problem]) -> float:
+    def _score(self, model: PreTrainedModel, problems: list[Problem]) -> float:
         digits, names = self.world.digits, torch.zeros(len(problems), dtype=torch.long)
         ids = self.world.batch(problems).ids
         ids = ids[:, : ids.shape[1] + 1 - digits]

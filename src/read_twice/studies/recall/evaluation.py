@@ -1,5 +1,6 @@
 """Asks a model a task's questions in each of several ways, and notes what each answer cost."""
 
+import itertools
 import re
 import time
 from collections.abc import Sequence
@@ -7,15 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from read_twice.chat.encoding import plain_ids
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from read_twice.chat.encoding import plain_ids, shared_start
+from read_twice.chat.frame import Framer
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.data.questions import contains
 from read_twice.generation.plan import plan_reading
 from read_twice.generation.prefill import prefill
-from read_twice.prompting.pieces import Pieces, left_padded
-from read_twice.reader.answers import continuing, first_lines, require_room
-from read_twice.reader.hybrid_reading import SUPPORTED, continuing_states, has_hybrid_state, read_on
-from read_twice.reader.loose_end import shared_start
+from read_twice.prompting.prompt import left_padded
+from read_twice.reader.answers import first_lines, require_room
+from read_twice.reader.continuing import SUPPORTED, State, has_hybrid_state, read_on
 from read_twice.state.hybrid_state import HybridSnapshot
 from read_twice.studies.recall.prompts import ANSWER_TOKENS, WAYS, Item, Way, prompt
 from read_twice.studies.runner import Row, Runner, digest
@@ -25,11 +28,11 @@ ECHO_WORDS = 5  # an output repeats the prompt if it starts with this many words
 
 
 class Task(NamedTuple):
-    """`others` supply filler and examples. Without `pieces`, prompts get no special tokens, as in the paper."""
+    """`others` supply filler and examples. Without `framer`, prompts get no special tokens, as in the paper."""
 
     asked: Sequence[Item]
     others: Sequence[Item]
-    pieces: Pieces | None
+    framer: Framer | None
 
 
 def repeats_prompt(output: str, text: str) -> bool:
@@ -39,8 +42,8 @@ def repeats_prompt(output: str, text: str) -> bool:
 
 @dataclass
 class Evaluator:
-    model: Any
-    tokenizer: Any
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
     runner: Runner
     batch_size: int
 
@@ -49,7 +52,7 @@ class Evaluator:
         is_ours = isinstance(config, RecurrentConfig)
         require(is_ours or not way.strategy, f"`{name}` needs a JRT or GatedSSM model.")
         require(is_ours or has_hybrid_state(self.model) or not way.saved, f"`{name}` needs one of these: {SUPPORTED}.")
-        require(task.pieces or not way.saved, f"`{name}` needs documents apart from their questions; give --data.")
+        require(task.framer or not way.saved, f"`{name}` needs documents apart from their questions; give --data.")
         if way.strategy:
             plan_reading(self.model, strategy=way.strategy)
 
@@ -57,33 +60,21 @@ class Evaluator:
         """Jobs are named by their content, so changed data is asked again."""
         texts = [(item, prompt(item, WAYS[name], task.others, self.tokenizer)) for item in task.asked]
         jobs = {f"{job[0].id} {digest(job)}": job for job in sorted(texts, key=lambda job: len(job[0].plain))}
-        work = partial(self._answer, task.pieces, WAYS[name], {"task": title, "prompt": name})
+        work = partial(self._answer, task.framer, WAYS[name], {"task": title, "prompt": name})
         return self.runner.collect(f"{title}, {name}", jobs, work, self.batch_size)
 
-    def _answer(self, pieces: Pieces | None, way: Way, labels: Row, batch: list[tuple[Item, str]]) -> list[Row]:
+    def _answer(self, framer: Framer | None, way: Way, labels: Row, batch: list[tuple[Item, str]]) -> list[Row]:
         model, tokenizer = self.model, self.tokenizer
         options: dict[str, Any] = {"prefix_strategy": way.strategy} if way.strategy else {}
-        states = []
-        if pieces and way.saved and has_hybrid_state(model):
-            wholes = [pieces.whole(text) for _, text in batch]
-            openings = [pieces.opening(item.document) for item, _ in batch]
-            ends = list(map(shared_start, openings, wholes))  # a document's last token may join what follows it
-            states = [read_on(model, HybridSnapshot.empty(), ids[:end]) for ids, end in zip(wholes, ends, strict=True)]
-            rows = [ids[end:] for ids, end in zip(wholes, ends, strict=True)]
-        elif pieces and way.saved:
-            openings = [pieces.opening(item.document) for item, _ in batch]
-            options["cache"], _ = prefill(model, **left_padded(tokenizer, openings))
-            rows = [pieces.sequel(text[len(item.document) :]) for item, text in batch]
-            inputs = continuing(options["cache"], left_padded(tokenizer, rows))
+        states: Sequence[State] = ()
+        if framer and way.saved:
+            states, rows = self._saved_states(framer, batch)
         else:
-            rows = [pieces.whole(text) if pieces else plain_ids(tokenizer, text) for _, text in batch]
-            inputs = left_padded(tokenizer, rows)
+            rows = [framer.whole(text).tolist() if framer else plain_ids(tokenizer, text) for _, text in batch]
             cure = "Lower --context-length, or use fewer passes."
             require_room(model, max(map(len, rows)) + ANSWER_TOKENS, cure, may_extrapolate=True)
         start = time.perf_counter()
-        if states:  # this reads the questions, so it is timed
-            inputs, options = continuing_states(model, states, rows)
-        outputs = first_lines(model, tokenizer, inputs, ANSWER_TOKENS, **options)
+        outputs = first_lines(model, tokenizer, rows, ANSWER_TOKENS, states, **options)
         seconds = (time.perf_counter() - start) / len(batch)
         return [
             labels
@@ -93,12 +84,23 @@ class Evaluator:
             for (item, text), row, output in zip(batch, rows, outputs, strict=True)
         ]
 
+    def _saved_states(self, framer: Framer, batch: list[tuple[Item, str]]) -> tuple[Sequence[State], list[list[int]]]:
+        """After each item's document, and the ids that continue each."""
+        openings = [list(itertools.chain.from_iterable(framer.opening(item.document))) for item, _ in batch]
+        if not has_hybrid_state(self.model):
+            cache, _ = prefill(self.model, **left_padded(self.tokenizer, openings))
+            return [cache], [framer.sequel(text[len(item.document) :]) for item, text in batch]
+        wholes = [framer.whole(text).tolist() for _, text in batch]
+        ends = list(map(shared_start, openings, wholes))  # a document's last token may join what follows it
+        states = [read_on(self.model, HybridSnapshot.empty(), ids[:end]) for ids, end in zip(wholes, ends, strict=True)]
+        return states, [ids[end:] for ids, end in zip(wholes, ends, strict=True)]
+
     def _tokens(self, way: Way, length: int, written: int) -> int:
         """That pass through the model, with the copies and the padding that `generate` adds."""
         config = self.model.config
         if way.saved or not isinstance(config, RecurrentConfig):
             return length + written
-        plan, limit = plan_reading(self.model, strategy=way.strategy), getattr(config, "encoder_length", None)
+        plan, limit = plan_reading(self.model, strategy=way.strategy), config.encoder_length
         length = max(length * plan.repeats, limit or 0 if plan.left_pad else 0)
         again = [length + i for i in range(written) if plan.iterative and (limit is None or length + i < limit)]
         return length + written + sum(again)

@@ -3,7 +3,9 @@
 import random
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from read_twice.chat.encoding import plain_ids
 from read_twice.data.questions import Question, contains
@@ -65,7 +67,7 @@ def _strangers(item: Item, others: Sequence[Item]) -> Iterator[Item]:
         yield other  # type: ignore[misc]
 
 
-def prompt(item: Item, way: Way, others: Sequence[Item], tokenizer: Any) -> str:
+def prompt(item: Item, way: Way, others: Sequence[Item], tokenizer: PreTrainedTokenizerBase) -> str:
     """Filler has as many tokens as the copy that it stands for. It and the examples come from `others`."""
     earlier, strangers = item.document, _strangers(item, others)
     if way.saved:
@@ -83,7 +85,7 @@ def prompt(item: Item, way: Way, others: Sequence[Item], tokenizer: Any) -> str:
 ANSWER_TOKENS = 48  # that a model may write
 
 
-def at_distance(questions: Sequence[Question], tokenizer: Any, distance: int) -> Iterator[Question]:
+def at_distance(questions: Sequence[Question], tokenizer: PreTrainedTokenizerBase, distance: int) -> Iterator[Question]:
     """Each question with a context that ends `distance` tokens after the last mention of an answer.
 
     Other passages, which mention no answer, are added to reach that. A question is left out if it gives its own answer

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from read_twice.chat.encoding import plain_ids
 from read_twice.data.questions import Question
 from read_twice.data.records import read_records
@@ -30,7 +32,7 @@ COLUMNS = {
 AVERAGED = tuple(name for name in COLUMNS if not name.endswith("-2048"))  # the paper's nine
 
 
-def read_column(column: Column, tokenizer: Any) -> Iterator[Item]:
+def read_column(column: Column, tokenizer: PreTrainedTokenizerBase) -> Iterator[Item]:
     for number, (place, row) in enumerate(read_records(column.source, (), split="validation")):
         try:
             item = build_item(column.task, str(number), row, tokenizer, column.context_length)
@@ -40,7 +42,9 @@ def read_column(column: Column, tokenizer: Any) -> Iterator[Item]:
             yield item
 
 
-def build_item(task: str, name: str, row: dict[str, Any], tokenizer: Any, context_length: int | None) -> Item | None:
+def build_item(
+    task: str, name: str, row: dict[str, Any], tokenizer: PreTrainedTokenizerBase, context_length: int | None
+) -> Item | None:
     """None for a row that the paper leaves out."""
     has_value = task in ("fda", "swde", "squad")
     text, answers = (row["text"], [row["value"]]) if has_value else (row["context"], list(row["answers"]))
@@ -57,7 +61,7 @@ def build_item(task: str, name: str, row: dict[str, Any], tokenizer: Any, contex
     return Item(name, lead, twice, f"{once} {cue}", f"{twice} {cue}", answers)
 
 
-def around_answer(question: Question, tokenizer: Any, context_length: int) -> Question:
+def around_answer(question: Question, tokenizer: PreTrainedTokenizerBase, context_length: int) -> Question:
     """Cuts a user's document as the paper cuts NQ's, unless it fits."""
     budget, row = context_length - ANSWER_LENGTH, {"alt_answers": question.answers[1:]}
     if len(plain_ids(tokenizer, question.context)) <= budget:
@@ -65,7 +69,7 @@ def around_answer(question: Question, tokenizer: Any, context_length: int) -> Qu
     return question._replace(context=_cut(question.context, question.answers[:1], row, tokenizer, budget).strip())
 
 
-def _cut(text: str, anchors: list[str], row: dict[str, Any], tokenizer: Any, budget: int) -> str:
+def _cut(text: str, anchors: list[str], row: dict[str, Any], tokenizer: PreTrainedTokenizerBase, budget: int) -> str:
     """`budget` tokens, from half of that before the first anchor. It knows the answer, so it is for benchmarks only."""
 
     def places(strings: list[str]) -> list[int]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from read_twice.chat.frame import Framer
 from read_twice.data.questions import Question
-from read_twice.prompting.pieces import Pieces
 from read_twice.studies.recall.evaluation import Task
 from read_twice.studies.recall.prompts import Item, at_distance
 from read_twice.studies.recall.suite import COLUMNS, around_answer, read_column
@@ -29,7 +29,7 @@ def own_task(
     require(placed, "--distance needs answers that occur in their passage, but not in the question or in every other.")
     asked = [Item.asking(question, is_chat) for question in evenly_spaced(placed, limit)]
     others = [Item.asking(question, is_chat) for question in questions]
-    return Task(asked, others, Pieces(tokenizer, is_chat))
+    return Task(asked, others, Framer(tokenizer, chat=is_chat))
 
 
 def suite_tasks(

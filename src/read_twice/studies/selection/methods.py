@@ -1,31 +1,34 @@
 """The ways to answer from a long document that are compared. All but the teacher's have the same model and budget."""
 
 import math
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteriaList
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import plain_ids
 from read_twice.data.questions import contains
-from read_twice.generation.selection.passages import relative
-from read_twice.generation.selection.scores import fused
-from read_twice.prompting.prompt import jrt_prompt
-from read_twice.reader.answers import AtNewline, first_lines
-from read_twice.reader.reader import Reader
-from read_twice.reader.skim_store import SkimStore
-from read_twice.reader.stores import Passage, Prompt, Request
+from read_twice.prompting.prompt import jrt_prompt, rows_of
+from read_twice.reader.answers import first_lines
+from read_twice.reader.index import IndexMemory
+from read_twice.reader.memory import Passage, Prompt, Request
+from read_twice.reader.reader import Reader, with_memory
+from read_twice.selection.corpus import Corpus
+from read_twice.selection.embedder import Embedder, with_embedder
+from read_twice.selection.scorers import BM25, Fused, Queries, Scorer
+from read_twice.selection.select import Selector
 from read_twice.studies.recall.prompts import ANSWER_TOKENS
 from read_twice.studies.runner import Row
 from read_twice.studies.selection.tasks import Case, LongTask, Need
 from read_twice.support.optional import needs
 from read_twice.support.versions import CACHE_NAME
 
-METHODS = ("selection", "attention", "bm25", "bm25_filled", "truncation", "before_question", "passage", "everything")
-TEACHERS_METHODS = ("passage", "everything")
+EMBEDDERS_METHODS, TEACHERS_METHODS = ("fused", "embedder"), ("passage", "everything")
+FILLING_METHODS = ("bm25_filled", "truncation", "before_question")
+METHODS = ("selection", *EMBEDDERS_METHODS, "attention", "bm25", *FILLING_METHODS, *TEACHERS_METHODS)
 LATEST_TOKENS = 32  # stand in for a question that is not yet known
 
 
@@ -38,44 +41,75 @@ def was_kept(need: Need, sources: Sequence[Passage]) -> bool:
     return False
 
 
+class StemmedBM25(Scorer):
+    """The library bm25s, as its own guide has it: English stop words and the Snowball stemmer."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> None:
+        self.tokenizer, self.index = tokenizer, needs("bm25s").BM25()
+        rows = [corpus.ids_of(range(unit.start, unit.end)) for unit in corpus.units]
+        self.index.index(self._stems(rows), show_progress=False)
+
+    def _stems(self, rows: Queries) -> list[list[str]]:
+        texts, stemmer = [self.tokenizer.decode(ids) for ids in rows], needs("Stemmer").Stemmer("english")
+        return needs("bm25s").tokenize(texts, stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False)
+
+    def score(self, queries: Queries, corpus: Corpus) -> Tensor:
+        nothing = torch.zeros(len(corpus.units))
+        return torch.stack([torch.tensor(self.index.get_scores(s)) if s else nothing for s in self._stems(queries)])
+
+
+class Recency(Scorer):
+    """Keeps the end of the document, as truncation does."""
+
+    def score(self, queries: Queries, corpus: Corpus) -> Tensor:
+        return torch.arange(len(corpus.units)).float().expand(len(queries), -1)
+
+
+class BeforeTheQuestion(Fused):
+    """Scores against the document's last tokens, as if the question were not yet known."""
+
+    def score(self, queries: Queries, corpus: Corpus) -> Tensor:
+        return super().score([corpus.texts[-1].ids[-LATEST_TOKENS:]], corpus).expand(len(queries), -1)
+
+
 class Comparison:
-    """Answers one task's questions by each method. The document is read when it is first needed."""
+    """Answers one task's questions by each method. Each encoder reads the document when it is first needed.
+
+    `selector` is the model's without an embedder.
+    """
 
     def __init__(
         self,
         task: LongTask,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
+        selector: Selector,
+        embedder: Embedder | None,
         teacher: PreTrainedModel | None,
         batch_size: int,
     ) -> None:
-        self.task, self.model, self.tokenizer, self.teacher, self.batch_size = (
-            task,
-            model,
-            tokenizer,
-            teacher,
-            batch_size,
-        )
+        self.task, self.model, self.tokenizer, self.selector = task, model, tokenizer, selector
+        self.embedder, self.teacher, self.batch_size = embedder, teacher, batch_size
         self.outputs: dict[tuple[int, ...], str] = {}  # methods often make the same prompt
+        self.encoding_seconds: dict[str, float] = {}  # by the encoder's name
 
     @cached_property
-    def reader(self) -> Reader:
-        return Reader(self.model, self.tokenizer, self.task.document)
-
-    @property
-    def store(self) -> SkimStore:
-        assert isinstance(self.reader._store, SkimStore)
-        return self.reader._store
+    def _read(self) -> tuple[Reader, Corpus]:
+        reader = Reader(self.model, self.tokenizer)
+        memory = IndexMemory(reader.framer, self.selector._replace(scorer=BM25()))
+        return with_memory(reader, memory).read(self.task.document), memory.corpus
 
     def answer(self, method: str, cases: list[Case]) -> list[Row]:
         if method in TEACHERS_METHODS:
             answers = self._from_the_passages(cases) if method == "passage" else map(self._from_everything, cases)
             return [self._row(case, *answer, kept=True) for case, answer in zip(cases, answers, strict=True)]
-        prompts = [self._prompt(method, Request(case.question)) for case in cases]
-        outputs = self._through_reader(cases, prompts) if method == "selection" else self._continue(prompts)
+        scorer, floor = self._scorer(method), -math.inf if method in FILLING_METHODS else None
+        costs, start = self._costs(scorer), time.perf_counter()
+        prompts = [self._read[0].prepare(Request(case.question, scorer=scorer, floor=floor)) for case in cases]
+        costs["selecting_seconds"] = (time.perf_counter() - start) / len(cases)
         return [
-            self._row(case, output, len(prompt.ids), all(was_kept(need, prompt.sources) for need in case.needs))
-            for case, prompt, output in zip(cases, prompts, outputs, strict=True)
+            self._row(case, output, len(prompt.ids), all(was_kept(need, prompt.sources) for need in case.needs)) | costs
+            for case, prompt, output in zip(cases, prompts, self._continue(prompts), strict=True)
         ]
 
     @staticmethod
@@ -83,73 +117,55 @@ class Comparison:
         verdicts = {"kept": kept, "correct": contains(output, case.answers)}
         return {"id": case.id, "output": output, "answers": case.answers, "tokens": tokens} | verdicts
 
-    def _prompt(self, method: str, request: Request) -> Prompt:
-        store = self.store
-        if method == "selection":
-            return store.prompt(request)
+    def _scorer(self, method: str) -> Scorer:
+        own = self.selector.scorer
+        if method in EMBEDDERS_METHODS:
+            assert self.embedder is not None
+            return with_embedder(own, self.embedder) if method == "fused" else self.embedder
+        if method in ("bm25", "bm25_filled"):
+            return self._stemmed_bm25
         if method == "attention":
-            scores = store.scores(plain_ids(self.tokenizer, request.question))[0]
-        elif method in ("bm25", "bm25_filled"):
-            scores = self._bm25(request.question)
-        elif method == "truncation":
-            scores = torch.arange(len(store.shelf.sentences)).float()
-        else:
-            scores = self._scores_before_the_question
-        fills_the_budget = method not in ("attention", "bm25")
-        return store.prompt_by(request, relative(scores), -math.inf if fills_the_budget else None)
+            (heads,) = own.encoders
+            assert isinstance(heads, Scorer)
+            return heads
+        return {"selection": own, "truncation": Recency(), "before_question": BeforeTheQuestion((own, 1.0))}[method]
 
     @cached_property
-    def _scores_before_the_question(self) -> Tensor:
-        return fused(*self.store.scores(self.store.documents[-1].ids[-LATEST_TOKENS:]))
+    def _stemmed_bm25(self) -> Scorer:
+        return StemmedBM25(self.tokenizer, self._read[1])
 
-    def _stems(self, texts: list[str]) -> Any:
-        """As bm25s's own guide has it: English stop words and the Snowball stemmer."""
-        stemmer = needs("Stemmer").Stemmer("english")
-        return needs("bm25s").tokenize(texts, stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False)
-
-    @cached_property
-    def _index(self) -> Any:
-        shelf, index = self.store.shelf, needs("bm25s").BM25()
-        texts = [self.tokenizer.decode(shelf.ids[sentence.start : sentence.end]) for sentence in shelf.sentences]
-        index.index(self._stems(texts), show_progress=False)
-        return index
-
-    def _bm25(self, question: str) -> Tensor:
-        (stems,) = self._stems([question])
-        return torch.tensor(self._index.get_scores(stems)) if stems else torch.zeros(len(self.store.shelf.sentences))
-
-    def _through_reader(self, cases: list[Case], prompts: list[Prompt]) -> list[str]:
-        options = {
-            "stopping_criteria": StoppingCriteriaList([AtNewline(self.tokenizer)]),
-            "batch_size": self.batch_size,
+    def _costs(self, scorer: Scorer) -> Row:
+        """Of making and of keeping its keys, for each token of the document."""
+        (reader, corpus), names = self._read, [encoder.name for encoder in scorer.encoders]
+        for encoder in scorer.encoders:
+            if encoder.name not in corpus.stored:
+                start = time.perf_counter()
+                corpus.store_keys(encoder)
+                self.encoding_seconds[encoder.name] = time.perf_counter() - start
+        return {
+            "key_seconds": sum(self.encoding_seconds[name] for name in names) / reader.tokens,
+            "key_bytes": sum(block.nbytes for name in names for block in corpus.stored[name]) / reader.tokens,
         }
-        answers = self.reader.ask([case.question for case in cases], max_new_tokens=ANSWER_TOKENS, **options)
-        outputs = [answer.text.partition("\n")[0] for answer in answers]
-        self.outputs |= {tuple(prompt.ids): output for prompt, output in zip(prompts, outputs, strict=True)}
-        return outputs
 
     def _continue(self, prompts: list[Prompt]) -> list[str]:
         new = sorted({tuple(prompt.ids) for prompt in prompts} - self.outputs.keys(), key=lambda ids: (len(ids), ids))
+        once = {"prompt_repeats": 1} if hasattr(self.model.generation_config, "prompt_repeats") else {}
         for start in range(0, len(new), self.batch_size):
             batch = new[start : start + self.batch_size]
-            inputs, options = self.store.batch([list(ids) for ids in batch])
-            self.outputs |= zip(
-                batch, first_lines(self.model, self.tokenizer, inputs, ANSWER_TOKENS, **options), strict=True
-            )
+            outputs = first_lines(self.model, self.tokenizer, batch, ANSWER_TOKENS, **once)
+            self.outputs |= zip(batch, outputs, strict=True)
         return [self.outputs[tuple(prompt.ids)] for prompt in prompts]
 
     def _from_the_passages(self, cases: list[Case]) -> list[tuple[str, int]]:
         """Each answer, and its prompt's tokens."""
-        by_length, answers = (
-            sorted(range(len(cases)), key=lambda index: len(cases[index].passage)),
-            dict[int, tuple[str, int]](),
-        )
+        by_length = sorted(range(len(cases)), key=lambda index: len(cases[index].passage))
+        answers: dict[int, tuple[str, int]] = {}
         for start in range(0, len(cases), self.batch_size):
             batch = by_length[start : start + self.batch_size]
             passages, questions = [cases[i].passage for i in batch], [cases[i].question for i in batch]
-            inputs = jrt_prompt(self.tokenizer, passages, questions, repeats=1)
-            outputs = first_lines(self.teacher, self.tokenizer, inputs, ANSWER_TOKENS)
-            answers |= zip(batch, zip(outputs, inputs["attention_mask"].sum(1).tolist(), strict=True), strict=True)
+            rows = rows_of(jrt_prompt(self.tokenizer, passages, questions, repeats=1))
+            outputs = first_lines(self.teacher, self.tokenizer, rows, ANSWER_TOKENS)
+            answers |= zip(batch, zip(outputs, map(len, rows), strict=True), strict=True)
         return [answers[index] for index in range(len(cases))]
 
     @cached_property
@@ -163,10 +179,8 @@ class Comparison:
         return output[CACHE_NAME], shared
 
     def _from_everything(self, case: Case) -> tuple[str, int]:
-        inputs, (cache, shared) = (
-            jrt_prompt(self.tokenizer, self.task.document, case.question, repeats=1),
-            self._teachers_cache,
-        )
-        (output,) = first_lines(self.teacher, self.tokenizer, inputs, ANSWER_TOKENS, **{CACHE_NAME: cache})
+        rows = rows_of(jrt_prompt(self.tokenizer, self.task.document, case.question, repeats=1))
+        cache, shared = self._teachers_cache
+        (output,) = first_lines(self.teacher, self.tokenizer, rows, ANSWER_TOKENS, **{CACHE_NAME: cache})
         cache.crop(shared - cache.get_seq_length())
-        return output, inputs["input_ids"].shape[1]
+        return output, len(rows[0])

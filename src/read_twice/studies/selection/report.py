@@ -12,6 +12,11 @@ from read_twice.support.statistics import paired_difference, proportion, table
 
 Cells = dict[str, list[Row]]  # by method, in the order of the task's cases
 MEASURES = {"kept": "answer kept", "correct": "accuracy"}
+COSTS = {  # each column's field in a row, its factor, and its digits
+    "Keys, ms a token": ("key_seconds", 1000, 2),
+    "Keys, bytes a token": ("key_bytes", 1, 0),
+    "Selecting, ms a question": ("selecting_seconds", 1000, 0),
+}
 
 
 def write_selection_report(folder: Path, results: Sequence[tuple[LongTask, Cells]], remarks: str) -> str:
@@ -22,7 +27,7 @@ def write_selection_report(folder: Path, results: Sequence[tuple[LongTask, Cells
             part = {method: [rows[index] for index in hardest] for method, rows in cells.items()}
             lines += _lines(f"{task.name}: the third with fewest shared words", task.tokens, part)
     rated = ["Answer kept, %", "The first's lead", "Accuracy, %", "The first's lead"]
-    report = table(["Task", "Tokens", "Method", "Questions", *rated, "Tokens a question"], lines) + remarks
+    report = table(["Task", "Tokens", "Method", "Questions", *rated, "Tokens a question", *COSTS], lines) + remarks
     _plot(folder / "report.png", results)
     write_text(folder / "report.md", report)
     return report
@@ -41,8 +46,17 @@ def _lines(title: str, tokens: int, cells: Cells) -> list[list[object]]:
             own, leader = ([row[measure] for row in part] for part in (rows, first))
             rates += [proportion(own).percent(), "" if rows is first else paired_difference(leader, own).percent("+")]
         cost = fmean(row["tokens"] for row in rows)
-        lines.append([title, f"{tokens:,}", method, len(rows), *rates, f"{cost:,.0f}"])
+        lines.append([title, f"{tokens:,}", method, len(rows), *rates, f"{cost:,.0f}", *_costs(rows)])
     return lines
+
+
+def _costs(rows: list[Row]) -> list[str]:
+    """Blank for the teacher's methods, and for rows that an earlier release wrote."""
+    cells = []
+    for field, factor, digits in COSTS.values():
+        known = [row[field] for row in rows if field in row]
+        cells.append(f"{factor * fmean(known):,.{digits}f}" if known else "")
+    return cells
 
 
 def _plot(path: Path, results: Sequence[tuple[LongTask, Cells]]) -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.data.questions import Question
+from read_twice.reader.index import selector_for
+from read_twice.selection.embedder import Embedder, load_embedder
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Runner, digest, evenly_spaced
-from read_twice.studies.selection.methods import TEACHERS_METHODS, Comparison
+from read_twice.studies.selection.methods import EMBEDDERS_METHODS, METHODS, TEACHERS_METHODS, Comparison
 from read_twice.studies.selection.report import Cells, write_selection_report
 from read_twice.studies.selection.tasks import LongTask, facts_task, joined_task
 from read_twice.support.checks import require
@@ -26,7 +28,7 @@ class SelectionRun:
     """What to ask, and how.
 
     Args:
-        methods: names in `METHODS`. Leads are the first's.
+        methods: names in `METHODS`, or none for all that can run. Leads are the first's.
         own_questions: a user's questions by task name.
         joined: whether to ask them, with each file's passages as one document.
         context_length: cuts that document to its first passages.
@@ -35,6 +37,8 @@ class SelectionRun:
         chain_lengths: of those whose questions need two facts.
         limit: evenly spaced questions of each task.
         batch_size: questions that are answered together.
+        slots: in place of the model's own.
+        embedder: a sentence-transformers model, for the methods that need one.
     """
 
     methods: Sequence[str]
@@ -46,27 +50,41 @@ class SelectionRun:
     chain_lengths: Sequence[int] = ()
     limit: int | None = None
     batch_size: int = 8
+    slots: int | None = None
+    embedder: str | None = None
 
     def measure(
         self, folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, teacher: PreTrainedModel | None
     ) -> str | None:
         """Asks what `folder` does not hold yet. The main process returns the report."""
-        require(
-            getattr(model.config, "slots", None),
-            "--joined, --facts and --chains need a model that selects: `read-twice convert TEACHER DST --slots N`.",
-        )
+        selector = selector_for(model, tokenizer, self.slots, None)
+        if selector is None:
+            raise ValueError("--joined, --facts and --chains need a model that selects. Give --slots, such as 512.")
+        possible = self._possible(bool(selector.scorer.encoders), teacher is not None)
+        embedder = Embedder(load_embedder(self.embedder, model.device), tokenizer) if self.embedder else None
         tasks, runner = self._tasks(tokenizer), Runner(folder, identity(model, tokenizer))
         results, remarks = [], ""
         for task in tasks:
-            methods = list(dict.fromkeys(self.methods))
+            methods = list(dict.fromkeys(self.methods or possible))
             limit = teacher.config.max_position_embeddings if teacher is not None else 0
             if "everything" in methods and task.tokens + QUESTION_ROOM > limit:
                 methods.remove("everything")
                 name = escaped(task.name)
                 remarks += f"\n`everything` is left out of {name}: the teacher reads at most {limit:,} tokens.\n"
-            comparison = Comparison(task, model, tokenizer, teacher, self.batch_size)
+            comparison = Comparison(task, model, tokenizer, selector, embedder, teacher, self.batch_size)
             results.append((task, self._ask(runner, comparison, methods)))
         return write_selection_report(folder, results, remarks) if runner.state.is_main_process else None
+
+    def _possible(self, has_heads: bool, has_teacher: bool) -> list[str]:
+        """The methods that can run. Refuses one that was asked for and cannot."""
+        obstacles = {
+            **({} if has_heads else {"attention": "a converted model; run `read-twice convert --slots`"}),
+            **({} if self.embedder else dict.fromkeys(EMBEDDERS_METHODS, "an embedder; give --embedder")),
+            **({} if has_teacher else dict.fromkeys(TEACHERS_METHODS, "the teacher; give --full-model")),
+        }
+        for method in self.methods:
+            require(method not in obstacles, f"The method {method} needs {obstacles.get(method)}.")
+        return [method for method in METHODS if method not in obstacles]
 
     def _tasks(self, tokenizer: PreTrainedTokenizerBase) -> list[LongTask]:
         files = self.own_questions.items() if self.joined else ()
@@ -77,11 +95,14 @@ class SelectionRun:
         return [task._replace(cases=evenly_spaced(task.cases, self.limit)) for task in tasks]
 
     def _ask(self, runner: Runner, comparison: Comparison, methods: list[str]) -> Cells:
-        """Jobs are named by their content, so changed data, or another teacher, is asked again."""
+        """Jobs are named by their content, so changed data, or another teacher or embedder, is asked again."""
         task, cells = comparison.task, {}
         for method in methods:
             by_teacher = method in TEACHERS_METHODS
-            source = digest([task.document, fingerprint(comparison.teacher) if by_teacher else None])
+            depends_on: list[object] = [task.document, fingerprint(comparison.teacher) if by_teacher else None]
+            depends_on += [self.slots] if self.slots and not by_teacher else []
+            depends_on += [self.embedder] if method in EMBEDDERS_METHODS else []
+            source = digest(depends_on)
             jobs = {f"{case.id} {digest([source, case.question, case.answers])}": case for case in task.cases}
             size = 1 if method == "everything" else SORTED_BATCHES * self.batch_size
             cells[method] = runner.collect(f"{task.name}, {method}", jobs, partial(comparison.answer, method), size)

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.chat.marked_names import MarkedNameLogitsProcessor
 from read_twice.chat.tool_names import ToolNameLogitsProcessor
+from read_twice.prompting.prompt import rows_of
 from read_twice.reader.answers import continuations, require_room
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
@@ -43,8 +43,8 @@ class Evaluation:
     def run(
         self,
         folder: Path,
-        model: Any,
-        tokenizer: Any,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
         splits: Mapping[str, Sequence[Entry]],
         sizes: Sequence[int],
         limit: int | None,
@@ -71,7 +71,9 @@ class Evaluation:
                 results[category][size] = _judged_again([entry for entry, _ in jobs], rows, runner.path)
         return results
 
-    def _answer(self, model: Any, tokenizer: Any, batch: list[tuple[Entry, list[Tool]]]) -> list[Row]:
+    def _answer(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch: list[tuple[Entry, list[Tool]]]
+    ) -> list[Row]:
         inputs = self.prompting.encode(tokenizer, [pool for _, pool in batch], [entry.request for entry, _ in batch])
         width, cure = inputs["input_ids"].shape[1], "Use smaller pools, --style compact or fewer --max-new-tokens."
         require_room(model, width + self.max_new_tokens, cure, may_extrapolate=True)
@@ -79,7 +81,7 @@ class Evaluation:
         in_template = self.prompting.style == TEMPLATE
         constraint = MarkedNameLogitsProcessor if in_template else ToolNameLogitsProcessor
         processors = LogitsProcessorList([constraint(tokenizer, names, width)] if self.constrained else [])
-        outputs = continuations(model, tokenizer, inputs, self.max_new_tokens, logits_processor=processors)
+        outputs = continuations(model, tokenizer, rows_of(inputs), self.max_new_tokens, logits_processor=processors)
         if in_template:  # without its opening, a thought that was cut short would pass for the answer
             outputs = [own_template(tokenizer).opened_thought + output for output in outputs]
         return [

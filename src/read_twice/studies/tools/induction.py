@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 
 @torch.no_grad()
-def wire_induction(model: Any) -> None:
+def wire_induction(model: PreTrainedModel) -> None:
     """For the shapes of the small recipe. Blocks outside the circuit start silent, so that they drown nothing."""
     model.model.embed_tokens.weight.normal_(std=0.3)
     model.model.norm.weight.fill_(0.05)  # keeps the tied head's first logits small
@@ -26,7 +26,7 @@ def _rotation(size: int) -> Tensor:
     return torch.nn.init.orthogonal_(torch.empty(size, size))
 
 
-def _wire_ssm(model: Any) -> None:
+def _wire_ssm(model: PreTrainedModel) -> None:
     """In every third layer, B is the last token's C, and the gates forget more slowly."""
     for mixer in (block.mixer for block in model.model.layers[::3]):
         gate, values, b, c, _ = mixer.in_proj.weight.split([mixer.conv_parts[0], *mixer.conv_parts, mixer.heads])
@@ -53,7 +53,7 @@ def _slow_pairs(config: PreTrainedConfig) -> Tensor:
     return 1.8 * (torch.arange(config.hidden_size) % half >= half // 2).float().diag()
 
 
-def _wire_transformer(model: Any) -> None:
+def _wire_transformer(model: PreTrainedModel) -> None:
     """The first layer's biases make its rotary scores peak one token back."""
     first, second = (layer.self_attn for layer in model.model.layers[:2])
     rates, previous = model.model.rotary_emb.inv_freq[:8], _rotation(model.config.hidden_size)
@@ -64,7 +64,7 @@ def _wire_transformer(model: Any) -> None:
     _wire_match(second, _slow_pairs(model.config), previous)
 
 
-def _wire_jrt(model: Any) -> None:
+def _wire_jrt(model: PreTrainedModel) -> None:
     """The first layer's convolution is a shift: silu(x) - silu(-x) is x."""
     (conv, *others), size = (block.mixer for block in model.model.layers), model.config.hidden_size
     previous, signed = _rotation(size), torch.cat([torch.eye(size), -torch.eye(size)])

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from read_twice.prompting.pieces import left_padded
-from read_twice.prompting.prompt import jrt_prompt
+from transformers import PreTrainedTokenizerBase
+
+from read_twice.prompting.prompt import jrt_prompt, left_padded
 from read_twice.studies.tools.bfcl import Tool
 from read_twice.studies.tools.own_template import own_template
 
@@ -60,7 +61,9 @@ class Prompting:
     style: str = "json"
     repeats: int = 1
 
-    def encode(self, tokenizer: Any, pools: Sequence[Sequence[Tool]], requests: Sequence[str]) -> Any:
+    def encode(
+        self, tokenizer: PreTrainedTokenizerBase, pools: Sequence[Sequence[Tool]], requests: Sequence[str]
+    ) -> Any:
         """Outside a model's own template, the tools are the context of a JRT prompt, and the request its question."""
         if self.style == TEMPLATE:
             template, shown = own_template(tokenizer), ([*map(as_json_schema, pool)] for pool in pools)

@@ -1,1 +1,0 @@
-"""Selective reading: skim a long text with a few heads, and read again only what the question picks."""

@@ -1,0 +1,113 @@
+"""The header of a `Reader`'s file, which says what the file may be used with; docs/checkpoints.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from read_twice.data.documents import Document
+from read_twice.state.file import STATE_FORMAT, STATE_VERSION
+from read_twice.state.fingerprint import fingerprint
+from read_twice.state.signature import ANOTHER_MODEL
+from read_twice.support.checks import require
+from read_twice.support.tensor_files import FilePath, damaged_file, read_metadata, read_tensors, require_version
+
+INDEX_FORMAT, HYBRID_FORMAT = "read-twice-skim", "read-twice-hybrid-state"
+VERSIONS = {INDEX_FORMAT: 3, HYBRID_FORMAT: 2, STATE_FORMAT: STATE_VERSION}  # the newest of each
+HEADER, HEADER_VERSION = "reader", 1
+UNREADABLE = (KeyError, TypeError, ValueError, IndexError, RecursionError)  # what malformed metadata raises
+
+
+def json_digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
+
+
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    return json_digest(sorted(tokenizer.get_vocab().items()))
+
+
+def document_digests(documents: Sequence[Document]) -> list[str]:
+    return [json_digest(document.text.strip()) for document in documents]
+
+
+def another_document(path: FilePath, further_cure: str = "") -> str:
+    cure = "Give that one, or read this one again."
+    return f"{path} is the state of another document than the one given. {cure}{further_cure}"
+
+
+class Header(NamedTuple):
+    """A field is None where a file of an earlier release does not say.
+
+    Attributes:
+        model_type: of the model that wrote the file.
+        fingerprint: of that model's weights and adapters; None also if the file holds nothing that they computed.
+        tokenizer: a digest of the vocabulary.
+        system: the system message that the caller gave; None also if there was none.
+        variables: those of the chat template that the caller gave.
+        documents: a digest of each.
+    """
+
+    model_type: str | None = None
+    fingerprint: str | None = None
+    tokenizer: str | None = None
+    system: str | None = None
+    variables: dict[str, Any] | None = None
+    documents: list[str] | None = None
+
+    def as_metadata(self) -> dict[str, str]:
+        return {HEADER: json.dumps({"version": HEADER_VERSION} | self._asdict())}
+
+    def require_fit(
+        self, path: FilePath, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, documents: Sequence[Document]
+    ) -> None:
+        """Without `documents`, any will do."""
+        if self.fingerprint is not None:
+            require(
+                self.model_type == model.config.model_type,
+                f"{path} was written by another model, a {self.model_type}. Load that one, or read the text again.",
+            )
+            require(self.fingerprint == fingerprint(model.get_decoder()), ANOTHER_MODEL)
+        require(
+            self.tokenizer in (None, tokenizer_digest(tokenizer)),
+            f"{path} was written with another tokenizer. Load that one, or read the text again.",
+        )
+        require(not documents or self.documents in (None, document_digests(documents)), another_document(path))
+
+
+class SavedFile(NamedTuple):
+    """A file whose checksum is right. `fields` is its metadata."""
+
+    path: FilePath
+    format: str
+    version: int
+    header: Header
+    fields: dict[str, str]
+    tensors: dict[str, Any]
+
+
+def read_saved(path: FilePath) -> SavedFile:
+    fields = read_metadata(path)
+    kind = fields.get("format", "")
+    require(kind in VERSIONS, f"{path} is not a saved state. Write one with `Reader.save` or `ask --save-state`.")
+    require_version(path, fields, range(1, VERSIONS[kind] + 1))
+    is_before_checksums = (kind, fields["version"]) == (STATE_FORMAT, "1")
+    tensors = read_tensors(path, fields, needs_checksum=not is_before_checksums)
+    try:
+        given = dict(json.loads(fields[HEADER])) if HEADER in fields else _earlier_header(kind, fields)
+        version = str(given.pop("version", HEADER_VERSION))
+        header = Header(**given) if version == str(HEADER_VERSION) else Header()
+    except UNREADABLE:
+        raise damaged_file(path, "its header cannot be read") from None
+    require_version(path, {"version": version}, [HEADER_VERSION])
+    return SavedFile(path, kind, int(fields["version"]), header, fields, tensors)
+
+
+def _earlier_header(kind: str, fields: dict[str, str]) -> dict[str, Any]:
+    """What a file without a header says in its own words. Its memory checks the rest."""
+    if kind == HYBRID_FORMAT:
+        known = {"model_type": fields["model_type"], "fingerprint": fields["fingerprint"]}
+        parsed = {name: json.loads(fields[name]) for name in ("system", "documents")}
+        return known | parsed | {"tokenizer": fields["vocabulary"]}
+    return {"system": json.loads(fields["system"])} if kind == INDEX_FORMAT else {}

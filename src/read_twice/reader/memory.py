@@ -1,0 +1,107 @@
+"""What `Reader` asks of a memory, which is its way to keep documents, and what a memory gives back."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from read_twice.chat.frame import Exchange
+from read_twice.data.documents import Document
+from read_twice.prompting.prompt import LAYOUTS
+from read_twice.reader.continuing import State
+from read_twice.selection.scorers import Scorer
+
+
+class Passage(NamedTuple):
+    """A part of a document that the model read for an answer.
+
+    Attributes:
+        text: its words.
+        document: the name that the document was given, or else its file's path, or else its number, counting from 1.
+        line: where it starts in that document's text, or in a PDF on its page, counting from 1.
+        page: of a PDF, counting from 1. Otherwise None.
+    """
+
+    text: str
+    document: str
+    line: int
+    page: int | None = None
+
+
+def cited(text: str, name: str, pages: Sequence[int], line: int) -> Passage:
+    """The passage that starts on a line of a document's whole text. `pages` are the lines on which pages start."""
+    if not pages:
+        return Passage(text, name, line)
+    page = bisect.bisect_right(pages, line)
+    return Passage(text, name, 1 + line - pages[page - 1], page)
+
+
+class Request(NamedTuple):
+    """One question, and how to put it.
+
+    Attributes:
+        question: as in `Reader.ask`, and so are the next three.
+        history: earlier exchanges.
+        cue: the start of the answer.
+        repeats: how many times the prompt shows the text and the question.
+        copies: how many times `generate` will read that whole prompt.
+        layout: as in `jrt_prompt`, when a fresh prompt's memory asks an index.
+        scorer: for a study, in place of the reader's own.
+        floor: for a study, as in `select`.
+    """
+
+    question: str
+    history: Sequence[Exchange] = ()
+    cue: str | None = None
+    repeats: int = 1
+    copies: int = 1
+    layout: str = LAYOUTS[0]
+    scorer: Scorer | None = None
+    floor: float | None = None
+
+    @property
+    def wording(self) -> str:
+        return "\n".join(filter(None, (self.question, self.cue)))
+
+
+class Prompt(NamedTuple):
+    """All that the model needs for one answer.
+
+    Attributes:
+        ids: the tokens that it has yet to read.
+        sources: the passages among them, if it selects.
+        state: what those tokens continue, if anything.
+        reused: how many tokens of the documents need not be read again.
+    """
+
+    ids: Sequence[int]
+    sources: list[Passage]
+    state: State | None = None
+    reused: int = 0
+
+
+class Memory(Protocol):
+    """index.py, states.py and fresh.py hold the three kinds. `Reader` lets one thread at a time use them.
+
+    Attributes:
+        slots: those that it selects for, or None.
+        holds_model_output: whether what it keeps was computed by the model's weights, and so fits no others.
+    """
+
+    slots: int | None
+    holds_model_output: bool
+
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def add(self, documents: Sequence[Document]) -> None:
+        """All of them, or after a failure none."""
+
+    def prompt(self, request: Request) -> Prompt: ...
+
+    def contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The tensors and the metadata of its file, to which `Reader` adds the header."""

@@ -1,0 +1,112 @@
+"""Scores with a sentence-transformers model, which finds passages that say a thing in other words."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from read_twice.selection.corpus import Chunk, Corpus, Encoder, SplitText
+from read_twice.selection.scorers import Fused, Queries, Scorer, progress_bar
+from read_twice.selection.text import Unit, ends_paragraph
+from read_twice.support.checks import require
+from read_twice.support.optional import needs
+
+SHORTEST_PARAGRAPH, LONGEST_PARAGRAPH = 10, 192  # tokens. A shorter one, such as a title, joins the next.
+BATCH = 256  # paragraphs that the library sorts by length and embeds in one call
+PROBE, PROBE_WIDTH = "Which embedder wrote this file?", 32  # a text whose vector identifies one, and how much of it
+
+EmbedderSource = str | os.PathLike[str] | nn.Module  # a hub id, a folder, or a SentenceTransformer
+
+
+def load_embedder(source: EmbedderSource, device: torch.device, **options: Any) -> Any:
+    """The SentenceTransformer. `options` are for its constructor."""
+    library = needs("sentence_transformers", "embeddings")
+    if isinstance(source, library.SentenceTransformer):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"`embedder` must be a hub id, a folder or a SentenceTransformer, not {type(source).__name__}.")
+    name = os.fspath(source)
+    require(name.strip(), "`embedder` is empty. Name one, such as sentence-transformers/all-MiniLM-L6-v2.")
+    place = str(Path(name).resolve()) if os.path.isdir(name) else name
+    try:
+        model = library.SentenceTransformer(place, device="cpu" if device.type == "meta" else str(device), **options)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"The embedder {name} could not be loaded ({str(error).strip().splitlines()[0]}). Give the folder or hub "
+            "id of a sentence-transformers model as `embedder` or --embedder."
+        ) from error
+    model.loaded_from = place
+    return model
+
+
+class Embedder(Scorer):
+    """Each unit has the score of its paragraph. `tokenizer` is the language model's, and turns its ids into text."""
+
+    name = "embedder"
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        limit = model.max_seq_length or LONGEST_PARAGRAPH * 2
+        self.longest = int(min(LONGEST_PARAGRAPH, limit * 3 / 4))  # its own tokenizer may cut finer
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [self]
+
+    def identity(self) -> dict[str, Any]:
+        """How to load it again, and what it makes of one text. No release of the library changes that."""
+        source = getattr(self.model, "loaded_from", None) or getattr(self.model.tokenizer, "name_or_path", "")
+        options = {"prompts": self.model.prompts, "truncate_dim": self.model.truncate_dim}
+        probe = self._embed(self.model.encode_document, [PROBE])[0, :PROBE_WIDTH]
+        return {
+            "source": str(Path(source).resolve()) if os.path.isdir(source) else source,
+            "options": options,
+            "probe": probe.tolist(),
+        }
+
+    def has_identity(self, saved: Any) -> bool:
+        own, theirs = torch.tensor(self.identity()["probe"]), torch.tensor(saved["probe"])
+        return own.shape == theirs.shape and bool((own - theirs).norm() <= 0.03 * theirs.norm())  # for half precision
+
+    def group(self, text: SplitText) -> list[list[Unit]]:
+        paragraphs: list[list[Unit]] = []
+        size, is_ended = 0, True
+        for unit in text.units:
+            if is_ended or size + unit.size > self.longest:
+                paragraphs.append([])
+                size = 0
+            paragraphs[-1].append(unit)
+            size += unit.size
+            is_ended = size >= SHORTEST_PARAGRAPH and ends_paragraph(text.tokens, unit)
+        return paragraphs
+
+    def encode(self, chunks: Sequence[Chunk]) -> Iterator[Tensor]:
+        """For each paragraph, its vector once for each unit: [units, width], in float16."""
+        with progress_bar("Embedding", chunks) as progress:
+            for start in range(0, len(chunks), BATCH):
+                batch = chunks[start : start + BATCH]
+                rows = [list(itertools.chain.from_iterable(chunk)) for chunk in batch]
+                vectors = self._embed(self.model.encode_document, self._texts(rows)).half()
+                progress.update(sum(map(len, rows)))
+                yield from (vector.repeat(len(chunk), 1) for vector, chunk in zip(vectors, batch, strict=True))
+
+    def score(self, queries: Queries, corpus: Corpus) -> Tensor:
+        vectors = torch.cat([self._embed(self.model.encode_query, [text]) for text in self._texts(queries)])
+        return torch.cat([self.model.similarity(vectors, keys.float()) for keys in corpus.keys(self)], dim=1)
+
+    def _texts(self, rows: Sequence[list[int]]) -> list[str]:
+        return [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip() for ids in rows]
+
+    @staticmethod
+    def _embed(encode: Any, texts: list[str]) -> Tensor:
+        return encode(texts, convert_to_tensor=True, show_progress_bar=False).to("cpu", torch.float32)
+
+
+def with_embedder(scorer: Scorer, embedder: Embedder) -> Scorer:
+    """A rare name that matches stands many deviations out, so it still wins where the embedder knows nothing of it."""
+    return Fused((scorer, 1.0), (embedder, 1.0), standardises=True)

@@ -1,0 +1,74 @@
+"""Scorers rank a corpus's units against queries. Two more are in embedder.py and modeling_jrt/skimmer.py."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils.logging import tqdm
+
+from read_twice.selection.corpus import Chunk, Corpus, Encoder
+
+BM25_K1, BM25_B = 1.2, 0.75
+SHOWS_PROGRESS_FROM = 4096  # tokens
+
+Queries = Sequence[list[int]]  # the ids of each
+
+
+class Scorer:
+    """A way to rank. One that must first read the texts is also an `Encoder`, and names itself in `encoders`."""
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        """Those whose keys it asks the corpus for, which are worth storing."""
+        return []
+
+    def score(self, queries: Queries, corpus: Corpus) -> Tensor:
+        """[queries, units] on the CPU, higher for a better match. Only differences within a row count."""
+        raise NotImplementedError
+
+
+class BM25(Scorer):
+    """A search engine's score for shared words, which tells rare names and numbers apart."""
+
+    def score(self, queries: Queries, corpus: Corpus) -> Tensor:
+        lengths = corpus.words.lengths
+        damping = BM25_K1 * (1 - BM25_B + BM25_B * lengths / lengths.mean().clamp(min=1e-6))
+        scores = lengths.new_zeros(len(queries), len(lengths))
+        for total, query in zip(scores, queries, strict=True):
+            for counts, rarity in corpus.words.occurrences(corpus.vocabulary.describe(query)):
+                total += rarity * counts * (BM25_K1 + 1) / (counts + damping)
+        return scores
+
+
+class Fused(Scorer):
+    """A weighted sum. With `standardises`, each part is first scaled to a deviation of 1 over the corpus."""
+
+    def __init__(self, *parts: tuple[Scorer, float], standardises: bool = False) -> None:
+        self.parts, self.standardises = parts, standardises
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [encoder for scorer, _ in self.parts for encoder in scorer.encoders]
+
+    def score(self, queries: Queries, corpus: Corpus) -> Tensor:
+        terms = []
+        for scorer, weight in self.parts:
+            scores = scorer.score(queries, corpus)
+            if self.standardises:
+                scores = scores / scores.std(-1, correction=0, keepdim=True).clamp(min=1e-6)
+            terms.append(weight * scores)
+        return torch.stack(terms).sum(0)
+
+
+def relative(scores: Tensor) -> Tensor:
+    """In each row, 0 at the mean and 1 at the best, so that rows compare. All 1 where nothing stands out."""
+    mean, best, worst = scores.mean(-1, keepdim=True), scores.amax(-1, keepdim=True), scores.amin(-1, keepdim=True)
+    return torch.where((best > worst) & (best > mean), (scores - mean) / (best - mean), 1.0)
+
+
+def progress_bar(title: str, chunks: Sequence[Chunk]) -> Any:
+    """For an encoder to count tokens on. It shows only for a long text, and not if transformers' bars are off."""
+    total = sum(len(unit) for chunk in chunks for unit in chunk)
+    hidden = {"disable": True} if total < SHOWS_PROGRESS_FROM else {}
+    return tqdm(desc=title, total=total, unit=" tokens", leave=False, **hidden)
