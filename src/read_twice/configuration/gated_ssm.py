@@ -70,7 +70,8 @@ class GatedSSMConfig(RecurrentConfig):
     @property
     def head_shape(self) -> tuple[int, int]:
         """`num_heads` and `head_dim`, which `check` has filled in."""
-        assert self.num_heads is not None and self.head_dim is not None
+        assert self.num_heads is not None
+        assert self.head_dim is not None
         return self.num_heads, self.head_dim
 
     def check(self) -> None:

@@ -89,7 +89,8 @@ class Skimmer(nn.Module):
 
     def __init__(self, config: JRTConfig) -> None:
         super().__init__()
-        assert config.selection_heads is not None and config.prompt_format is not None
+        assert config.selection_heads is not None
+        assert config.prompt_format is not None
         layer = config.for_layer(0)
         per_group = config.num_attention_heads // layer.key_value_heads
         self.prompt_format = PromptFormat(**config.prompt_format)

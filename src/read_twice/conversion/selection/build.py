@@ -46,7 +46,8 @@ def selecting_model(
 def _early_layers(teacher: PreTrainedModel, whole: JRTConfig) -> JRTModel:
     """The layers that may skim, in float32 and on the accelerator if there is one."""
     config, depth = copy.deepcopy(whole), skimming_depth(whole.num_hidden_layers)
-    assert config.layer_types is not None and config.layer_overrides is not None
+    assert config.layer_types is not None
+    assert config.layer_overrides is not None
     config.num_hidden_layers = depth
     config.layer_types, config.layer_overrides = config.layer_types[:depth], config.layer_overrides[:depth]
     with torch.device("meta"):
