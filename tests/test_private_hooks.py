@@ -81,25 +81,6 @@ def test_pefts_layers_still_say_which_adapters_are_at_work(layer, name):
     assert hasattr(BaseTunerLayer, "merged_adapters")
 
 
-def test_the_server_still_finds_classes_in_the_transformers_module():
-    manager = pytest.importorskip("transformers.cli.serving.model_manager")
-    assert re.search(r"getattr\(\s*transformers,", inspect.getsource(manager))
-
-
-def test_the_server_still_has_the_parts_that_we_replace():
-    """What we do with them is tested in tests/server."""
-    pytest.importorskip("openai")
-    from transformers.cli import serve
-    from transformers.cli.serving import chat_completion, model_manager, response, utils
-
-    loader = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
-    assert callable(loader.load_model_and_processor)
-    assert callable(response.ResponseHandler._normalize_input)
-    assert "    from .serving.server import build_server" in inspect.getsource(serve.Serve)  # so only after our hook
-    assert "= get_response_template(" in inspect.getsource(utils.build_response_parser)
-    assert "self.get_processor_inputs_from_messages(" in inspect.getsource(utils) + inspect.getsource(chat_completion)
-
-
 def test_the_harness_still_calls_loglikelihood_tokens():
     theirs = pytest.importorskip("lm_eval.models.huggingface").HFLM
     assert "self._loglikelihood_tokens(" in inspect.getsource(theirs.loglikelihood_rolling)

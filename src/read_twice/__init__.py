@@ -10,6 +10,7 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
+from read_twice.chat.calls import Call
 from read_twice.chat.tool_names import ToolNameLogitsProcessor
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
@@ -37,12 +38,16 @@ from read_twice.modeling_jrt.model import (
 from read_twice.prompting.prompt import jrt_prompt
 from read_twice.reader.memory import Passage
 from read_twice.reader.reader import Answer, Reader
+from read_twice.reader.schema_processor import SchemaLogitsProcessor
+from read_twice.reader.tool_caller import ToolReply
+from read_twice.reader.toolbox import Toolbox
 from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
 from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
 
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "Call",
     "DataCollatorForJRT",
     "DataCollatorForSFT",
     "DecayScheduleCallback",
@@ -62,7 +67,10 @@ __all__ = [
     "MemoryLengthCallback",
     "Passage",
     "Reader",
+    "SchemaLogitsProcessor",
     "ToolNameLogitsProcessor",
+    "ToolReply",
+    "Toolbox",
     "jrt_prompt",
     "memory_lengths",
     "scale_decay",

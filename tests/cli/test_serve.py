@@ -1,6 +1,8 @@
 """What `serve` does with each kind of model, and with its own flags."""
 
-import tempfile
+import importlib.util
+import os
+from unittest import mock
 
 import pytest
 from helpers import byte_tokenizer, text_model
@@ -22,8 +24,9 @@ from selection_helpers import (
 from server_helpers import chat, generated, in_letters, said, served_by_a_process, serving, start
 
 from read_twice import Reader
+from read_twice.cli.main import main
 from read_twice.reader.memory import Request
-from read_twice.server import engine
+from read_twice.server import service
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.compat
@@ -43,8 +46,7 @@ def test_a_model_that_selects_reuses_skims_and_answers_as_generate_does(tmp_path
     with serving(tmp_path, "--chat-template", "with-tools") as client:
         first, second = (chat(client, f"{text}\n\n{question(name)}") for name in ("Abel", "Hana"))
         short = [chat(client, "A short chat goes on.", *more).cached for more in ([], ["Yes.", "Good."])]
-        with pytest.raises(openai.BadRequestError, match="perhaps not the tools"):
-            chat(client, text, tools=TOOLS)
+    assert fact("Hana") in [source["text"] for source in second.ours["sources"]]
     assert second.text == generated(model, TOKENIZER, chat_ids(f"{text}\n\n{question('Hana')}"))
     assert first.cached == 0
     assert 0.95 * len(text) < second.cached <= len(text)
@@ -57,8 +59,8 @@ def test_the_server_keeps_the_passages_that_reader_and_generate_keep(converted, 
     text, asked = document().replace("Hana", "Hana\u0301"), [question("Haná"), question("Emil"), "Who else?"]
     reader = Reader(model, TOKENIZER, text, slots=SLOTS)
     reader.save(tmp_path / "manual.safetensors")
-    arguments = engine.generate_arguments
-    monkeypatch.setattr(engine, "generate_arguments", lambda *given: read.append(given[2][0]) or arguments(*given))
+    arguments = service.generate_arguments
+    monkeypatch.setattr(service, "generate_arguments", lambda *given: read.append(given[2][0]) or arguments(*given))
     with serving(tmp_path, "--slots", SLOTS, "--state", tmp_path / "manual.safetensors") as client:
         for each in asked:
             chat(client, f"{text}\n\n{each}", max_tokens=1)
@@ -74,29 +76,45 @@ def test_an_embedder_picks_for_the_server_and_its_keys_are_reused(tmp_path):
     model, text = saved(text_model("ssm"), tmp_path), f"{document()}\n\n{SYNONYM_FACT}\n\n{SYNONYM_QUESTION}"
     with serving(tmp_path, "--slots", 256, "--embedder", saved_embedder(tmp_path / "embedder")) as client:
         first, second = chat(client, text), chat(client, text)
+        vectors = client.embeddings.create(model=client.model, input=["physician", "doctor"]).data
+    assert [vector.embedding for vector in vectors] == [[0, 1, 0]] * 2
     assert first.text == generated(model, TOKENIZER, chat_ids(f"{SYNONYM_FACT}\n\n{SYNONYM_QUESTION}"))
     assert (first.cached, second.text) == (0, first.text)
     assert second.cached > len(document())
 
 
 @pytest.mark.parametrize("is_saved", [True, False])
-def test_tools_are_refused_where_only_a_repeated_prompt_outgrows_the_slots(is_saved, tmp_path):
+def test_a_repeated_prompt_has_only_its_share_of_the_slots_for_tools(is_saved, tmp_path):
     model = selecting()
     model.generation_config.prompt_repeats = 2 if is_saved else 1
     saved(model, tmp_path)
     twice, once = ({"generation_config": {"prompt_repeats": count}} for count in (2, 1))
     with serving(tmp_path, "--chat-template", "with-tools") as client:
         assert SLOTS // 2 < chat(client, "Hi " * 20, tools=TOOLS, extra_body=once).prompt <= SLOTS
-        with pytest.raises(openai.BadRequestError, match="keep only 192"):
+        with pytest.raises(openai.BadRequestError, match="there are 192 slots"):
             chat(client, "Hi " * 20, tools=TOOLS, extra_body={} if is_saved else twice)
 
 
 @pytest.mark.slow
-def test_the_command_serves_from_its_own_processes(tmp_path):
+def test_the_command_serves_from_its_own_process_and_ends_on_sigterm(tmp_path):
     model = saved(byte_teacher(), tmp_path)
     with served_by_a_process(tmp_path, "--slots", 256) as client:
         answer = chat(client, f"{document()}\n\n{question('Hana')}")
+        stream = client.chat.completions.create(model=client.model, messages=said("Hi"), max_tokens=2000, stream=True)
+        client.process.terminate()
+        with pytest.raises(openai.APIError, match="stopping"):
+            list(stream)
+        client.process.wait(30)
     assert answer.text == generated(model, TOKENIZER, chat_ids(f"{fact('Hana')}\n\n{question('Hana')}"))
+
+
+def test_what_we_do_not_implement_goes_to_transformers_own_server(tmp_path):
+    saved(byte_teacher(), tmp_path)
+    with mock.patch.object(os, "execv") as execv:
+        assert main(["serve", str(tmp_path), "--continuous-batching", "--cb-block-size", "16", "--port", "81"]) == 0
+    command = execv.call_args.args[1]
+    assert {"--continuous-batching", "--cb-block-size", "16", "--port=81", "--host=127.0.0.1"} <= set(command)
+    assert importlib.util.find_spec(command[2]) is not None
 
 
 @pytest.mark.parametrize(
@@ -117,22 +135,37 @@ def test_a_saved_document_is_served_as_a_model(build, tmp_path):
         assert (
             chat(client, first.question, first.text, second.question, model="manual", stream=True).text == second.text
         )
-        with pytest.raises(openai.BadRequestError, match="system message"):
-            chat(client, model="manual", messages=[{"role": "system", "content": "a"}, *said("b")])
+        assert [source["text"] for source in answer.ours["sources"]] == [source.text for source in first.sources]
+        told = chat(
+            client, model="manual", messages=[{"role": "system", "content": "Be brief."}, *said(first.question)]
+        )
+        assert told.prompt > answer.prompt + len("Be brief.")
+        called = chat(
+            client,
+            "Area?",
+            model="manual",
+            tools=TOOLS,
+            tool_choice="required",
+            max_tokens=10,
+            parallel_tool_calls=False,
+        )
+        assert called.calls == [("area", "{}")]
+
+        other = Reader(reader.model, TOKENIZER, document(seed=1)[:800])
+        other.save(tmp_path / "manual.safetensors", overwrite=True)
+        assert chat(client, first.question, model="manual").cached == other.tokens
+        (tmp_path / "manual.safetensors").unlink()
+        assert "earlier file" in chat(client, first.question, model="manual").ours["warnings"][0]
 
 
-def test_an_adapter_is_served_and_tools_that_its_template_drops_are_refused(tmp_path, monkeypatch, capfd):
+def test_an_adapter_is_served(tmp_path, capfd):
     base = saved(text_model("jrt"), tmp_path / "base")
     base.name_or_path = str(tmp_path / "base")
     adapted = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
     adapted.save_pretrained(tmp_path / "adapter")
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with serving(tmp_path / "adapter") as client:
         assert chat(client, "Hi").text == generated(adapted, TOKENIZER, chat_ids("Hi"))
-        with pytest.raises(openai.BadRequestError, match="Start the server with --chat-template with-tools"):
-            chat(client, "Hi", tools=TOOLS)
     assert "encoder reads the first 12 tokens" in capfd.readouterr().err
-    assert not list(tmp_path.glob("read-twice-*"))
 
 
 def test_a_foreign_model_is_served_and_said_to_reuse_nothing(tmp_path, capfd):
@@ -152,6 +185,7 @@ def test_a_foreign_model_is_served_and_said_to_reuse_nothing(tmp_path, capfd):
         (["--embedder", "any"], "give `slots`"),
         (["--cache-mib", "-1"], "at least 0"),
         (["--continuous-batching"], "Drop the flag"),
+        (["--api-kee", "a"], "no flag --api-kee"),
     ],
 )
 def test_a_bad_start_ends_with_one_line(flags, cause, tmp_path, monkeypatch, capfd):

@@ -2,7 +2,8 @@
 
 import re
 
-from tool_helpers import evaluate
+from selection_helpers import saved_selecting
+from tool_helpers import THINGS, evaluate, predictions
 from training_helpers import read_jsonl, saved_text_model, write_jsonl
 
 from read_twice.cli.main import main
@@ -30,3 +31,30 @@ def test_eval_reports_what_the_model_wrote(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "| 6 | 100 (61 to 100) |" in printed.out
     assert "an earlier rule" in printed.err
+
+
+def test_a_model_with_slots_needs_select_for_a_large_pool_and_then_calls_under_the_grammar(tmp_path, capsys):
+    model = saved_selecting(tmp_path / "model")
+    large = ["--style", "json", "--pool-sizes", "6"]
+    assert main(evaluate(tmp_path, model, "whole", *large)) == 1
+    assert "Pass --select" in capsys.readouterr().err
+    served = ["--select", "--grammar", "--tool-choice", "required", "--max-new-tokens", "40"]
+    assert main(evaluate(tmp_path, model, "served", *large, *served)) == 0
+    rows = predictions(tmp_path / "served").values()
+    assert [row["shown"] for row in sorted(rows, key=lambda row: row["id"])] == [[f"n.{thing}"] for thing in THINGS]
+    assert not any(row["hallucinated"] for row in rows)
+
+
+def test_a_users_own_calls_are_scored_and_a_request_may_have_no_words(tmp_path):
+    only = {"type": "object", "properties": {"at": {"const": {"x": [1.5]}, "type": "object"}}, "required": ["at"]}
+    tools = [{"name": "go", "parameters": only}]
+    records = [
+        {"query": query, "tools": tools, "answers": [{"name": "go", "arguments": {"at": {"x": [x]}}}]}
+        for query, x in (("Go there", 1.5), ("?!", 2.5))
+    ]
+    write_jsonl(tmp_path / "calls.jsonl", records)
+    command = ["tools", "eval", saved_selecting(tmp_path / "model"), "--held-out", str(tmp_path / "calls.jsonl")]
+    served = ["--select", "--grammar", "--tool-choice", "required", "--max-new-tokens", "40"]
+    for name, pools in (("own", ["--as-offered"]), ("pooled", ["--pool-sizes", "2"])):
+        assert main([*command, *served, *pools, "--out", str(tmp_path / name)]) == 0
+        assert {row["id"]: row["correct"] for row in predictions(tmp_path / name).values()} == {"1": True, "2": False}

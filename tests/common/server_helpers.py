@@ -1,104 +1,53 @@
 """`read-twice serve` in this process, on a loopback port, with the real `openai` client."""
 
-import pickle
-import queue
-import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from read_twice.cli.main import main
-from read_twice.server import stand_in
 
 
-class _Queue(queue.Queue):
-    def put(self, item):
-        super().put(pickle.loads(pickle.dumps(item)))
-
-    def cancel_join_thread(self):
-        pass
-
-
-def _pipe(duplex):
-    messages = _Queue()
-    return SimpleNamespace(recv=messages.get), SimpleNamespace(send=messages.put, close=lambda: None)
-
-
-class _Process:
-    """A thread in place of the model's process, which would spend seconds on importing torch."""
-
-    def __init__(self, target, args, **_):
-        run_engine, load, *rest = args
-        self.start = threading.Thread(
-            target=run_engine, args=(pickle.loads(pickle.dumps(load)), *rest), daemon=True
-        ).start
-        self.is_running = True
-
-    def is_alive(self):
-        return self.is_running
-
-    def terminate(self):
-        self.is_running = False
-
-    def join(self, timeout=None):
-        pass
-
-
-@contextmanager
-def _without_processes():
-    from transformers.cli.serving import model_manager, utils
-
-    context = SimpleNamespace(Queue=_Queue, Process=_Process, Pipe=_pipe)
-    with ExitStack() as patches:
-        for owner, name, value in [
-            (model_manager, "multiprocessing", SimpleNamespace(get_context=lambda _: context)),
-            (model_manager, "freeze_garbage_collector", lambda: None),
-            (utils, "freeze_garbage_collector", lambda: None),
-            (getattr(utils, "GenerateRunner", utils), "log_stats", lambda _: None),  # it would outlive the test
-            (sys.modules["gc"], "unfreeze", lambda: None),
-            (signal, "signal", lambda *_: None),
-            # The command changes these for good, since it has a process to itself.
-            (sys, "argv", sys.argv),
-            (sys, "excepthook", sys.excepthook),
-            *((loader, "from_pretrained", vars(loader)["from_pretrained"]) for loader in stand_in.LOADERS),
-        ]:
-            patches.enter_context(mock.patch.object(owner, name, value, create=True))
-        yield
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def start(*arguments):
-    """Runs the command up to where it would listen. Gives the application, or else the command's exit status."""
-    uvicorn = pytest.importorskip("uvicorn")
-    with _without_processes(), mock.patch.object(uvicorn, "Config") as config, mock.patch.object(uvicorn, "Server"):
-        try:
-            return main(["serve", *map(str, arguments), "--device", "cpu"])
-        except SystemExit as ended:
-            return ended.code or config.call_args.args[0]
+    """Runs the command up to where it would listen. Gives its engine, or else the command's exit status."""
+    pytest.importorskip("uvicorn")
+    from read_twice.server import listening
+
+    with mock.patch.object(listening, "Server") as server, mock.patch.object(listening.Engine, "stop"):
+        status = main(["serve", *map(str, arguments), "--device", "cpu", "--port", str(_free_port())])
+    return status or server.call_args.args[0]
 
 
 @contextmanager
 def serving(model, *flags):
-    """Gives a client. Its `model` is the model's name."""
-    uvicorn = pytest.importorskip("uvicorn")
-    app = start(model, *flags)
-    assert not isinstance(app, int), "the server did not start"
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+    """Gives a client. Its `model` is the model's name, and its `engine` the server's."""
+    engine = start(model, *flags)
+    assert not isinstance(engine, int), "the server did not start"
+    from read_twice.server.listening import Server
+
+    server = Server(engine, "warning")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             with _client(model, listener.getsockname()[1]) as client:
+                client.engine = engine
                 yield client
         finally:
             server.should_exit = True
+            engine.stop(10)
             thread.join(10)
 
 
@@ -115,8 +64,7 @@ def _client(model, port):
 @contextmanager
 def served_by_a_process(model, *flags):
     """As `serving`, with the command as users start it."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = _free_port()
     command = [sys.executable, "-m", "read_twice", "serve", model, "--port", port, "--device", "cpu", *flags]
     with subprocess.Popen(list(map(str, command))) as process:
         try:
@@ -126,6 +74,7 @@ def served_by_a_process(model, *flags):
                     break
                 time.sleep(0.1)
             with _client(model, port) as client:
+                client.process = process
                 yield client
         finally:
             process.terminate()
@@ -146,6 +95,8 @@ def chat(client, *texts, **fields):
     return SimpleNamespace(
         text="".join(part.content or "" for part in parts),
         calls=[(call.function.name, call.function.arguments) for part in parts for call in part.tool_calls or ()],
+        reasoning="".join(getattr(part, "reasoning_content", "") for part in parts),
+        ours=chunks[-1].read_twice,
         finish=choices[-1].finish_reason,
         prompt=usage.prompt_tokens,
         cached=usage.prompt_tokens_details.cached_tokens,
@@ -163,3 +114,24 @@ def in_letters(model, tokenizer):
     letters = {tokenizer.convert_tokens_to_ids(letter) for letter in "abcdefghijklmnopqrstuvwxyz"}
     model.generation_config.sequence_bias = [[[token], 50.0] for token in letters]
     return model
+
+
+@contextmanager
+def writing(tokenizer, text):
+    """Makes the served model write this, as far as any grammar allows."""
+    from read_twice.server.service import Service
+
+    ids, steering = tokenizer.encode(text, add_special_tokens=False), Service._steering
+
+    def steered(service, answer, width):
+        def favour(input_ids, scores):
+            scores = scores.clone()
+            scores[:, ids[input_ids.shape[1] - width :][:1]] += 1000
+            return scores
+
+        options = steering(service, answer, width)
+        options["logits_processor"].insert(0, favour)
+        return options
+
+    with mock.patch.object(Service, "_steering", steered):
+        yield

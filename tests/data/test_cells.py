@@ -2,7 +2,8 @@
 
 import pytest
 
-from read_twice.data.cells import MAX_PRINTED, decoded
+from read_twice.chat.conversations import read_conversation
+from read_twice.data.cells import MAX_PRINTED, decoded, from_arrow
 
 
 @pytest.mark.parametrize(
@@ -26,3 +27,15 @@ def test_text_is_read_as_json_python_or_numpy_wrote_it(text, value):
 def test_anything_else_is_refused_and_never_run(text):
     with pytest.raises(ValueError, match=r"^It is .*not JSON"):
         decoded(text, "It")
+
+
+def test_a_null_that_a_call_meant_survives_arrow_and_whole_numbers_stay_whole():
+    properties = {"to": {"type": ["string", "null"]}, "size": {"type": "number"}, "note": {"type": "string"}}
+    arguments = {"to": None, "size": 7.0, "note": None, "of_another_tool": None}
+    record = {
+        "query": "Go",
+        "tools": [{"name": "go", "parameters": {"type": "object", "properties": properties}}],
+        "answers": [{"name": "go", "arguments": arguments}],
+    }
+    (call,) = read_conversation(from_arrow(record)).messages[-1]["tool_calls"]
+    assert repr(call["function"]["arguments"]) == "{'to': None, 'size': 7}"

@@ -1,20 +1,17 @@
 """Each endpoint and field, as the `openai` client sees them."""
 
 import json
-import tempfile
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from helpers import byte_tokenizer, text_model
 from selection_helpers import chat_ids, document
-from server_helpers import chat, generated, in_letters, said, serving
+from server_helpers import chat, generated, in_letters, said, serving, writing
 
-from read_twice.server.job import RequestStatus
-from read_twice.server.replies import StopFilter
+from read_twice.server.cache import StoredStates
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.compat
@@ -22,6 +19,7 @@ pytestmark = pytest.mark.compat
 TOKENIZER = byte_tokenizer(chat=True)
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("area", "sum")]
 CALL = '<tool_call>{"name": "area", "arguments": {"a": {"b": 3}}}</tool_call>'
+UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
 STREAMED_OR_NOT = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -37,11 +35,6 @@ def client(served, tmp_path_factory):
     TOKENIZER.save_pretrained(folder)
     with serving(folder, "--chat-template", "with-tools") as client:
         yield client
-
-
-def writing(text):
-    """Makes the model write this, by way of the opening that `tool_choice` forces."""
-    return mock.patch("read_twice.server.tools.CallFormat.opening_of", return_value=text)
 
 
 @STREAMED_OR_NOT
@@ -114,11 +107,6 @@ def test_an_answer_ends_before_its_stop(client, stream):
     assert chat(client, "Hi", stop=f"{whole[-2:]}!", stream=stream).text == whole
 
 
-@pytest.mark.parametrize("parts", [["xaab", "c"], ["xa", "a", "bc"], list("xaabc")])
-def test_a_stop_is_found_however_the_text_is_cut(parts):
-    assert "".join(map(StopFilter(["ab"]).feed, parts)) == "xa"
-
-
 def test_our_options_pass_through_generation_config(client, served, capfd):
     answer = chat(client, "Hello there", extra_body={"generation_config": json.dumps({"prompt_repeats": 2})})
     assert answer.text == generated(served, TOKENIZER, chat_ids("Hello there"), prompt_repeats=2)
@@ -127,23 +115,80 @@ def test_our_options_pass_through_generation_config(client, served, capfd):
 
 @STREAMED_OR_NOT
 def test_tools_are_shown_and_calls_are_read(client, stream):
-    request = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 200, "stream": stream}
-    with writing(f"So:\n{CALL}\n{CALL}<|end|>"):
+    request = {"tools": TOOLS, "max_tokens": 200, "stream": stream}
+    with writing(TOKENIZER, f"So:\n{CALL}\n{CALL}<|end|>"):
         both, one = chat(client, "Hi", **request), chat(client, "Hi", **request, parallel_tool_calls=False)
     assert (both.text, both.calls, both.finish) == ("So:", [("area", '{"a": {"b": 3}}')] * 2, "tool_calls")
     assert one.calls == both.calls[:1]
     assert both.prompt > chat(client, "Hi", tools=TOOLS, tool_choice="none").prompt == chat_ids("Hi").shape[1]
 
 
-def test_a_named_tool_is_called_and_a_cut_call_says_so(client):
-    choice = {"type": "function", "function": {"name": "sum"}}
-    answer = chat(client, "Hi", tools=TOOLS, tool_choice=choice, max_tokens=45)
-    assert ([name for name, _ in answer.calls], answer.finish) == (["sum"], "length")
+@STREAMED_OR_NOT
+def test_a_named_tool_is_called_and_a_cut_call_is_left_out(client, stream):
+    request = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "sum"}}, "stream": stream}
+    with writing(TOKENIZER, CALL.replace("area", "sum")):
+        whole, cut = (chat(client, "Hi", **request, max_tokens=limit) for limit in (99, 45))
+    assert (whole.calls, whole.finish, whole.ours["tools_shown"]) == (
+        [("sum", '{"a": {"b": 3}}')],
+        "tool_calls",
+        ["sum"],
+    )
+    assert (cut.calls, cut.text, cut.finish) == ([], "", "length")
+
+
+@STREAMED_OR_NOT
+def test_a_reply_is_held_to_its_schema(client, stream):
+    schema = {"type": "object", "properties": {"size": {"enum": ["big", "small"]}}, "required": ["size"]}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": True}}
+    answer = chat(client, "Hi", response_format=form, max_tokens=40, stream=stream)
+    assert (json.loads(answer.text) in ({"size": "big"}, {"size": "small"}), answer.finish) == (True, "stop")
+    assert chat(client, "Hi", response_format={"type": "json_object"}, stream=stream).text.lstrip().startswith("{")
+
+
+@STREAMED_OR_NOT
+def test_reasoning_is_kept_out_of_the_content(client, stream):
+    with writing(TOKENIZER, "<think> é < b </think>\n\nYes é.<|end|>"):
+        answer = chat(client, "Hi", max_tokens=60, stream=stream, stop=" b")
+    assert (answer.reasoning, answer.text, answer.finish) == ("é < b", "Yes é.", "stop")
+
+
+def test_a_stream_of_responses_is_one_that_the_sdk_can_follow(client):
+    tools = [{"type": "function", "strict": False} | TOOLS[0]["function"]]
+    with writing(TOKENIZER, f"<think>Hm</think>So{CALL}<|end|>"):
+        with client.responses.stream(model=client.model, input="Hi", tools=tools, max_output_tokens=200) as stream:
+            response = stream.get_final_response()
+        cut = list(client.responses.create(model=client.model, input="Hi", max_output_tokens=20, stream=True))
+    assert [item.type for item in response.output] == ["reasoning", "message", "function_call"]
+    assert (response.output_text, response.output[2].arguments) == ("So", '{"a": {"b": 3}}')
+    assert (cut[-1].type, [event.sequence_number for event in cut]) == ("response.incomplete", list(range(len(cut))))
+
+
+def test_names_and_the_developer_role_reach_the_model(client, served):
+    messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi", "name": "Ann"}]
+    answer, expected = chat(client, messages=messages), chat_ids("Ann: Hi", system="Be brief.")
+    assert (answer.prompt, answer.text) == (expected.shape[1], generated(served, TOKENIZER, expected))
+
+
+def test_several_prompts_get_a_choice_each_and_a_model_can_be_looked_up(client, served):
+    reply = client.completions.create(model=client.model, prompt=["Hi", "Ho hum"], max_tokens=6, temperature=1e-40)
+    expected = [
+        generated(served, TOKENIZER, TOKENIZER(text, return_tensors="pt").input_ids) for text in ("Hi", "Ho hum")
+    ]
+    assert [choice.text for choice in reply.choices] == expected
+    assert client.get(f"/models/{client.model}", cast_to=object)["id"] == client.model
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("other")
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"repetition_penalty": 3.0}])
+def test_other_ways_of_decoding_give_what_generate_does(client, served, options):
+    answer = chat(client, "Hi Hi Hi", extra_body={"generation_config": options})
+    assert answer.text == generated(served, TOKENIZER, chat_ids("Hi Hi Hi"), **options)
 
 
 def test_responses_make_calls_and_take_their_results(client):
     request = {"model": client.model, "tools": [{"type": "function"} | TOOLS[0]["function"]], "max_output_tokens": 99}
-    with writing(f"{CALL}<|end|>"):
+    with writing(TOKENIZER, f"{CALL}<|end|>"):
         first = client.responses.create(**request, input="Hi", tool_choice="required")
     call = first.output[-1].model_dump(exclude_none=True)
     assert (call["name"], call["arguments"]) == ("area", '{"a": {"b": 3}}')
@@ -157,7 +202,13 @@ def test_responses_make_calls_and_take_their_results(client):
     [
         ({"n": 2}, "`n` only as 1"),
         ({"logprobs": True}, "`logprobs`"),
-        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+        ({"response_format": {"type": "xml"}}, "`response_format`"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": UNENFORCEABLE}}}, "uniqueItems"),
+        ({"generation_config": {"num_beams": 0}}, "from 1 to 8"),
+        ({"generation_config": {"num_beams": 9}}, "from 1 to 8"),
+        ({"generation_config": {"bad_words_ids": [[{}]]}}, "bad_words_ids"),
+        ({"max_tokens": 10**9}, "at most"),
+        ({"metadata": json.loads("[" * 200 + "]" * 200)}, "100 deep"),
         ({"functions": []}, "`functions`"),
         ({"top_k": 3}, "inside `generation_config`"),
         ({"model": "other"}, "`model` must be"),
@@ -168,9 +219,11 @@ def test_responses_make_calls_and_take_their_results(client):
         ({"tool_choice": "required"}, "no `tools`"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "among `tools`"),
         ({"tools": [{"type": "web_search"}]}, "runs no tool"),
-        ({"tools": [{"type": "function", "function": {"name": "a", "strict": True}}]}, "`strict`"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "a", "strict": True, "parameters": UNENFORCEABLE}}]},
+            "`strict`",
+        ),
         ({"messages": said([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "only text"),
-        ({"messages": [{"role": "user", "content": "a", "name": "Ann"}]}, "`name`"),
         ({"messages": []}, "not empty"),
         ({"chat_template_kwargs": {"thinks": True}}, "`thinks`"),
         ({"generation_config": '{"num_return_sequences": 2}'}, "`num_return_sequences`"),
@@ -208,21 +261,19 @@ def test_concurrent_requests_get_their_own_answers_and_counts(client, served):
     assert sorted(a.cached for a in answers) == [0, 0, 256, 256, 256, 256]
 
 
-def test_an_aborted_stream_ends_its_work_and_leaves_the_store_right(client, served, tmp_path, monkeypatch):
-    text, reading, check = document(seed=8)[:900], threading.Event(), RequestStatus.require_waiting
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    checks = iter(range(99))
+def test_an_aborted_request_ends_its_work_and_leaves_the_store_right(client, served):
+    text, read, pauses = document(seed=8)[:900], StoredStates.read, iter(range(99))
 
-    def until_the_client_has_left(status):
-        if next(checks) == 2:  # after the second piece
-            reading.set()
-            for _ in range(1000):
-                check(status)
-                threading.Event().wait(0.01)
+    def slowly(states, ids, pause):
+        def until_the_client_has_left():
+            for _ in range(1000 if next(pauses) == 1 else 1):  # after the second piece
+                pause()
+                time.sleep(0.01)
 
-    with mock.patch.object(RequestStatus, "require_waiting", until_the_client_has_left):
-        with client.chat.completions.create(model=client.model, messages=said(text), stream=True):
-            assert reading.wait(10)
+        return read(states, ids, until_the_client_has_left)
+
+    with mock.patch.object(StoredStates, "read", slowly):
+        with pytest.raises(openai.APITimeoutError):
+            chat(client, text, timeout=0.5)
         answer = chat(client, text)
     assert (answer.text, answer.cached) == (generated(served, TOKENIZER, chat_ids(text)), 512)
-    assert not list(Path(tmp_path).iterdir())

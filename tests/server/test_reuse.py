@@ -13,9 +13,13 @@ from read_twice.generation.prefill import prefill
 from read_twice.selection.budget import Budget
 from read_twice.selection.shorten import shorten
 from read_twice.server.cache import LRUCache, StoredKeys, StoredStates
-from read_twice.server.job import RequestStatus
+from read_twice.server.job import ClientLeft
 
 MARK, PIECE = 1, 20
+
+
+def go_on():
+    pass
 
 
 def states_of(model, capacity=2**20):
@@ -36,8 +40,8 @@ def test_the_least_recently_used_entry_goes_first():
     assert store.nbytes == 8
 
 
-def test_a_hit_gives_the_bits_of_a_miss_and_the_logits_of_generate(model, tmp_path):
-    shared, status, warm = tokens(1, 70)[0].tolist(), RequestStatus(tmp_path), states_of(model)
+def test_a_hit_gives_the_bits_of_a_miss_and_the_logits_of_generate(model):
+    shared, status, warm = tokens(1, 70)[0].tolist(), go_on, states_of(model)
     assert logits_after(warm, [*shared, 5, 6, 7], status)[1] == 0
     for ids in ([*shared, 8, 9], shared[:45], [*shared, *shared], [*shared, 8, 9]):
         (hit, reused), (miss, none) = logits_after(warm, ids, status), logits_after(states_of(model, 0), ids, status)
@@ -47,29 +51,29 @@ def test_a_hit_gives_the_bits_of_a_miss_and_the_logits_of_generate(model, tmp_pa
         close(hit, prefill(model, torch.tensor([ids]))[1])
 
 
-def test_a_chat_goes_on_from_the_end_of_its_last_message(tmp_path):
+def test_a_chat_goes_on_from_the_end_of_its_last_message():
     states, first = states_of(tiny("ssm")), [*tokens(1, 37)[0].tolist(), MARK, 5, 6]
-    states.read(first, RequestStatus(tmp_path))
-    assert states.read([*first, 7, 8, MARK, 9], RequestStatus(tmp_path))[1] == 38
+    states.read(first, go_on)
+    assert states.read([*first, 7, 8, MARK, 9], go_on)[1] == 38
 
 
-def test_the_cap_covers_all_the_memory_that_states_hold(tmp_path):
+def test_the_cap_covers_all_the_memory_that_states_hold():
     model = tiny("hybrid", sliding_window=40)
     size = prefill(model, tokens(1, 3))[0].nbytes
     states = states_of(model, capacity=3 * size)
-    states.read(tokens(1, 200)[0].tolist(), RequestStatus(tmp_path))
+    states.read(tokens(1, 200)[0].tolist(), go_on)
     held = [part for cache in states.store._entries.values() for part in cache.snapshot.named_tensors().values()]
     assert 2 * size < sum(part.untyped_storage().nbytes() for part in held) <= 3 * size
 
 
-def test_reading_ends_when_the_client_leaves_and_a_retry_goes_on_from_there(tmp_path):
+def test_reading_ends_when_the_client_leaves_and_a_retry_goes_on_from_there():
     states, ids = states_of(tiny("ssm")), tokens(1, 250)[0].tolist()
-    leaving = mock.Mock(**{"require_waiting.side_effect": [None, None, ValueError("left")]})
-    with pytest.raises(ValueError, match="left"):
+    leaving = mock.Mock(side_effect=[None, None, ClientLeft])
+    with pytest.raises(ClientLeft):
         states.read(ids, leaving)
-    hit, reused = logits_after(states, ids, RequestStatus(tmp_path))
+    hit, reused = logits_after(states, ids, go_on)
     assert reused == 3 * PIECE
-    assert torch.equal(hit, logits_after(states_of(states.model, 0), ids, RequestStatus(tmp_path))[0])
+    assert torch.equal(hit, logits_after(states_of(states.model, 0), ids, go_on)[0])
 
 
 @pytest.mark.parametrize(
@@ -84,8 +88,8 @@ def test_what_cannot_be_reused_has_a_reason(encoder_length, plan, length, reason
     assert reason in states_of(tiny("jrt", encoder_length=encoder_length)).obstacle(plan, length)
 
 
-def test_a_skim_serves_new_questions_and_later_turns_with_the_same_bits(tmp_path):
-    model, status, warm = selecting(by_words=False), RequestStatus(tmp_path), LRUCache(2**20)
+def test_a_skim_serves_new_questions_and_later_turns_with_the_same_bits():
+    model, status, warm = selecting(by_words=False), go_on, LRUCache(2**20)
     text = f"A title\n\n{document()}\n\n"
 
     def skimmed(store, *turns):

@@ -21,6 +21,13 @@ UNREADABLE = (ValueError, SyntaxError, TypeError, ArithmeticError, RecursionErro
 
 
 class Call(NamedTuple):
+    """A call to a tool.
+
+    Attributes:
+        name: the tool's.
+        arguments: by their parameters' names.
+    """
+
     name: str
     arguments: dict[str, Any]
 

@@ -8,7 +8,7 @@ import itertools
 import re
 import secrets
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -171,7 +171,7 @@ class PendingTokens(NamedTuple):
         return self.ids[:kept] + joined[unchanged:]
 
 
-def shared_start(first: list[int], second: list[int]) -> int:
-    """How many tokens both begin with."""
+def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many tokens, or characters, both begin with."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -1,5 +1,6 @@
 """The tokens around the documents in a prompt: the chat template, earlier exchanges and the question."""
 
+import copy
 import itertools
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,6 +54,18 @@ class Framer:
         """The rendered text before a first message."""
         return self._ends[0]
 
+    @property
+    def open_reasoning(self) -> str:
+        """The mark of a block of reasoning that the template leaves open, if it does."""
+        return open_block(self._ends[1])
+
+    def with_system(self, text: str) -> "Framer":
+        """A copy, with more in its system message."""
+        twin = copy.copy(self)
+        twin.system = "\n\n".join(filter(None, (self.system, text)))
+        vars(twin).pop("_ends", None)
+        return twin
+
     def start(self, rendered: str) -> list[int]:
         """The ids of a rendered text that begins a prompt."""
         return self.start_tokens + self.guard.encode(rendered)
@@ -96,7 +109,7 @@ class Framer:
         """The reasoning that a model wrote after such a prompt, if any, and its answer."""
         options = {"clean_up_tokenization_spaces": False}
         marked = self.tokenizer.decode(ids, **options)  # the marks of reasoning may be special tokens
-        reasoning, answer = split_reasoning(open_block(self._ends[1]) + marked)
+        reasoning, answer = split_reasoning(self.open_reasoning + marked)
         if reasoning is None:
             return None, self.tokenizer.decode(ids, skip_special_tokens=True, **options)
         return self.guard.special.sub("", reasoning).strip(), self.guard.special.sub("", answer).lstrip()

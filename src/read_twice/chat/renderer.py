@@ -82,8 +82,13 @@ class Renderer:
         return self._tried([ASK, {"role": "assistant", "content": "", "tool_calls": [call]}])
 
     @cached_property
+    def shows_system(self) -> bool:
+        return MARKER in self._tried([{"role": "system", "content": MARKER}, ASK])
+
+    @cached_property
     def _knows_developer(self) -> bool:
-        return MARKER in self._tried([{"role": "developer", "content": MARKER}, ASK])
+        """Many templates print any role that they are given, though their model never saw this one."""
+        return self.mentions("developer") and MARKER in self._tried([{"role": "developer", "content": MARKER}, ASK])
 
     @cached_property
     def _takes_bare_tools(self) -> bool:

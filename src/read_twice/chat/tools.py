@@ -1,11 +1,14 @@
 """Reads the definitions of tools, and calls to them."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from transformers.utils import get_json_schema
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from read_twice.data.cells import decoded, require_object
+from read_twice.data.cells import Unfilled, decoded, require_object
 from read_twice.support.checks import require
 
 Tool = dict[str, Any]  # its `name`, and perhaps a `description` and a JSON Schema as `parameters`
@@ -17,19 +20,37 @@ def read_tools(value: Any, name: str) -> list[Tool]:
 
 
 def read_tool(given: Any) -> Tool:
-    """OpenAI's, with or without the wrapper, xLAM's, Seal-Tools', or a Python function."""
-    given = get_json_schema(given) if callable(given) else decoded(given, "A tool")
+    """OpenAI's, with or without the wrapper, MCP's, Anthropic's, xLAM's, Seal-Tools', or a typed Python function."""
+    if hasattr(given, "model_dump"):  # as MCP's and OpenAI's libraries hold them
+        given = given.model_dump(by_alias=True)
+    given = _from_function(given) if callable(given) else decoded(given, "A tool")
     require_object(given, "A tool")
     if given.get("api_name"):
         names = {"name": given["api_name"], "description": given.get("api_description") or ""}
         given = names | {key: given.get(key) for key in ("parameters", "required")}
     tool = {key: item for key, item in _unwrapped(given).items() if item is not None and key != "type"}
     require(isinstance(tool.get("name"), str) and tool["name"], "Each tool needs a `name`.")
-    if "input_schema" in tool:
-        tool.setdefault("parameters", tool.pop("input_schema"))
+    for key in {"input_schema", "inputSchema"} & tool.keys():
+        tool.setdefault("parameters", tool.pop(key))
     if "parameters" in tool:
         tool["parameters"] = _schema(tool)
     return tool
+
+
+def _from_function(function: Callable[..., Any]) -> dict[str, Any]:
+    """transformers wants a docstring that describes every argument, and here types alone will do."""
+    try:
+        with suppress(DocstringParsingException):
+            return get_json_schema(function)
+        described = functools.wraps(function)(lambda: None)
+        listed = "".join(f"\n    {name}: {name}" for name in inspect.signature(function).parameters)
+        summary = (inspect.getdoc(function) or function.__name__).partition("\nArgs:")[0]
+        described.__doc__ = f"{summary}\n\nArgs:{listed}"
+        return get_json_schema(described)
+    except (TypeHintParsingException, DocstringParsingException) as error:
+        raise ValueError(
+            f"The function {function.__name__} cannot be a tool ({error}). Give its JSON Schema."
+        ) from None
 
 
 def _schema(tool: Tool) -> dict[str, Any]:
@@ -71,22 +92,60 @@ def _call(given: Any) -> ToolCall:
     what = f"The `arguments` of the call to {name}"
     arguments = decoded(decoded(function[keys[0]], what), what) if keys else None  # some files encode them twice
     require_object({} if arguments is None else arguments, what)
-    call = {"type": "function", "function": {"name": name, "arguments": dict(arguments or {})}}
+    call = {
+        "type": "function",
+        "function": {
+            "name": name,
+            "arguments": arguments if isinstance(arguments, Unfilled) else dict(arguments or {}),
+        },
+    }
     return call if given.get("id") is None else {"id": given["id"]} | call
 
 
 def as_declared(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
-    """Undoes what a trip through Arrow leaves in arguments: other tools' parameters as nulls, and 3.0 for 3."""
+    """Undoes what a trip through Arrow does to arguments, which is to add other calls' as nulls, and turn 3 to 3.0."""
     function = call["function"]
     tool = next((tool for tool in tools if tool["name"] == function["name"]), None)
     if tool is None:
         return call
-    declared, arguments = tool.get("parameters", {}).get("properties", {}), {}
-    for name, value in function["arguments"].items():
-        wants_integer = isinstance(declared.get(name), Mapping) and declared[name].get("type") in ("integer", "int")
-        if value is not None or name in declared:
-            arguments[name] = int(value) if wants_integer and isinstance(value, float) and value.is_integer() else value
-    return call | {"function": function | {"arguments": arguments}}
+    return call | {"function": function | {"arguments": _as_declared(function["arguments"], tool.get("parameters"))}}
+
+
+def _as_declared(value: Any, schema: Any, is_from_arrow: bool = False) -> Any:
+    schema = schema if isinstance(schema, Mapping) else {}
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        is_whole = schema.get("type") in ("integer", "int") or (is_from_arrow and schema.get("type") != "float")
+        return int(value) if is_whole else value
+    if isinstance(value, list):
+        return [_as_declared(item, schema.get("items"), is_from_arrow) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    declared, required, kept = schema.get("properties"), schema.get("required"), {}
+    declared, required = (
+        declared if isinstance(declared, Mapping) else {},
+        required if isinstance(required, list) else [],
+    )
+    for name in value.keys_before if isinstance(value, Unfilled) else value:
+        if value.get(name) is not None:
+            kept[name] = _as_declared(value[name], declared.get(name), isinstance(value, Unfilled))
+        elif (
+            (name in value and name in declared)
+            or name in required
+            or _may_be_null(declared.get(name))
+            or (name in value and "properties" not in schema)
+        ):
+            kept[name] = None
+    return kept
+
+
+def _may_be_null(schema: Any) -> bool:
+    if not isinstance(schema, Mapping):
+        return False
+    return (
+        bool(schema.get("nullable"))
+        or "null" in str(schema.get("type"))
+        or any(map(_may_be_null, schema.get("anyOf") or ()))
+    )
 
 
 def _listed(value: Any, name: str) -> Sequence[Any]:

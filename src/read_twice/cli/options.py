@@ -12,8 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.data.documents import read_file, read_standard_input
+from read_twice.prompting.tool_prompts import STYLES
 from read_twice.studies.runner import processes
-from read_twice.studies.tools.prompts import STYLES
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -112,9 +112,11 @@ def add_bfcl_argument(parser: argparse.ArgumentParser, flag: str) -> None:
 
 def add_tool_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--style", choices=STYLES, help="how tools are shown (default: json; a published hybrid's own template)"
+        "--style", choices=STYLES, help="how tools are shown (default: as the model was tuned, or json)"
     )
-    parser.add_argument("--repeats", type=positive, default=1, help="times the tools and request are read (default: 1)")
+    parser.add_argument(
+        "--repeats", type=positive, help="times the tools and request are read (default: as tuned, or 1)"
+    )
 
 
 def open_model(args: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

@@ -8,17 +8,23 @@ from accelerate import PartialState
 
 from read_twice.cli.options import (
     add_bfcl_argument,
+    add_encoding_argument,
     add_model_arguments,
     add_tool_prompt_arguments,
+    keep_abbreviations,
     open_study_model,
     positive,
 )
-from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
+from read_twice.cli.serving_flags import add_serving_arguments, serving_of
+from read_twice.data.records import Sources
+from read_twice.prompting.tool_prompts import STYLES, Prompting, tuned_style, usual_style
+from read_twice.studies.runner import processes
+from read_twice.studies.tools.bfcl import CATEGORIES, UNPINNED, Entry, read_entries
 from read_twice.studies.tools.evaluation import Evaluation
+from read_twice.studies.tools.held_out import held_out_entries
 from read_twice.studies.tools.pools import ORDERS, Retrieval
-from read_twice.studies.tools.prompts import Prompting
-from read_twice.studies.tools.report import write_report
-from read_twice.studies.tools.styles import default_style, recorded_style
+from read_twice.studies.tools.report import OWN_TOOLS, write_report
+from read_twice.studies.tools.styles import default_style, recorded_repeats, recorded_style
 from read_twice.support.checks import require
 from read_twice.support.optional import needs
 from read_twice.support.settings import require_claimable
@@ -28,10 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_bfcl_argument(parser, "--data")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or one to resume")
-    parser.add_argument(
-        "--categories", nargs="+", choices=CATEGORIES, default=CATEGORIES[:1], help="default: the first"
-    )
-    parser.add_argument("--pool-sizes", type=positive, nargs="+", default=[2, 4, 8], metavar="K", help="default: 2 4 8")
+    asked = parser.add_mutually_exclusive_group()
+    asked.add_argument("--categories", nargs="+", choices=CATEGORIES + UNPINNED, help="default: the first")
+    asked.add_argument("--held-out", nargs="+", metavar="FILE", help="your own calls, in any format of `tools sft`")
+    add_encoding_argument(parser)
+    pools = parser.add_mutually_exclusive_group()
+    pools.add_argument("--pool-sizes", type=positive, nargs="+", default=[2, 4, 8], metavar="K", help="default: 2 4 8")
+    pools.add_argument("--as-offered", action="store_true", help="no pools: each question's own tools, as BFCL scores")
     parser.add_argument("--order", choices=ORDERS, default=ORDERS[0], help="of a pool (default: best_first)")
     parser.add_argument("--beta", type=float, help="retrieve imperfectly: 0 is random, and large values are BM25")
     parser.add_argument("--seed", type=int, default=0, help="of the pools (default: 0)")
@@ -40,24 +49,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, metavar="N", help="evenly spaced questions of each category")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
     parser.add_argument("--max-new-tokens", type=positive, default=256, help="default: 256")
+    add_serving_arguments(parser)
+    keep_abbreviations(parser, {"--seed": "--se", "--tokenizer": "--t", "--help": "--h"})
+
+
+def _splits(args: argparse.Namespace) -> dict[str, list[Entry]]:
+    if args.held_out is None:
+        return {name: read_entries(name, args.data) for name in sorted(set(args.categories or CATEGORIES[:1]))}
+    require(args.data is None, "--held-out takes the place of BFCL's questions. Drop --data.")
+    return {"held out": held_out_entries(Sources(args.held_out, args.encoding), processes(args.device).is_main_process)}
 
 
 def run(args: argparse.Namespace) -> None:
     require_claimable(args.out)
     require(args.beta is None or 0 <= args.beta < math.inf, f"--beta must be a number of at least 0, not {args.beta}.")
+    retrieval, serving = Retrieval(args.order, args.beta, args.seed), serving_of(args)
+    require(
+        not args.as_offered or retrieval == Retrieval(), "--as-offered has no pools. Drop --order, --beta and --seed."
+    )
+    require(
+        not (args.constrain and serving), "--constrain is for the paper's setting. Drop it; --grammar holds names too."
+    )
     for module in ("bm25s", "matplotlib"):
         needs(module)
-    splits = {category: read_entries(category, args.data) for category in sorted(set(args.categories))}
+    splits = _splits(args)
     model, tokenizer = open_study_model(args)
-    style = args.style or recorded_style(args.out) or default_style(model, tokenizer, args.model)
+    untuned = STYLES[0] if serving is None else usual_style(tokenizer).style
+    style = args.style or recorded_style(args.out) or default_style(model, tokenizer, args.model, untuned)
+    repeats = args.repeats or recorded_repeats(args.out) or (tuned_style(tokenizer) or Prompting()).repeats
     if not args.style and PartialState().is_main_process:
         print(f"Showing the tools in the style {style}.")
-    evaluation = Evaluation(
-        Retrieval(args.order, args.beta, args.seed),
-        Prompting(style, args.repeats),
-        args.constrain,
-        args.max_new_tokens,
-    )
-    results = evaluation.run(args.out, model, tokenizer, splits, args.pool_sizes, args.limit, args.batch_size)
+    evaluation = Evaluation(retrieval, Prompting(style, repeats), args.constrain, args.max_new_tokens, serving)
+    sizes = [OWN_TOOLS] if args.as_offered else args.pool_sizes
+    results = evaluation.run(args.out, model, tokenizer, splits, sizes, args.limit, args.batch_size)
     if PartialState().is_main_process:
-        print(f"\n{write_report(args.out, results, args.beta is not None)}\nWrote {args.out}")
+        print(f"\n{write_report(args.out, results, args.beta is not None or args.select)}\nWrote {args.out}")

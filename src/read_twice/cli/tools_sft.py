@@ -3,14 +3,17 @@
 import argparse
 from dataclasses import replace
 
+from read_twice.chat.own_template import has_own_template
+from read_twice.chat.templates import set_chat_template
 from read_twice.cli.options import add_bfcl_argument, add_tool_prompt_arguments, positive
 from read_twice.cli.training import add_training_arguments, parse_trainer_flags, training_job
+from read_twice.configuration.base import slots_of
 from read_twice.conversion.loading import load_model, load_tokenizer
+from read_twice.prompting.tool_prompts import BRIEF, STYLES, TEMPLATE, Prompting
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
 from read_twice.studies.tools.fine_tuning import fine_tune_on_calls
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import ORDERS
-from read_twice.studies.tools.prompts import STYLES, Prompting
 from read_twice.studies.tools.styles import default_style, recorded_style
 from read_twice.studies.tools.training_set import Sampling
 from read_twice.support.checks import require
@@ -29,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-length", type=positive, default=8192, help="longer ones are left out (default: 8192)")
     parser.add_argument("--max-records", type=positive, metavar="N", help="read only the first of the data")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train a LoRA adapter on every projection")
+    parser.add_argument("--train-gates", action="store_true", help="GatedSSM: train the gates beside the adapter")
+    parser.add_argument("--chat-template", metavar="CHOICE", help="with-tools, plain or a Jinja file, as in `sft`")
+    parser.add_argument("--skip-bad-records", action="store_true", help="as it does anyway; it counts them")
 
 
 def _resumed_style(args: argparse.Namespace) -> str | None:
@@ -37,14 +43,28 @@ def _resumed_style(args: argparse.Namespace) -> str | None:
 
 def run(args: argparse.Namespace) -> None:
     require(0 <= args.renamed <= 1, f"--renamed must be a share from 0 to 1, not {args.renamed}.")
-    args.style = args.style or _resumed_style(args)
+    args.style, args.repeats = args.style or _resumed_style(args), args.repeats or 1
+    del args.skip_bad_records
+    args.train_gates = args.train_gates or None  # as runs that were begun without this flag have it
     job = training_job(args, **{"learning_rate": 2e-4} if args.lora else {})
     overlap = Overlap([entry for category in CATEGORIES for entry in read_entries(category, args.bfcl)])
     model = load_model(args.model, keep_adapter=bool(args.lora), dtype="float32")
     tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
-    style = args.style or (STYLES[0] if job.checkpoint else default_style(model, tokenizer, args.model))
+    if args.chat_template is not None:
+        set_chat_template(tokenizer, args.chat_template)
+    untuned = BRIEF if slots_of(model.config) else STYLES[0]
+    if args.chat_template is not None and has_own_template(tokenizer):
+        untuned = TEMPLATE
+    style = args.style or (STYLES[0] if job.checkpoint else default_style(model, tokenizer, args.model, untuned))
     job, prompting = replace(job, flags={**(job.flags or {}), "--style": style}), Prompting(style, args.repeats)
     sampling = Sampling(prompting, args.max_tools, args.max_length, args.order, args.single_calls, args.renamed)
     fine_tune_on_calls(
-        model, tokenizer, job, sampling=sampling, overlap=overlap, max_records=args.max_records, lora_rank=args.lora
+        model,
+        tokenizer,
+        job,
+        sampling=sampling,
+        overlap=overlap,
+        max_records=args.max_records,
+        lora_rank=args.lora,
+        train_gates=bool(args.train_gates),
     )

@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from read_twice.cli.options import add_bfcl_argument, add_encoding_argument, positive
+from read_twice.cli.serving_flags import add_serving_arguments, serving_of
 from read_twice.cli.training import parse_trainer_flags, take_trainer_flags
+from read_twice.prompting.tool_prompts import STYLES
 from read_twice.studies.tools.changes import Changes, chosen_parts
-from read_twice.studies.tools.prompts import STYLES
 from read_twice.studies.tools.recipes import RECIPES
 from read_twice.studies.tools.study import run_parts
 from read_twice.support.checks import require, require_positive
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--style", choices=STYLES, help="for every model (default: the recipe's, or a hybrid's template)"
     )
     parser.add_argument("--only", nargs="+", metavar="ARM", help="do these arms and no report, to share out the work")
+    add_serving_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -74,4 +76,5 @@ def run(args: argparse.Namespace) -> None:
         arguments=partial(parse_trainer_flags, args),
         flags=args.other_flags,
         only=args.only,
+        serving=serving_of(args),
     )

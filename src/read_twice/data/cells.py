@@ -59,11 +59,19 @@ class _Literals(ast.NodeTransformer):
         return self.visit(node.args[0]) if is_wrapper else node
 
 
+class Unfilled(dict[str, Any]):
+    """An object without its nulls. Only a tool's schema can say which of them were meant."""
+
+    keys_before: tuple[str, ...] = ()
+
+
 def without_nulls(value: Any, depth: int = 0) -> Any:
     """Arrow gives each object the keys of all the others in its column, filled with null. This takes them out again."""
     _require_shallow(depth)
     if isinstance(value, Mapping):
-        return {key: without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
+        kept = Unfilled({key: without_nulls(item, depth + 1) for key, item in value.items() if item is not None})
+        kept.keys_before = value.keys_before if isinstance(value, Unfilled) else tuple(value)
+        return kept
     return [without_nulls(item, depth + 1) for item in value] if isinstance(value, list) else value
 
 

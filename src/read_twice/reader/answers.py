@@ -40,7 +40,8 @@ def continuation_ids(
     **options: Any,
 ) -> list[list[int]]:
     """What the model writes after each row, up to an end token. `states` are as in `generate_arguments`."""
-    ends = end_tokens(model, tokenizer)
+    ends = options.get("eos_token_id", end_tokens(model, tokenizer))
+    ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
     stops = {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
     chosen = GREEDY | stops | options | {"return_dict_in_generate": False}
     arguments = generate_arguments(model, tokenizer, rows, states, chosen)

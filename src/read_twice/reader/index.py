@@ -128,6 +128,9 @@ class IndexMemory:
         (selection,) = select([self._frame(request, budget)], self.corpus, scorer, budget, request.floor)
         return Prompt(selection.ids, [self._cite(passage) for passage in selection.passages], reused=self.tokens)
 
+    def _framer_for(self, request: Request) -> Framer:
+        return self.framer.with_system(request.system) if request.system else self.framer
+
     def _with_everything(self, request: Request) -> Prompt:
         """The prompt that the model would get without slots."""
         corpus = self.corpus
@@ -135,11 +138,11 @@ class IndexMemory:
         sources = [self._cite(stripped(corpus.tokens, span)) for span in spans]
         whole = "\n\n".join(source.text for source in sources)
         message = prompt_text(whole, request.question, request.cue, request.repeats, request.layout)
-        return Prompt(self.framer.whole(message, request.history).tolist(), sources)
+        return Prompt(self._framer_for(request).whole(message, request.history).tolist(), sources)
 
     def _frame(self, request: Request, budget: Budget) -> Frame:
         """With the latest exchanges that fit."""
-        framer, separator = self.framer, self.selector.prompt_format.separator
+        framer, separator = self._framer_for(request), self.selector.prompt_format.separator
         asked = framer.guard.plain(request.question)
 
         def around(history: Sequence[Exchange]) -> tuple[list[int], list[int]]:

@@ -49,6 +49,7 @@ class Request(NamedTuple):
         layout: as in `jrt_prompt`, when a fresh prompt's memory asks an index.
         scorer: for a study, in place of the reader's own.
         floor: for a study, as in `select`.
+        system: more instructions. A state has read its system message, so there they lead the question.
     """
 
     question: str
@@ -59,6 +60,10 @@ class Request(NamedTuple):
     layout: str = LAYOUTS[0]
     scorer: Scorer | None = None
     floor: float | None = None
+    system: str | None = None
+
+    def with_system_in_question(self) -> "Request":
+        return self._replace(question="\n\n".join(filter(None, (self.system, self.question))), system=None)
 
     @property
     def wording(self) -> str:

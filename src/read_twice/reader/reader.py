@@ -179,7 +179,8 @@ class Reader:
         with self._lock:
             require(self._header.documents != [], EMPTY)
             self._checked_fingerprint()
-            prompt = self._memory.prompt(request)
+            has_a_place_for_system = isinstance(self._memory, IndexMemory) and self.framer.is_chat
+            prompt = self._memory.prompt(request if has_a_place_for_system else request.with_system_in_question())
         if prompt.state is None and isinstance(self.model.config, RecurrentConfig):
             warn_if_outrun(self.model.config, len(prompt.ids) // request.repeats)
         return prompt

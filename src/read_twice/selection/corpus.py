@@ -70,11 +70,14 @@ class WordIndex:
         self.words, order = words.sort()
         self.owners, self.lengths = torch.repeat_interleave(lengths)[order], lengths.float()
 
+    def counts(self, word: int) -> Tensor:
+        """[units], how often each has a word."""
+        start, stop = torch.searchsorted(self.words, self.words.new_tensor([word, word + 1])).tolist()
+        return torch.bincount(self.owners[start:stop], minlength=len(self.lengths))
+
     def occurrences(self, query: Sequence[Token]) -> Iterator[tuple[Tensor, float]]:
-        """For each word of the query, its count in every unit, [units], and its inverse document frequency."""
-        for word in sorted(set(words_of(query))):
-            start, stop = torch.searchsorted(self.words, self.words.new_tensor([word, word + 1])).tolist()
-            counts = torch.bincount(self.owners[start:stop], minlength=len(self.lengths))
+        """For each word of the query, its `counts` and its inverse document frequency."""
+        for counts in map(self.counts, sorted(set(words_of(query)))):
             holders = int(counts.count_nonzero())
             yield counts, math.log1p((len(counts) - holders + 0.5) / (holders + 0.5))
 

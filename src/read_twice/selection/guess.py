@@ -3,6 +3,7 @@
 Only `generate` and the server need this. `Reader` is told its question.
 """
 
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,6 +21,9 @@ ASKING_WORDS = frozenset(
     for word in group.split()
 )
 PRONOUNS = frozenset(map(hash_of, ("he", "she", "it", "they", "him", "her", "them", "his", "its", "their")))
+JSON_TYPES_IN_WORDS = ("object", "string", "integer", "number", "boolean", "array", "dict")
+OPENS_PARAMETERS = {(hash_of("parameters"), hash_of(word)) for word in ("type", "properties")}  # pairs of words
+NAMES_A_TYPE = {(hash_of("type"), hash_of(kind)) for kind in JSON_TYPES_IN_WORDS}
 TEMPLATE_TOKENS = 8  # at the edge of a part that is cut, where the template's marks stand
 
 Spans = list[range | None]  # spans of the prompt; None is a separator
@@ -80,7 +84,17 @@ def split_prompt(ids: list[int], tokens: Sequence[Token], prompt_format: PromptF
         questions = [[previous, *spans] for spans in questions]
     documents = [long_system, *older, message.document, long_ending]
     plain = [part for span in documents for part in _between_control_tokens(tokens, span)]
+    if _has_pair(tokens, OPENS_PARAMETERS) and any(_has_pair(tokens[s.start : s.stop], NAMES_A_TYPE) for s in plain):
+        warnings.warn(
+            f"This prompt seems to define tools, and is longer than the {budget.slots:,} slots, so some may be "
+            "left out or cut. `read_twice.Toolbox`, and `tools` on the server, choose whole tools.",
+            stacklevel=2,
+        )
     return PromptParts(system + recent + start, after, plain, questions)
+
+
+def _has_pair(tokens: Sequence[Token], pairs: set[tuple[int, int]]) -> bool:
+    return not pairs.isdisjoint(itertools.pairwise(words_of(tokens)))
 
 
 def _occurrences(ids: list[int], marker: list[int]) -> list[int]:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from array import array
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from read_twice.generation.plan import ReadingPlan, plan_reading
 from read_twice.selection.corpus import Chunk, Encoder
-from read_twice.server.job import RequestStatus
+from read_twice.server.job import ClientLeft
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.windows import alone_in_memory
 
@@ -65,8 +65,8 @@ class StoredKeys:
         nbytes: of all the keys that the request needed.
     """
 
-    def __init__(self, store: LRUCache, status: RequestStatus) -> None:
-        self.store, self.status, self.nbytes = store, status, 0
+    def __init__(self, store: LRUCache, pause: Callable[[], None]) -> None:
+        self.store, self.pause, self.nbytes = store, pause, 0
         self._found: list[int] = []
 
     @property
@@ -81,7 +81,7 @@ class StoredKeys:
         self._found.append(sum(len(unit) for chunk in hits for unit in chunk))
         for chunk, name, keys in zip(chunks, names, found, strict=True):
             if keys is None:
-                self.status.require_waiting()
+                self.pause()
                 (keys,) = encoder.encode([chunk])
                 self.store.put(name, keys)
             self.nbytes += keys.nbytes
@@ -123,7 +123,7 @@ class StoredStates:
         return ends
 
     @torch.no_grad()
-    def read(self, ids: list[int], status: RequestStatus) -> tuple[RecurrentCache, int]:
+    def read(self, ids: list[int], pause: Callable[[], None]) -> tuple[RecurrentCache, int]:
         """A state for `generate` to continue, and how many tokens came from the store."""
         pieces = [ids[start:end] for start, end in itertools.pairwise([0, *self._ends(ids)])]
         keys = list(itertools.accumulate(pieces, lambda key, piece: key_of(piece, key), initial=b"state"))[1:]
@@ -136,8 +136,8 @@ class StoredStates:
                 if _is_worth_keeping(index, len(pieces)):
                     self._keep(keys[index], cache)
                 try:
-                    status.require_waiting()
-                except ValueError:  # a client that timed out will try again
+                    pause()
+                except ClientLeft:  # a client that timed out will try again
                     self._keep(keys[index], cache)
                     raise
         return cache, reused

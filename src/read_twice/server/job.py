@@ -1,62 +1,101 @@
-"""What passes between an endpoint and the model, which transformers may run in another process."""
+"""What passes between a route and the engine's thread."""
 
-import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-JOB = "read_twice_job"  # its name among the options that transformers hands to `generate`
+from read_twice.chat.calls import Call
+from read_twice.chat.messages import Message
+from read_twice.chat.schemas import Schema
+from read_twice.chat.tools import Tool
+from read_twice.reader.memory import Passage
+from read_twice.reader.tool_caller import AUTO
 
 
 @dataclass
 class Job:
-    """How to answer one request. It travels as JSON.
+    """One answer to write, after a `prompt` as it stands or after a chat's `messages`.
 
     Attributes:
+        document: the saved document that the chat is about.
+        variables: of the chat template.
+        tools, choice, named, is_single, shows_all, schema: as in `ToolRequest`.
         options: for `generate`.
-        seed: for sampling.
-        stop: the answer ends with the first of these texts.
-        biases: a token, and what to add to its logit.
+        stop: the answer ends before the first of these texts.
+        biases: what to add to each of these tokens' logits.
         frequency_penalty: taken from a token's logit for each time that the answer has it.
         presence_penalty: taken once from it if the answer has it.
-        openings: if there are any, the answer starts with one of these lists of ids.
-        document: the saved document that is asked about.
-        turns: for a saved document, the questions and answers so far, and then the new question.
-        status: the folder of the request's `RequestStatus`.
     """
 
-    options: dict[str, Any]
+    prompt: str | None = None
+    messages: Sequence[Message] = ()
+    document: str | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] = ()
+    choice: str = AUTO
+    named: str | None = None
+    is_single: bool = False
+    shows_all: bool = False
+    schema: Schema | None = None
+    options: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
-    biases: list[tuple[int, float]] = field(default_factory=list)
+    biases: dict[int, float] = field(default_factory=dict)
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    openings: list[list[int]] = field(default_factory=list)
-    document: str | None = None
-    turns: list[str] = field(default_factory=list)
-    status: str = ""
 
 
-class RequestStatus:
-    """A temporary folder that exists while a client waits. The model leaves its counts of tokens there.
+class Delta(NamedTuple):
+    """What an answer has gained. The first is sent even if it is empty, and says that the request was good."""
 
-    transformers' own channel carries only tokens back, and tells `generate` nothing while it reads a prompt.
+    reasoning: str
+    text: str
+
+
+@dataclass
+class Result:
+    """A whole answer.
+
+    Attributes:
+        is_cut: whether the limit on tokens ended it.
+        sources: the passages that were picked for it, if any were.
+        found: whether they match the question well, or None if nothing was picked.
+        shown: the names of the tools that the model saw.
     """
 
-    def __init__(self, folder: str) -> None:
-        self.counts_file = Path(folder) / "counts.json"
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    is_cut: bool = False
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+    sources: list[Passage] = field(default_factory=list)
+    found: bool | None = None
+    shown: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
-    def require_waiting(self) -> None:
-        if not self.counts_file.parent.exists():
-            raise ValueError("The client has left.")
 
-    def report(self, prompt_tokens: int, cached_tokens: int) -> None:
-        try:
-            self.counts_file.write_text(json.dumps([prompt_tokens, cached_tokens]))
-        except FileNotFoundError:
-            raise ValueError("The client has left.") from None
+class Refusal(Exception):
+    """An error with another status than 400, which any ValueError gets."""
 
-    def counts(self) -> tuple[int, int]:
-        """As they were last reported, which is before the answer ends."""
-        prompt_tokens, cached_tokens = json.loads(self.counts_file.read_text())
-        return prompt_tokens, cached_tokens
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ClientLeft(Exception):
+    """Ends the work for a request that nobody waits for."""
+
+
+@dataclass
+class Channel:
+    """The engine's way back to one request. It sends `Delta`s, and then a result or an exception."""
+
+    send: Callable[[Any], None]
+    is_closed: bool = False
+
+    def finish(self, outcome: Any) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self.send(outcome)

@@ -1,118 +1,161 @@
-"""Turns a request's messages into ids. Special-token strings in them stay text, and nothing is silently left out."""
+"""Turns a job into ids. Special-token strings in messages stay text, and nothing is left out in silence."""
 
-import copy
+import functools
+import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.chat.encoding import TextGuard
-from read_twice.chat.messages import Message, read_messages
+from read_twice.chat.frame import Exchange
+from read_twice.chat.messages import Message
+from read_twice.chat.reasoning import open_block
 from read_twice.chat.renderer import Renderer
-from read_twice.chat.templates import set_chat_template
-from read_twice.data.decoding import require_encodable
+from read_twice.generation.plan import copies_of_prompt
+from read_twice.prompting.tool_prompts import BRIEF, PRIMED, Prompting, ToolPrompter, usual_style
 from read_twice.reader.index import composed
+from read_twice.reader.memory import Prompt, Request
+from read_twice.reader.reader import Reader
+from read_twice.reader.tool_caller import NONE, ToolCaller, ToolPrompt, ToolRequest, has_used_tools
+from read_twice.selection.budget import Budget
+from read_twice.selection.select import Selector
 from read_twice.server.job import Job
-from read_twice.server.settings import ServerSettings
-from read_twice.server.tools import CallFormat, ToolChoice
 from read_twice.support.checks import require
 
-MAX_PROMPT = 2**22  # characters
-SPACE = {"type": "text", "text": " "}
+SYSTEM_ROLES = ("system", "developer")
+NO_TEMPLATE = "This model has no chat template. Use /v1/completions, or start the server with --chat-template plain."
 
 
-def require_text(text: str) -> None:
-    require(
-        len(text) <= MAX_PROMPT,
-        f"A prompt may have at most {MAX_PROMPT:,} characters. Save a longer document with `read-twice ask "
-        "--save-state`, and start the server with --state.",
-    )
-    require_encodable(text, "The prompt")
+@dataclass(frozen=True)
+class Prepared:
+    """A job's prompt, and how to read the reply.
 
+    Attributes:
+        ids: what the model is to read, which may still be too long for the slots.
+        opening: the mark of a block of reasoning that those leave open, if any.
+        prompter: that of the tools, if the job has any or a schema.
+        tools: which of them are shown, and the grammar.
+        document: what a saved document adds: its sources, and any state that the ids continue.
+    """
 
-def read_chat(given: Any, name: str) -> list[Message]:
-    """As in transformers' server, a space stands between a message's parts."""
-    require(isinstance(given, list), f"`{name}` must be a list of messages.")
-    spaced = []
-    for message in given:
-        parts = message.get("content") if isinstance(message, dict) else None
-        if isinstance(parts, list):
-            message = message | {"content": [item for part in parts for item in (SPACE, part)][1:]}
-        spaced.append(message)
-    return read_messages(spaced, name)
-
-
-def turns_of(messages: list[Message]) -> list[str]:
-    """The texts of a chat about a saved document."""
-    roles = [message["role"] for message in messages]
-    require(
-        roles == ["user", "assistant"] * (len(roles) // 2) + ["user"] and not any("tool_calls" in m for m in messages),
-        "A chat about a saved document has the user and the assistant in turn, and starts and ends with the user. Its "
-        "system message was fixed when it was saved.",
-    )
-    turns = [message["content"].strip() if message["role"] == "user" else message["content"] for message in messages]
-    require(turns[-1], "The question is empty.")
-    require_text("".join(turns))
-    return turns
-
-
-@contextmanager
-def _with_the_servers_cure() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        message = re.sub(r"Pass (--chat-template \S+), or .*", r"Start the server with \1.", str(error))
-        raise ValueError(message) from None
-
-
-def with_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> PreTrainedTokenizerBase:
-    """A copy, since saved documents keep the template that they were read with."""
-    own = copy.copy(tokenizer)
-    vars(own).pop("apply_chat_template", None)  # see `accept_tokenized`
-    if choice is not None:
-        set_chat_template(own, choice)
-    return own
+    ids: list[int]
+    opening: str = ""
+    prompter: ToolPrompter | None = None
+    tools: ToolPrompt = field(default_factory=lambda: ToolPrompt([], [], None))
+    document: Prompt | None = None
 
 
 class Prompter:
     """`defaults` are the server's values for the chat template's variables."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: ServerSettings, defaults: dict[str, Any]) -> None:
-        self.settings, self.defaults, self.guard = settings, defaults, TextGuard(tokenizer)
-        own = with_template(tokenizer, settings.chat_template)
-        self.has_template, self.renderer = bool(own.chat_template), Renderer(own)
-        self.calls = CallFormat(self.renderer, settings.model_type)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        selector: Selector | None,
+        defaults: dict[str, Any],
+    ) -> None:
+        self.model, self.tokenizer, self.selector, self.defaults = model, tokenizer, selector, defaults
+        self.guard, self.renderer = TextGuard(tokenizer), Renderer(tokenizer)
+        self.caller = ToolCaller(model, tokenizer, selector)
+        self._prompters = functools.lru_cache(maxsize=8)(self._new_prompter)
 
-    def ids(self, messages: list[Message], tool_choice: ToolChoice, variables: dict[str, Any], job: Job) -> list[int]:
-        require(
-            self.has_template,
-            "This model has no chat template. Use /v1/completions, or start the server with --chat-template plain.",
-        )
-        self.renderer.require_variables(variables)
-        messages, tools, options = self.guard.hide([messages, tool_choice.tools, self.defaults | variables])
-        with _with_the_servers_cure():
-            lost = self.renderer.check(messages, tools, options)
-            text = self.renderer.render(messages, tools, options, is_prompt=True)
-        require(
-            "a speaker's `name`" not in lost, "The chat template leaves out a message's `name`. Put it in the text."
-        )
-        require_text(text)
-        ids = self.guard.encode(self.matchable(text, job))
-        if tools:
-            self.calls.require_support(tool_choice)
-            if (budget := self.settings.budget(job.options)) is not None:
-                require(
-                    budget.fits(len(ids)),
-                    f"With its tools this prompt has {len(ids):,} tokens, and the model would keep only "
-                    f"{budget.slots}, perhaps not the tools. Shorten it, or use more --slots.",
-                )
-        return ids
+    def _new_prompter(self, prompting: Prompting, variables: str) -> ToolPrompter:
+        return ToolPrompter(self.tokenizer, prompting, json.loads(variables))
 
-    def matchable(self, text: str, job: Job) -> str:
-        """With composed accents, as `Reader` has them, if passages will be picked from it."""
-        budget = self.settings.budget(job.options)
-        if budget is None or (normal := composed(text)) == text:
-            return text
-        return text if budget.fits(len(self.guard.encode(text))) else normal
+    def _tool_prompter(self, job: Job, needs_plain_turns: bool = False) -> ToolPrompter:
+        prompting = usual_style(self.tokenizer)
+        if needs_plain_turns and prompting.style != BRIEF:
+            prompting = Prompting(PRIMED)
+        known = {name: value for name, value in self.defaults.items() if self.renderer.mentions(name)}
+        return self._prompters(prompting, json.dumps(known | job.variables))
+
+    def prepare(self, job: Job, reader: Reader | None) -> Prepared:
+        try:
+            if job.prompt is not None:
+                return Prepared(self.guard.start_tokens + self._matchable_ids(job.prompt, job))
+            if reader is not None and reader.slots is None:
+                return self._continuing(job, reader)
+            return self._chat(job, reader)
+        except ValueError as error:
+            message = re.sub(r"Pass (--chat-template \S+), or .*", r"Start the server with \1.", str(error))
+            raise ValueError(message) from None
+
+    def _request(self, job: Job, messages: Sequence[Message]) -> ToolRequest:
+        copies = copies_of_prompt(self.model, job.options)
+        return ToolRequest(messages, job.tools, job.choice, job.named, job.is_single, job.shows_all, job.schema, copies)
+
+    def _chat(self, job: Job, reader: Reader | None) -> Prepared:
+        """A step with tools is `Toolbox`'s. Any other chat reads as it would if none had been offered."""
+        is_step, messages = bool(job.tools and job.choice != NONE) or has_used_tools(job.messages), job.messages
+        prompter, document = self._tool_prompter(job) if is_step or job.schema else None, None
+        if is_step and prompter is not None:
+            step = self._request(job, list(map(_with_name_in_text, messages)))
+            if reader is not None:
+                document = reader.prepare(Request(_last_question(messages), copies=step.copies))
+                step = step._replace(context="\n\n".join(passage.text for passage in document.sources))
+            if (tools := self.caller.prepare_if_needed(prompter, step)) is not None:
+                return Prepared(tools.ids, prompter.open_reasoning, prompter, tools, document)
+        plain = self._plain(job) if reader is None else self._about(reader, job, messages)
+        if prompter is None or job.schema is None:
+            return plain
+        grammar = self.caller.grammar(prompter, self._request(job, messages), [], plain.opening)
+        return replace(plain, prompter=prompter, tools=ToolPrompt(plain.ids, [], grammar))
+
+    def _continuing(self, job: Job, reader: Reader) -> Prepared:
+        """A state has read the template's start already, so tools can only be shown in the turns after it."""
+        if not (job.tools or job.schema or has_used_tools(job.messages)):
+            return self._about(reader, job, job.messages)
+        prompter = self._tool_prompter(job, needs_plain_turns=True)
+        tools = self.caller.prepare(prompter, self._request(job, job.messages))
+        about = self._about(reader, job, prompter.plain_turns(tools.shown, job.messages))
+        return replace(about, prompter=prompter, tools=tools)
+
+    def _plain(self, job: Job) -> Prepared:
+        require(self.tokenizer.chat_template, NO_TEMPLATE)
+        self.renderer.require_variables(job.variables)
+        messages, variables = self.guard.hide([job.messages, self.defaults | job.variables])
+        if "a speaker's `name`" in self.renderer.check(messages, [], variables):
+            messages = list(map(_with_name_in_text, messages))
+        text = self.renderer.render(messages, [], variables, is_prompt=True)
+        return Prepared(self._matchable_ids(text, job), open_block(text))
+
+    def _about(self, reader: Reader, job: Job, messages: Sequence[Message]) -> Prepared:
+        require(not job.variables, "A saved document has its own `chat_template_kwargs`. Leave them out.")
+        system = "\n\n".join(message["content"] for message in messages if message["role"] in SYSTEM_ROLES)
+        turns = [_with_name_in_text(message) for message in messages if message["role"] not in SYSTEM_ROLES]
+        require(
+            [turn["role"] for turn in turns] == ["user", "assistant"] * (len(turns) // 2) + ["user"],
+            "A chat about a saved document has the user and the assistant in turn, and starts and ends with the user.",
+        )
+        pairs = zip(turns[:-1:2], turns[1::2], strict=True)
+        history = [Exchange(asked["content"].strip(), answered["content"]) for asked, answered in pairs]
+        copies = copies_of_prompt(self.model, job.options)
+        prompt = reader.prepare(Request(_last_question(turns), history, copies=copies, system=system or None))
+        return Prepared(list(prompt.ids), reader.framer.open_reasoning, document=prompt)
+
+    def budget(self, job: Job) -> Budget | None:
+        return None if self.selector is None else Budget(self.selector.slots, copies_of_prompt(self.model, job.options))
+
+    def _matchable_ids(self, rendered: str, job: Job) -> list[int]:
+        """With composed accents, as `Reader` has them, if passages will be picked from them."""
+        ids, budget = self.guard.encode(rendered), self.budget(job)
+        if budget is None or budget.fits(len(ids)) or (normal := composed(rendered)) == rendered:
+            return ids
+        return self.guard.encode(normal)
+
+
+def _last_question(messages: Sequence[Message]) -> str:
+    question = next((message["content"].strip() for message in reversed(messages) if message["role"] == "user"), "")
+    require(question, "The question is empty.")
+    return question
+
+
+def _with_name_in_text(message: Message) -> Message:
+    if message["role"] == "tool" or not message.get("name") or not message["content"]:
+        return message
+    unnamed = {key: value for key, value in message.items() if key != "name"}
+    return unnamed | {"content": f"{message['name']}: {message['content']}"}

@@ -1,127 +1,227 @@
-"""Corrects what transformers' handlers reply: the counts of tokens, stop texts, and why an answer ended."""
+"""A result in the shapes of OpenAI's three routes for text, whole or as a stream of events."""
 
+import itertools
 import json
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from read_twice.server.job import Job, RequestStatus
-from read_twice.server.settings import say
+from read_twice.server.job import Delta, Refusal, Result
+from read_twice.server.requests import Json, Writing
 
-Json = dict[str, Any]
-STREAM_ERROR = '{"error": '
-
-
-def error_body(message: str) -> Json:
-    """OpenAI's clients read `error`, and transformers' own replies have `detail`."""
-    return {"error": {"message": message, "type": "invalid_request_error"}, "detail": message}
+OUR_FIELD = "read_twice"  # holds all that OpenAI's replies have no field for
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
-class StopFilter:
-    """Passes a text on in parts, up to the first of the stop texts. It holds back what may be the start of one."""
+def status_of(error: Exception) -> int:
+    return error.status if isinstance(error, Refusal) else 400
 
-    def __init__(self, texts: list[str]) -> None:
-        self.texts, self.held, self.has_stopped = texts, "", False
 
-    def feed(self, part: str) -> str:
-        if self.has_stopped:
-            return ""
-        text, self.held = self.held + part, ""
-        if places := [text.index(stop) for stop in self.texts if stop in text]:
-            self.has_stopped = True
-            return text[: min(places)]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.texts))
-        safe = next(starts, len(text))
-        self.held = text[safe:]
-        return text[:safe]
+def error_body(error: Exception) -> Json:
+    """OpenAI's clients read `error`, and transformers' read `detail`."""
+    kind = ERROR_TYPES.get(status_of(error), "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind}, "detail": str(error)}
+
+
+def event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"
+
+
+def _ours(result: Result) -> Json:
+    sources = [source._asdict() for source in result.sources]
+    return {
+        OUR_FIELD: {"sources": sources, "found": result.found, "tools_shown": result.shown, "warnings": result.warnings}
+    }
+
+
+def _usage(results: Sequence[Result], read: str, written: str) -> Json:
+    """`read` and `written` are the route's names for the two counts."""
+    prompt, new = sum(result.prompt_tokens for result in results), sum(result.new_tokens for result in results)
+    details = {"cached_tokens": sum(result.cached_tokens for result in results)}
+    return {read: prompt, written: new, "total_tokens": prompt + new, f"{read}_details": details}
+
+
+def _calls(result: Result) -> list[Json]:
+    """Some chat templates insist on ids of nine characters."""
+    written = [{"name": name, "arguments": json.dumps(given, ensure_ascii=False)} for name, given in result.calls]
+    return [{"id": uuid.uuid4().hex[:9], "type": "function", "function": function} for function in written]
 
 
 class Reply:
-    """One request's reply, whole or streamed, on any of the three endpoints.
+    """One request's. A stream is `opening`, then `part` for each delta, and then `ending` or `failure`."""
 
-    Args:
-        job: what the model was told.
-        stop: the client's stop texts, which are no part of the answer.
-        has_usage_chunk: whether a stream's usage comes in a chunk of its own, or else in the one that ends it.
-    """
+    prefix: str  # of its id
 
-    def __init__(self, job: Job, stop: list[str], has_usage_chunk: bool) -> None:
-        self.job, self.filter, self.has_usage_chunk = job, StopFilter(stop), has_usage_chunk
-        self.ending: Json = {}  # a stream's last chunk, with its usage
+    def __init__(self, request: Writing, model: str) -> None:
+        self.request, self.model = request, model
+        self.id, self.created = f"{self.prefix}{uuid.uuid4().hex}", int(time.time())
 
-    def whole(self, body: Json) -> Json:
-        if "choices" not in body:
-            return self._response(body)
-        self._count(body["usage"], "prompt_tokens", "completion_tokens")
-        self._finish(body["choices"][0], body["usage"]["completion_tokens"])
-        return self._named(body)
+    def whole(self, results: Sequence[Result]) -> Json:
+        raise NotImplementedError
 
-    def events(self, text: str) -> Iterator[str]:
-        """The corrected form of some of a stream's events. Those that end it wait for `last_events`."""
-        for data in (event.removeprefix("data: ") for event in text.split("\n\ndata: ")):
-            if data.startswith(STREAM_ERROR):
-                yield _event(error_body(_message_of(data)))
-            elif (chunk := self._chunk(json.loads(data))) is not None:
-                yield _event(chunk)
+    def opening(self) -> Iterator[str]:
+        return iter(())
 
-    def last_events(self) -> Iterator[str]:
-        if "usage" not in self.ending:  # a stream that failed, or one of /v1/responses
-            return
-        last = self.whole(self.ending)
-        if self.has_usage_chunk:
-            yield _event({name: value for name, value in last.items() if name != "usage"})
-            last = last | {"choices": []}
-        yield _event(last)
+    def part(self, delta: Delta) -> Iterator[str]:
+        raise NotImplementedError
+
+    def ending(self, result: Result) -> Iterator[str]:
+        raise NotImplementedError
+
+    def failure(self, error: Exception) -> Iterator[str]:
+        yield event(error_body(error))
+
+
+class CompletionReply(Reply):
+    prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+
+    def _body(self, kind: str, choices: list[Json]) -> Json:
+        listed = [{"index": n, "finish_reason": None, "logprobs": None} | choice for n, choice in enumerate(choices)]
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": listed}
+
+    def _choice(self, result: Result) -> Json:
+        return {"text": result.text}
+
+    def _piece(self, delta: Delta) -> Json:
+        return {"text": delta.text}
+
+    @staticmethod
+    def _reason(result: Result) -> Json:
+        return {"finish_reason": "length" if result.is_cut else "tool_calls" if result.calls else "stop"}
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        choices = [self._choice(result) | self._reason(result) for result in results]
+        if results[1:]:
+            choices = [choice | _ours(result) for choice, result in zip(choices, results, strict=True)]
+        usage = _usage(results, "prompt_tokens", "completion_tokens")
+        return self._body(self.kind, choices) | {"usage": usage} | ({} if results[1:] else _ours(results[0]))
+
+    def part(self, delta: Delta) -> Iterator[str]:
+        if any(delta):
+            yield event(self._body(self.chunk_kind, [self._piece(delta)]))
+
+    def ending(self, result: Result) -> Iterator[str]:
+        last = self._body(self.chunk_kind, [self._piece(Delta("", "")) | self._reason(result)]) | _ours(result)
+        if self.request.stream_options.get("include_usage"):
+            yield event(last)
+            last = self._body(self.chunk_kind, [])
+        yield event(last | {"usage": _usage([result], "prompt_tokens", "completion_tokens")})
         yield "data: [DONE]\n\n"
 
-    def _chunk(self, chunk: Json) -> Json | None:
-        if "choices" not in chunk:
-            return chunk | {"response": self._response(chunk["response"])} if "response" in chunk else chunk
-        if not chunk["choices"] or chunk["choices"][0].get("finish_reason"):
-            self.ending = chunk | self.ending
-            return None
-        holder, name = _place_of_text(chunk["choices"][0])
-        if name in holder:
-            holder[name] = self.filter.feed(holder[name])
-        return self._named(chunk)
 
-    def _response(self, response: Json) -> Json:
-        if response.get("usage"):
-            self._count(response["usage"], "input_tokens", "output_tokens")
-            if response["usage"]["output_tokens"] >= self.job.options["max_new_tokens"]:
-                response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return self._named(response)
+class ChatReply(CompletionReply):
+    prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def _finish(self, choice: Json, written: int) -> None:
-        holder, name = _place_of_text(choice)
-        if (text := self.filter.feed(holder.get(name, "")) + self.filter.held) or name in holder:
-            holder[name] = text
-        if self.filter.has_stopped and choice["finish_reason"] == "length":
-            choice["finish_reason"] = "stop"
-        elif choice["finish_reason"] == "tool_calls" and written >= self.job.options["max_new_tokens"]:
-            choice["finish_reason"] = "length"  # the last call may be cut short
+    def _choice(self, result: Result) -> Json:
+        message = {"role": "assistant", "content": result.text or (None if result.calls else "")}
+        more = {"reasoning_content": result.reasoning, "tool_calls": _calls(result)}
+        return {"message": message | {name: value for name, value in more.items() if value}}
 
-    def _count(self, usage: Json, read: str, written: str) -> None:
-        """`read` and `written` are the endpoint's names for the two counts."""
-        prompt_tokens, cached_tokens = RequestStatus(self.job.status).counts()
-        usage |= {read: prompt_tokens, "total_tokens": prompt_tokens + usage[written]}
-        usage.setdefault(f"{read}_details", {})["cached_tokens"] = cached_tokens
-        say(f"Reused {cached_tokens:,} of {prompt_tokens:,} prompt tokens, and wrote {usage[written]:,}.")
+    def _piece(self, delta: Delta) -> Json:
+        parts = {"reasoning_content": delta.reasoning, "content": delta.text}
+        return {"delta": {name: text for name, text in parts.items() if text}}
 
-    def _named(self, body: Json) -> Json:
-        return body | {"model": self.job.document} if self.job.document else body
+    def opening(self) -> Iterator[str]:
+        yield event(self._body(self.chunk_kind, [{"delta": {"role": "assistant", "content": ""}}]))
+
+    def ending(self, result: Result) -> Iterator[str]:
+        for index, call in enumerate(_calls(result)):
+            yield event(self._body(self.chunk_kind, [{"delta": {"tool_calls": [{"index": index} | call]}}]))
+        yield from super().ending(result)
 
 
-def _place_of_text(choice: Json) -> tuple[Json, str]:
-    holder = choice.get("message", choice.get("delta"))
-    return (choice, "text") if holder is None else (holder, "content")
+class ResponsesReply(Reply):
+    prefix = "resp_"
+
+    def __init__(self, request: Writing, model: str) -> None:
+        super().__init__(request, model)
+        self._numbers, self._done = itertools.count(), list[Json]()  # of events; the items that a stream has ended
+        self._open_kind, self._text = "", ""
+
+    def _item(self, kind: str, text: str | None, status: str = "completed") -> Json:
+        """`kind` is that of its text. Without text, it has only just begun."""
+        content = [] if text is None else [_content(kind, text)]
+        if kind == "reasoning_text":
+            return {"id": f"rs_{self.id}", "type": "reasoning", "summary": [], "content": content, "status": status}
+        return {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "content": content, "status": status}
+
+    @staticmethod
+    def _call_items(result: Result) -> list[Json]:
+        fixed = {"type": "function_call", "status": "completed"}
+        return [{"id": f"fc_{c['id']}", "call_id": c["id"]} | fixed | c["function"] for c in _calls(result)]
+
+    def _response(self, output: list[Json], result: Result | None = None) -> Json:
+        body = {"id": self.id, "object": "response", "created_at": self.created, "model": self.model, "output": output}
+        body |= {name: getattr(self.request, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
+        if result is None:
+            return body | {"status": "in_progress"}
+        usage = _usage([result], "input_tokens", "output_tokens")
+        cut = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return body | {"usage": usage} | (cut if result.is_cut else {"status": "completed"}) | _ours(result)
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        (result,) = results
+        items = [self._item("reasoning_text", result.reasoning)] if result.reasoning else []
+        items += [self._item("output_text", result.text)] if result.text or not result.calls else []
+        return self._response(items + self._call_items(result), result)
+
+    def _event(self, name: str, /, **fields: Any) -> str:
+        data = {"type": f"response.{name}", "sequence_number": next(self._numbers)} | fields
+        return f"event: response.{name}\n{event(data)}"
+
+    def _of_open_item(self, name: str, **fields: Any) -> str:
+        place = {
+            "item_id": self._item(self._open_kind, None)["id"],
+            "output_index": len(self._done),
+            "content_index": 0,
+        }
+        return self._event(name, **place, **fields, **({"logprobs": []} if name.startswith("output_text") else {}))
+
+    def opening(self) -> Iterator[str]:
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._response([]))
+
+    def part(self, delta: Delta) -> Iterator[str]:
+        for kind, text in zip(("reasoning_text", "output_text"), delta, strict=True):
+            if text:
+                yield from self._begin(kind)
+                self._text += text
+                yield self._of_open_item(f"{kind}.delta", delta=text)
+
+    def _begin(self, kind: str) -> Iterator[str]:
+        if kind != self._open_kind:
+            yield from self._end_item()
+            self._open_kind = kind
+            yield self._event(
+                "output_item.added", output_index=len(self._done), item=self._item(kind, None, "in_progress")
+            )
+            yield self._of_open_item("content_part.added", part=_content(kind, ""))
+
+    def _end_item(self) -> Iterator[str]:
+        if kind := self._open_kind:
+            yield self._of_open_item(f"{kind}.done", text=self._text)
+            yield self._of_open_item("content_part.done", part=_content(kind, self._text))
+            yield self._add(self._item(kind, self._text))
+        self._open_kind, self._text = "", ""
+
+    def _add(self, item: Json) -> str:
+        self._done.append(item)
+        return self._event("output_item.done", output_index=len(self._done) - 1, item=item)
+
+    def ending(self, result: Result) -> Iterator[str]:
+        if not result.calls:
+            yield from self._begin("output_text")
+        yield from self._end_item()
+        for item in self._call_items(result):
+            begun, place = item | {"arguments": "", "status": "in_progress"}, {"output_index": len(self._done)}
+            yield self._event("output_item.added", item=begun, **place)
+            place |= {"item_id": item["id"]}
+            yield self._event("function_call_arguments.delta", delta=item["arguments"], **place)
+            yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"], **place)
+            yield self._add(item)
+        yield self._event("incomplete" if result.is_cut else "completed", response=self._response(self._done, result))
 
 
-def _message_of(data: str) -> str:
-    try:
-        return json.loads(data)["error"]
-    except ValueError:  # transformers 5.17 does not escape it
-        return data.removeprefix(STREAM_ERROR).strip().strip('"}')
-
-
-def _event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+def _content(kind: str, text: str) -> Json:
+    return {"type": kind, "text": text} | ({"annotations": []} if kind == "output_text" else {})

@@ -1,72 +1,57 @@
-"""What `read-twice serve` tells the server's processes. transformers spawns them, so it goes by the environment."""
+"""What `read-twice serve` was told, and the limits on what clients may ask."""
 
-import dataclasses
-import json
-import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from read_twice.generation.plan import repeats_and_strategy
-from read_twice.selection.budget import Budget
-
-VARIABLE = "READ_TWICE_SERVER"
 DEFAULT_CACHE_MIB = 1024
-DEFAULT_MAX_TOKENS = 1024  # as in transformers' server
-
-
-class StartError(ValueError):
-    """The server cannot start, for a reason that its user can cure."""
+DEFAULT_MAX_TOKENS = 1024  # of an answer
+MAX_BODY = 2**25  # bytes
+MAX_PROMPT = 2**22  # characters
+MAX_UNBROKEN = 2**16  # tokens that the model must read in one go, while no other request is served
+MAX_NEW_TOKENS = 2**17
+MAX_BEAMS, MAX_STOPS, MAX_STOP_LENGTH = 8, 64, 1024
+MAX_WAITING = 128  # requests that have not begun
+MAX_BATCH = 8  # that are decoded together
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    """The flags that transformers does not know, and facts about the model for a process that does not load it.
+    """The command's flags.
 
     Attributes:
-        model: its name in requests.
-        model_type: from its config.
-        own_slots: from its config.
-        slots: from --slots.
-        embedder: from --embedder.
-        reading: `prompt_repeats` and `prefix_strategy` of its generation config, if it is one of ours.
-        max_tokens: the longest answer to a request that sets no limit.
-        cache_mib: the cap on the store.
+        model: its folder or hub id, which is also its name in requests.
+        loading: options of `from_pretrained`.
         documents: the file of each saved document, under its name in requests.
+        cache_mib: the cap on what is kept for reuse.
         chat_template: replaces the tokenizer's, as in `set_chat_template`.
-        is_batched: whether transformers' continuous batching answers, and so `generate` is never called.
+        variables: of the chat template, unless a request has its own.
+        max_length: of a prompt with its answer.
+        seed: from which requests without one get theirs.
+        compiles: whether another model than ours decodes with a static cache, which transformers compiles.
+        decision_config: for /v1/systemone.
     """
 
     model: str
-    model_type: str
-    own_slots: int | None = None
+    loading: dict[str, Any] = field(default_factory=dict)
     slots: int | None = None
     embedder: str | None = None
-    reading: dict[str, Any] = field(default_factory=dict)
-    max_tokens: int = DEFAULT_MAX_TOKENS
-    cache_mib: int = DEFAULT_CACHE_MIB
     documents: dict[str, str] = field(default_factory=dict)
+    cache_mib: int = DEFAULT_CACHE_MIB
     chat_template: str | None = None
-    is_batched: bool = False
+    variables: dict[str, Any] = field(default_factory=dict)
+    max_length: int | None = None
+    seed: int | None = None
+    compiles: bool = False
+    decision_config: str | None = None
+    api_key: str | None = None
+    allows_any_origin: bool = False
+    logs_requests: bool = False
 
-    def budget(self, options: Mapping[str, Any]) -> Budget | None:
-        """Of a request with these options of `generate`, if the server selects."""
-        slots = self.slots or self.own_slots
-        return None if slots is None else Budget(slots, repeats_and_strategy(options, self.reading)[0])
-
-    @classmethod
-    def current(cls) -> "ServerSettings":
-        return cls(**json.loads(os.environ[VARIABLE]))
-
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        os.environ[VARIABLE] = json.dumps(dataclasses.asdict(self))
-        try:
-            yield
-        finally:
-            del os.environ[VARIABLE]
+    @property
+    def names(self) -> list[str]:
+        """Those that a request for text may give as its `model`."""
+        return [self.model, *self.documents]
 
 
 def say(message: str) -> None:

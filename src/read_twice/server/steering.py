@@ -1,12 +1,14 @@
 """The parts of a job that `generate` has no option for. Each looks at the answer alone, never at the prompt."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, PreTrainedTokenizerBase, StoppingCriteria
+from transformers import LogitsProcessor, StoppingCriteria
 
-from read_twice.server.job import Job, RequestStatus
+from read_twice.server.answer import Answer
+from read_twice.server.job import Job
 from read_twice.support.checks import require
 
 
@@ -21,41 +23,27 @@ class Penalties(LogitsProcessor):
         counts = torch.zeros_like(scores).scatter_add_(1, answer, torch.ones_like(answer, dtype=scores.dtype))
         scores = scores - self.job.frequency_penalty * counts - self.job.presence_penalty * (counts > 0)
         if self.job.biases:
-            tokens, biases = zip(*self.job.biases, strict=True)
+            tokens, biases = zip(*self.job.biases.items(), strict=True)
             require(max(tokens) < scores.shape[1], f"`logit_bias` names token {max(tokens)}, which the model lacks.")
             scores[:, list(tokens)] += scores.new_tensor(biases)
         return scores
 
 
-class Openings(LogitsProcessor):
-    """Makes the answer start with one of some lists of ids. The model chooses where they differ."""
+class Streaming(StoppingCriteria):
+    """Stops `generate` when an answer has ended, and is also its streamer. `pause` is called at each step."""
 
-    def __init__(self, openings: list[list[int]], prompt_width: int) -> None:
-        self.openings, self.prompt_width = openings, prompt_width
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        scores = scores.clone()
-        for row, answer in enumerate(input_ids[:, self.prompt_width :].tolist()):
-            begun = [ids for ids in self.openings if len(ids) > len(answer) and ids[: len(answer)] == answer]
-            if begun:
-                is_banned = torch.ones_like(scores[row], dtype=torch.bool)
-                is_banned[[ids[len(answer)] for ids in begun]] = False
-                scores[row, is_banned] = -torch.inf
-        return scores
-
-
-class Stops(StoppingCriteria):
-    """Ends an answer at any of the job's texts, and gives up on one that nobody waits for."""
-
-    def __init__(self, job: Job, prompt_width: int, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.texts, self.status = job.stop, RequestStatus(job.status)
-        self.prompt_width, self.tokenizer = prompt_width, tokenizer
+    def __init__(self, answer: Answer, prompt_width: int, pause: Callable[[], None]) -> None:
+        self.answer, self.prompt_width, self.pause = answer, prompt_width, pause
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
-        self.status.require_waiting()
-        answers = input_ids[:, self.prompt_width :].tolist()
-        return torch.tensor([self._has_stop(answer) for answer in answers], device=input_ids.device)
+        self.pause()
+        return torch.full((len(input_ids),), self.answer.has_ended, device=input_ids.device)
 
-    def _has_stop(self, answer: list[int]) -> bool:
-        written = self.tokenizer.decode(answer) if self.texts else ""
-        return any(text in written for text in self.texts)
+    def put(self, ids: Tensor) -> None:
+        """As a streamer, which is first given the prompt."""
+        tokens, self.prompt_width = ids.flatten().tolist()[self.prompt_width :], 0
+        for token in tokens:
+            self.answer.add(token)
+
+    def end(self) -> None:
+        pass

@@ -12,7 +12,7 @@ from read_twice.training.collators import DataCollatorForSFT
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import Job
 from read_twice.training.preview import print_example
-from read_twice.training.run import train, with_lora, with_lora_on_projections
+from read_twice.training.run import gates_to_train, train, with_lora, with_lora_on_projections
 from read_twice.training.stops import SaveStopsCallback, add_stops, stops_of
 from read_twice.training.tally import Tally
 
@@ -42,11 +42,7 @@ def fine_tune(
         chat_template: as `DataCollatorForSFT` takes it.
         skip_bad_records: counts the records that cannot be used, instead of refusing the first.
     """
-    can_train_gates = lora_rank and model.config.model_type == "gated_ssm"
-    require(
-        can_train_gates or not train_gates,
-        "--train-gates needs --lora and a GatedSSM model; without --lora, everything trains.",
-    )
+    beside_the_adapter = gates_to_train(model, lora_rank) if train_gates else None
     require(keeps_documents_apart(model) or not job.packing, PACKING_NEEDS)
 
     collator = DataCollatorForSFT(tokenizer, job.packing, model.config if left_pad else None, chat_template)
@@ -72,7 +68,7 @@ def fine_tune(
         job.training,
         job.checkpoint,
         callbacks,
-        model=adapt(model, lora_rank, modules_to_save=["gate_bias"] if train_gates else None),
+        model=adapt(model, lora_rank, modules_to_save=beside_the_adapter),
         flags=job.flags,
         processing_class=tokenizer,
         data_collator=collator,

@@ -98,3 +98,12 @@ def with_lora_on_projections(model: PreTrainedModel, rank: int | None, **options
     """The model under an adapter on every projection that can have one, or as it is for None."""
     left_out = LEFT_OUT.get(model.config.model_type)
     return with_lora(model, rank, target_modules="all-linear", exclude_modules=left_out, **options)
+
+
+def gates_to_train(model: PreTrainedModel, lora_rank: int | None) -> list[str]:
+    """The modules that --train-gates saves beside an adapter."""
+    require(
+        lora_rank and model.config.model_type == "gated_ssm",
+        "--train-gates needs --lora and a GatedSSM model; without --lora, everything trains.",
+    )
+    return ["gate_bias"]

@@ -9,10 +9,10 @@ from helpers import shared_file
 
 from read_twice.chat.calls import Call
 from read_twice.data.records import Sources, read_records
+from read_twice.prompting.tool_prompts import describe
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
 from read_twice.studies.tools.conversations import read_turns, usable_turns
 from read_twice.studies.tools.overlap import Overlap
-from read_twice.studies.tools.prompts import describe
 from read_twice.training.tally import Tally
 
 SCHEMA = {"type": "object", "properties": {"side": {"type": "number"}}, "required": ["side"]}

@@ -9,13 +9,13 @@ from tool_templates import TEMPLATES, tool_tokenizer
 
 from read_twice.chat.calls import Call, parse_calls
 from read_twice.chat.marked_names import MarkedNameLogitsProcessor
+from read_twice.chat.own_template import has_own_template, own_template
+from read_twice.prompting.tool_prompts import NO_CALL, Prompting, ToolPrompter
 from read_twice.studies.tools.bfcl import Entry
 from read_twice.studies.tools.checker import score
 from read_twice.studies.tools.conversations import read_turns
 from read_twice.studies.tools.overlap import Overlap
-from read_twice.studies.tools.own_template import has_own_template, own_template
-from read_twice.studies.tools.prompts import Prompting
-from read_twice.studies.tools.training_set import NO_CALL, Sampling, TrainingData
+from read_twice.studies.tools.training_set import Sampling, TrainingData
 
 PLOT = tool("geo.plot", "Draws <|end|>", label="string", at="tuple", fill="boolean", size="float", style="dict")
 ARGUMENTS = {"label": "5", "at": [1, 2], "fill": True, "size": 0.5, "style": {"name": "bold"}}
@@ -36,7 +36,7 @@ def test_what_is_taught_follows_the_prompt_of_the_evaluation_and_scores_as_right
     [(prompt, answer)], _ = examples(
         tokenizer, [{"tools": [PLOT], "messages": [said("user", "Go"), calling(call, call)]}]
     )
-    assert prompt == Prompting("template").encode(tokenizer, [[PLOT]], ["Go"])["input_ids"][0].tolist()
+    assert prompt == ToolPrompter(tokenizer, Prompting("template")).prompt([PLOT], [said("user", "Go")])
     shown = tokenizer.decode(prompt)
     assert all(f'"type": "{kind}"' in shown for kind in ("object", "array", "number"))
     assert '"dict"' not in shown
@@ -95,7 +95,7 @@ def test_a_conversation_keeps_its_messages_and_a_reply_its_words():
 
 def test_repeats_show_the_tools_and_the_request_again():
     tokenizer = tool_tokenizer()
-    shown = tokenizer.decode(Prompting("template", 2).encode(tokenizer, [[PLOT]], ["Go?"])["input_ids"][0])
+    shown = tokenizer.decode(ToolPrompter(tokenizer, Prompting("template", 2)).prompt([PLOT], [said("user", "Go?")]))
     assert [part.count("geo.plot") for part in shown.split("Go?")] == [1, 1, 0]
 
 

@@ -8,10 +8,10 @@ from tool_helpers import THINGS, tool
 
 from read_twice import DataCollatorForSFT
 from read_twice.chat.calls import parse_calls
+from read_twice.prompting.tool_prompts import Prompting
 from read_twice.studies.tools.bfcl import Entry
 from read_twice.studies.tools.conversations import read_turns
 from read_twice.studies.tools.overlap import Overlap
-from read_twice.studies.tools.prompts import Prompting
 from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator
 
 SCHEMA = {"type": "object", "properties": {"side": {"type": "number"}}, "required": ["side"]}

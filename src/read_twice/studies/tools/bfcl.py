@@ -2,12 +2,14 @@
 
 import hashlib
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import cached_assets_path
 
 from read_twice.chat.calls import Call
+from read_twice.chat.messages import Message
 from read_twice.data.records import read_records
 from read_twice.support.checks import require
 from read_twice.support.files import staged
@@ -25,17 +27,26 @@ HASHES = {  # how the SHA-256 of each category's questions and of its keys begin
     "irrelevance": ("2b6ed4c2e992cdcf",),
 }
 CATEGORIES = tuple(HASHES)
+UNPINNED = ("live_multiple",)  # read from a folder only
 
 Tool = dict[str, Any]  # its name, description and parameters
 
 
 class Entry(NamedTuple):
-    """An expected call lists each parameter's acceptable values. Nothing is expected of an irrelevant request."""
+    """An expected call lists each parameter's acceptable values. Nothing is expected of an irrelevant request.
+
+    `request` is the text of all its `messages`.
+    """
 
     id: str
     request: str
     tools: list[Tool]
     expected: list[Call]
+    messages: Sequence[Message] = ()
+
+    @property
+    def conversation(self) -> Sequence[Message]:
+        return self.messages or [{"role": "user", "content": self.request}]
 
     @property
     def needed(self) -> list[Tool]:
@@ -44,12 +55,19 @@ class Entry(NamedTuple):
         return [tool for tool in self.tools if tool["name"] in names or not names]
 
 
+def contents(entries: Sequence[Entry]) -> list[Any]:
+    """What a folder's digest of its questions covers."""
+    return [(entry.id, entry.request, entry.tools, entry.expected) for entry in entries]
+
+
 def _files(category: str) -> list[str]:
-    return [f"{folder}BFCL_v4_{category}.json" for folder in ("", "possible_answer/")][: len(HASHES[category])]
+    folders = ("",) if category == "irrelevance" else ("", "possible_answer/")
+    return [f"{folder}BFCL_v4_{category}.json" for folder in folders]
 
 
 def download(category: str) -> Path:
     """The folder that holds the category as it was at COMMIT."""
+    require(category in HASHES, f"{category} is not fetched by itself. Give a folder with BFCL's files as --data.")
     folder = cached_assets_path("read-twice", "bfcl", COMMIT)
     for name, wanted in zip(_files(category), HASHES[category], strict=True):
         if (folder / name).exists():
@@ -76,9 +94,10 @@ def read_entries(category: str, folder: str | None = None) -> list[Entry]:
     for place, record in read_records(str(paths[0]), ()):
         try:
             answers = keys[record["id"]]["ground_truth"] if paths[1:] else []
-            request = "\n\n".join(message["content"] for message in record["question"][0])
+            messages = [{"role": given["role"], "content": given["content"]} for given in record["question"][0]]
+            request = "\n\n".join(message["content"] for message in messages)
             expected = [Call(name, dict(key)) for answer in answers for name, key in answer.items()]
-            entries.append(Entry(record["id"], request, record["function"], expected))
+            entries.append(Entry(record["id"], request, record["function"], expected, messages))
             offered = {tool["name"]: tool["parameters"]["properties"] for tool in record["function"]}
         except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
             raise ValueError(f"{place}: not a BFCL entry with an answer key ({error!r}). Use its v4 files.") from None

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from read_twice.chat.calls import Call, parse_as_bfcl, parse_calls
+from read_twice.chat.schemas import type_name
 from read_twice.studies.tools.bfcl import Entry
 
 TYPES = {
@@ -44,12 +45,16 @@ def score(
     }
 
 
+def declared_type(described: Any) -> type | None:
+    return TYPES.get(type_name(described["type"])) if isinstance(described, dict) and "type" in described else None
+
+
 def _text_parameters(schemas: dict[str, Any]) -> set[tuple[str, str]]:
     return {
         (function, name)
         for function, schema in schemas.items()
         for name, described in schema.get("properties", {}).items()
-        if TYPES.get(described.get("type")) is str
+        if declared_type(described) is str
     }
 
 
@@ -89,9 +94,9 @@ def _own_type(acceptable: Sequence[Any]) -> type | None:
 
 
 def _check_argument(value: Any, described: dict[str, Any], acceptable: list[Any]) -> str | None:
-    declared, own = TYPES[described["type"]], _own_type(acceptable)
-    item_type = TYPES.get(described.get("items", {}).get("type"))
-    if described["type"] == "tuple" and type(value) is tuple:
+    declared, own = declared_type(described) or str, _own_type(acceptable)
+    item_type = declared_type(described.get("items"))
+    if described.get("type") == "tuple" and type(value) is tuple:
         value = list(value)
     if declared is float and type(value) is int and value.bit_length() < 1024:
         value = float(value)

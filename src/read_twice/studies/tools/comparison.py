@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from read_twice.prompting.tool_prompts import TEMPLATE
 from read_twice.studies.runner import Row
 from read_twice.studies.tools.bfcl import Entry
-from read_twice.studies.tools.prompts import TEMPLATE
 from read_twice.studies.tools.report import RATES, Results, write_report
 from read_twice.support.statistics import paired_difference, proportion, table
 
@@ -35,6 +35,7 @@ def write_comparison(
     entries: Sequence[Entry],
     trained: Collection[str],
     styles: Mapping[str, str] | None = None,
+    served: Results | None = None,
 ) -> str:
     """The report of `free`, then where names came from, the gaps to its first model, and the constraint's effect."""
     needed, (reference, *others) = {entry.id: entry.expected[0].name for entry in entries}, free
@@ -66,4 +67,10 @@ def write_comparison(
     ]
     if styles and TEMPLATE in styles.values():  # the models may then have been shown different prompts
         sections.append(table(["Model", "Style of its prompts"], list(styles.items())))
+    if served:
+        leads = [
+            (name, k, *_differences(rows, served[reference][k])) for name in others for k, rows in served[name].items()
+        ]
+        lead = table([f"Lead over {reference}", "Tools", *points], leads)
+        sections += ["With --grammar or --select:\n", write_report(folder, served, False, "report-served", f"\n{lead}")]
     return write_report(folder, free, False, more="".join(f"\n{section}" for section in sections))

@@ -1,7 +1,8 @@
 """Asks a model BFCL's questions with pools of growing size."""
 
+import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -9,16 +10,21 @@ from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokeniz
 
 from read_twice.chat.marked_names import MarkedNameLogitsProcessor
 from read_twice.chat.tool_names import ToolNameLogitsProcessor
-from read_twice.prompting.prompt import rows_of
+from read_twice.configuration.base import slots_of
+from read_twice.generation.plan import copies_of_prompt
+from read_twice.prompting.tool_prompts import Prompting, ToolPrompter
 from read_twice.reader.answers import continuations, require_room
+from read_twice.reader.index import selector_for
+from read_twice.reader.tool_caller import AUTO, ToolCaller, ToolPrompt, ToolReply, ToolRequest
+from read_twice.reader.tool_fitting import NoRoom
+from read_twice.selection.budget import Budget
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
-from read_twice.studies.tools.bfcl import Entry, Tool
+from read_twice.studies.tools.bfcl import Entry, Tool, contents
 from read_twice.studies.tools.checker import score
-from read_twice.studies.tools.own_template import own_template
 from read_twice.studies.tools.pools import Pools, Retrieval
-from read_twice.studies.tools.prompts import TEMPLATE, Prompting
-from read_twice.studies.tools.report import Results
+from read_twice.studies.tools.report import OWN_TOOLS, Results
+from read_twice.support.checks import require
 
 
 def _judged_again(entries: Sequence[Entry], rows: Sequence[Row], path: Path) -> list[Row]:
@@ -34,11 +40,29 @@ def _judged_again(entries: Sequence[Entry], rows: Sequence[Row], path: Path) -> 
 
 
 @dataclass(frozen=True)
+class Serving:
+    """The parts of `Toolbox` and the server that an evaluation uses. The paper's setting has none of them.
+
+    Attributes:
+        grammar: whether calls are held to their schemas.
+        tool_choice: "auto" or "required".
+        select: whether the request picks from its pool, with `slots` and `embedder` as in `Toolbox`.
+    """
+
+    grammar: bool = False
+    tool_choice: str = AUTO
+    select: bool = False
+    slots: int | None = None
+    embedder: str | None = None
+
+
+@dataclass(frozen=True)
 class Evaluation:
     retrieval: Retrieval
     prompting: Prompting
     constrained: bool = False
     max_new_tokens: int = 256
+    serving: Serving | None = None
 
     def run(
         self,
@@ -52,40 +76,88 @@ class Evaluation:
         offset: int = 0,
     ) -> Results:
         """Asks `limit` evenly spaced questions of each split. A later run in the folder may add sizes or questions."""
-        if self.prompting.style == TEMPLATE:
-            own_template(tokenizer)  # refuses a tokenizer without one before the folder is tied to this style
-        runner = Runner(folder, identity(model, tokenizer) | {"data": digest(splits)} | asdict(self))
-        results = Results()
+        asker = Asker(self, model, tokenizer)  # refuses what cannot run, before the folder is tied to these settings
+        data = digest({category: contents(entries) for category, entries in splits.items()})
+        settings = {name: value for name, value in asdict(self).items() if value is not None}
+        runner, results = Runner(folder, identity(model, tokenizer) | {"data": data} | settings), Results()
         for category, entries in splits.items():
             pools, results[category] = Pools(entries), {}
             asked = evenly_spaced([*entries[offset:], *entries[:offset]], limit)
             for size in sorted(set(sizes)):
-                jobs = [(entry, pools.pool(entry, size, self.retrieval)) for entry in asked]
+                jobs = [(e, e.tools if size == OWN_TOOLS else pools.pool(e, size, self.retrieval)) for e in asked]
                 jobs.sort(key=lambda job: len(f"{job[0].request}{job[1]}"))
-                rows = runner.collect(
-                    f"{category}, pools of {size}",
-                    {job[0].id: job for job in jobs},
-                    lambda batch: self._answer(model, tokenizer, batch),
-                    batch_size,
-                )
+                title = f"{category}, " + ("own tools" if size == OWN_TOOLS else f"pools of {size}")
+                rows = runner.collect(title, {job[0].id: job for job in jobs}, asker.ask, batch_size)
                 results[category][size] = _judged_again([entry for entry, _ in jobs], rows, runner.path)
         return results
 
-    def _answer(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch: list[tuple[Entry, list[Tool]]]
-    ) -> list[Row]:
-        inputs = self.prompting.encode(tokenizer, [pool for _, pool in batch], [entry.request for entry, _ in batch])
-        width, cure = inputs["input_ids"].shape[1], "Use smaller pools, --style compact or fewer --max-new-tokens."
-        require_room(model, width + self.max_new_tokens, cure, may_extrapolate=True)
-        names = [[tool["name"] for tool in pool] for _, pool in batch]
-        in_template = self.prompting.style == TEMPLATE
-        constraint = MarkedNameLogitsProcessor if in_template else ToolNameLogitsProcessor
-        processors = LogitsProcessorList([constraint(tokenizer, names, width)] if self.constrained else [])
-        outputs = continuations(model, tokenizer, rows_of(inputs), self.max_new_tokens, logits_processor=processors)
-        if in_template:  # without its opening, a thought that was cut short would pass for the answer
-            outputs = [own_template(tokenizer).opened_thought + output for output in outputs]
-        return [
-            {"id": entry.id, "output": output, "pool": shown, "retrieved": all(tool in pool for tool in entry.needed)}
-            | score(entry, output, shown)
-            for (entry, pool), output, shown in zip(batch, outputs, names, strict=True)
-        ]
+
+class Asker:
+    """Puts an evaluation's questions to one model."""
+
+    def __init__(self, evaluation: Evaluation, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.evaluation, self.model, self.tokenizer = evaluation, model, tokenizer
+        self.serving, self.prompter = evaluation.serving or Serving(), ToolPrompter(tokenizer, evaluation.prompting)
+        selector = None
+        if self.serving.select:
+            selector = selector_for(model, tokenizer, self.serving.slots, self.serving.embedder)
+            require(selector, "--select needs --slots for a model that has none of its own.")
+        self.caller = ToolCaller(model, tokenizer, selector)
+        self._answers: dict[Hashable, Row] = {}  # selection often makes one prompt of pools of several sizes
+
+    def ask(self, batch: list[tuple[Entry, list[Tool]]]) -> list[Row]:
+        prompts = [self._prompt(entry, pool) for entry, pool in batch]
+        keys = [(tuple(prompt.ids), prompt.grammar) for prompt in prompts]
+        if new := {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in self._answers}:
+            answer = self._under_grammar if self.serving.grammar else self._freely
+            self._answers |= dict(zip(new, answer(list(new.values())), strict=True))
+        rows = []
+        for (entry, pool), prompt, key in zip(batch, prompts, keys, strict=True):
+            names, is_retrieved = [tool["name"] for tool in pool], all(tool in prompt.shown for tool in entry.needed)
+            row = {"id": entry.id} | self._answers[key] | {"pool": names, "retrieved": is_retrieved}
+            row |= {"shown": [tool["name"] for tool in prompt.shown]} if self.serving.select else {}
+            rows.append(row | score(entry, row["output"], names))
+        return rows
+
+    def _prompt(self, entry: Entry, pool: list[Tool]) -> ToolPrompt:
+        request = ToolRequest(
+            entry.conversation, pool, self.serving.tool_choice, copies=copies_of_prompt(self.model, {})
+        )
+        try:
+            prompt = self.caller.prepare(self.prompter, request, has_grammar=self.serving.grammar)
+        except NoRoom as error:  # as a user would get no call
+            warnings.warn(f"{entry.id} counts as unanswered. {error}", stacklevel=2)
+            return ToolPrompt([], [], None)
+        slots = slots_of(self.model.config)
+        require(
+            slots is None or Budget(slots, request.copies).fits(len(prompt.ids)),
+            f"A pool of {len(pool)} takes {len(prompt.ids):,} tokens, and this model holds {slots}. Pass --select, "
+            "or use smaller pools.",
+        )
+        cure = "Use smaller pools, --style compact or fewer --max-new-tokens."
+        require_room(self.model, len(prompt.ids) + self.evaluation.max_new_tokens, cure, may_extrapolate=True)
+        return prompt
+
+    def _under_grammar(self, prompts: list[ToolPrompt]) -> list[Row]:
+        """The output is the calls that a user would get. A model that is shown no tool can make none."""
+        asked = [prompt for prompt in prompts if prompt.shown]
+        replies = iter(self.caller.answer(self.prompter, asked, self.evaluation.max_new_tokens) if asked else ())
+        rows: list[Row] = []
+        for reply in (next(replies) if prompt.shown else ToolReply([], "", []) for prompt in prompts):
+            calls = json.dumps([call._asdict() for call in reply.calls], ensure_ascii=False)
+            rows.append({"output": calls if reply.calls or reply.is_finished else "", "text": reply.text})
+        return rows
+
+    def _freely(self, prompts: list[ToolPrompt]) -> list[Row]:
+        asked, template = [prompt for prompt in prompts if prompt.ids], self.prompter.template
+        processors, outputs = LogitsProcessorList(), list[str]()
+        if asked:
+            if self.evaluation.constrained:
+                constraint = ToolNameLogitsProcessor if template is None else MarkedNameLogitsProcessor
+                names = [[tool["name"] for tool in prompt.shown] for prompt in asked]
+                processors.append(constraint(self.tokenizer, names, max(len(prompt.ids) for prompt in asked)))
+            rows, longest = [prompt.ids for prompt in asked], self.evaluation.max_new_tokens
+            outputs = continuations(self.model, self.tokenizer, rows, longest, logits_processor=processors)
+        # Without its opening, a thought that was cut short would pass for the answer.
+        opening = self.prompter.open_reasoning if template is None else template.opened_thought
+        return [{"output": opening + outputs.pop(0) if prompt.ids else ""} for prompt in prompts]

@@ -2,14 +2,16 @@
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.configuration.base import slots_of
 from read_twice.data.records import Sources
+from read_twice.prompting.tool_prompts import record_style
 from read_twice.studies.tools.conversations import usable_turns
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator, answer_ends
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import Job
 from read_twice.training.preview import print_example
-from read_twice.training.run import train, with_lora_on_projections
+from read_twice.training.run import gates_to_train, train, with_lora_on_projections
 from read_twice.training.stops import SaveStopsCallback, add_stops
 
 
@@ -22,16 +24,20 @@ def fine_tune_on_calls(
     overlap: Overlap,
     max_records: int | None = None,
     lora_rank: int | None = None,
+    train_gates: bool = False,
 ) -> None:
     """Trains on the turns that are not in `overlap`, says which were dropped, and saves the model or its adapter."""
 
     def examples(sources: Sources) -> TokenizedSet:
         turns, listed = usable_turns(sources, max_records, job.training.should_log)
-        kept, dropped = TrainingData(turns, listed, overlap).examples(tokenizer, sampling, job.training.seed)
+        data = TrainingData(turns, listed, overlap)
+        kept, dropped = data.examples(tokenizer, sampling, job.training.seed, slots_of(model.config))
         if job.training.should_log:
             print(dropped, end="")
         return kept
 
+    beside_the_adapter = gates_to_train(model, lora_rank) if train_gates else None
+    record_style(tokenizer, sampling.prompting)
     collator = answer_collator(model, tokenizer, job.packing)
     callbacks = job.prepare_gates(model) + ([SaveStopsCallback()] if lora_rank else [])
     training_set, held_out = examples(job.data), None if job.held_out is None else examples(job.held_out)
@@ -42,7 +48,7 @@ def fine_tune_on_calls(
         job.training,
         job.checkpoint,
         callbacks,
-        model=with_lora_on_projections(model, lora_rank),
+        model=with_lora_on_projections(model, lora_rank, modules_to_save=beside_the_adapter),
         flags=job.flags,
         processing_class=tokenizer,
         data_collator=collator,

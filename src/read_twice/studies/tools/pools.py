@@ -49,7 +49,8 @@ class Pools:
     def pool(self, entry: Entry, size: int, retrieval: Retrieval) -> list[Tool]:
         """No two tools share a name, and a name of the entry's own keeps the entry's definition."""
         rng = random.Random(f"{retrieval.seed} {entry.id}")
-        scores = self.index.get_scores(words(entry.request) or [""]).astype(float)
+        known = [word for word in words(entry.request) if word in self.index.vocab_dict]
+        scores = self.index.get_scores(known).astype(float) if known else np.zeros(len(self.tools))
         if retrieval.beta is not None:
             noise = np.random.default_rng(rng.getrandbits(64)).gumbel(size=len(scores))
             scores = retrieval.beta * scores / (scores.max() or 1) + noise

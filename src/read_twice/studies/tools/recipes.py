@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from read_twice.prompting.tool_prompts import Prompting
 from read_twice.studies.tools.pretraining import Pretraining
-from read_twice.studies.tools.prompts import Prompting
 from read_twice.studies.tools.training_set import Sampling
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,6 +14,7 @@ RATES = {
     "malformed": "Malformed",
 }
 RETRIEVAL_RATES = ("Retriever recall", "Accuracy when retrieved")
+OWN_TOOLS = 0  # in place of a pool size: each question has the tools that its record offers
 
 Results = dict[str, dict[int, list[Row]]]  # by the label of a curve, then by pool size
 
@@ -30,11 +31,19 @@ def write_report(folder: Path, results: Results, is_imperfect: bool, name: str =
     titles = [*RATES.values(), *RETRIEVAL_RATES * is_imperfect]
     curves = {label: {size: _rates(rows) for size, rows in cells.items()} for label, cells in results.items()}
     lines = [
-        (label, size, len(results[label][size]), *(rate.percent() if (rate := rates[t]) else "" for t in titles))
+        (
+            label,
+            size or "own",
+            len(results[label][size]),
+            *(rate.percent() if (rate := rates[t]) else "" for t in titles),
+        )
         for label, cells in curves.items()
         for size, rates in cells.items()
     ]
     report = table(["", "Tools", "Questions", *(f"{title}, %" for title in titles)], lines) + more
+    write_text(folder / f"{name}.md", report)
+    if any(OWN_TOOLS in cells for cells in curves.values()):
+        return report
     with panels(folder / f"{name}.png", 2, len(titles) // 2) as plots:
         for axes, title in zip(plots, titles, strict=True):
             for label, cells in curves.items():
@@ -42,5 +51,4 @@ def write_report(folder: Path, results: Results, is_imperfect: bool, name: str =
             doubling(axes, sorted({size for cells in curves.values() for size in cells}))
             axes.set(xlabel="tools in the pool", ylabel="%", title=title, ylim=(0, None))
         plots[0].figure.legend(*plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    write_text(folder / f"{name}.md", report)
     return report

@@ -14,22 +14,23 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from read_twice.chat.calls import write_calls
+from read_twice.chat.own_template import own_template
+from read_twice.configuration.base import slots_of
 from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import convert
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.data.records import Sources
 from read_twice.gates.finder import SUPPORTED, find_gates, has_gates
 from read_twice.gates.scaling import keeper_of, scale_decay
+from read_twice.prompting.tool_prompts import TEMPLATE, Prompting, describe, record_style
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.runner import digest, processes
-from read_twice.studies.tools.bfcl import CATEGORIES, Entry, Tool, read_entries
+from read_twice.studies.tools.bfcl import CATEGORIES, Entry, Tool, contents, read_entries
 from read_twice.studies.tools.comparison import write_comparison
 from read_twice.studies.tools.conversations import Turn, usable_turns
-from read_twice.studies.tools.evaluation import Evaluation
+from read_twice.studies.tools.evaluation import Evaluation, Serving
 from read_twice.studies.tools.overlap import Overlap
-from read_twice.studies.tools.own_template import own_template
 from read_twice.studies.tools.pools import Retrieval
-from read_twice.studies.tools.prompts import TEMPLATE, Prompting, describe
 from read_twice.studies.tools.recipes import Arm, Part
 from read_twice.studies.tools.report import Results, write_report
 from read_twice.studies.tools.styles import default_style, recorded_style
@@ -49,7 +50,10 @@ ROOMY_EXAMPLE, ROOMY_ANSWER = 4096, 256  # tokens, at least, for a wordier style
 
 @dataclass
 class Study:
-    """`arguments` makes a run's `TrainingArguments` from its folder and fields, and `flags` names what it changes."""
+    """`arguments` makes a run's `TrainingArguments` from its folder and fields, and `flags` names what it changes.
+
+    With `serving`, each model is measured that way too.
+    """
 
     folder: Path
     part: Part
@@ -60,6 +64,7 @@ class Study:
     text: Sequence[str]
     arguments: Callable[..., TrainingArguments]
     flags: Sequence[str]
+    serving: Serving | None = None
 
     @cached_property
     def data(self) -> TrainingData:
@@ -68,17 +73,19 @@ class Study:
     @cached_property
     def data_digest(self) -> str:
         said = [(turn.request, turn.asked, turn.tools, turn.calls) for turn in self.turns]  # `messages` repeat these
-        return digest([said, self.listed, self.entries])
+        return digest([said, self.listed, contents(self.entries)])
 
     def run(self, only: Collection[str] | None = None) -> str:
         """The report. With `only`, the named arms are prepared for a later run, and nothing is reported."""
         self._claim(self.folder, {"study": "tools"})
         results: dict[float | None, Results] = {}
-        constrained, styles = Results(), {}
+        constrained, served, styles = Results(), Results(), {}
         for arm in self.part.arms:
             if only is None or arm.name in only:
                 model, tokenizer, prompting = self._tuned(arm)
                 measure, styles[arm.name] = partial(self._measure, arm, model, tokenizer, prompting), prompting.style
+                if self.serving is not None:
+                    served[arm.name] = measure(self.part.pool_sizes, serving=self.serving)
                 for beta in (None, *self.part.betas):
                     results.setdefault(beta, {})[arm.name] = measure(self.part.pool_sizes, beta)
                 constrained[arm.name] = measure(self.part.constrained_sizes, constrained=True)
@@ -87,7 +94,9 @@ class Study:
             return ""
         for beta in self.part.betas:
             write_report(self.folder, results[beta], True, f"report-beta-{beta:g}")
-        return write_comparison(self.folder, results[None], constrained, self.entries, self.data.tools.keys(), styles)
+        return write_comparison(
+            self.folder, results[None], constrained, self.entries, self.data.tools.keys(), styles, served
+        )
 
     def _claim(self, folder: Path, settings: dict[str, Any]) -> None:
         with PartialState().main_process_first():
@@ -159,7 +168,8 @@ class Study:
         def fine_tune(training: TrainingArguments, checkpoint: str | None) -> None:
             if arm.scale != 1:
                 scale_decay(model, arm.scale)
-            examples, dropped = self.data.examples(tokenizer, sampling, training.seed)
+            examples, dropped = self.data.examples(tokenizer, sampling, training.seed, slots_of(model.config))
+            record_style(tokenizer, sampling.prompting)
             if training.should_log:
                 print(f"Fine-tuning {arm.name}.\n{dropped}", end="")
             parts = {"processing_class": tokenizer, "data_collator": answer_collator(model, tokenizer)}
@@ -187,10 +197,12 @@ class Study:
         sizes: Sequence[int],
         beta: float | None = None,
         constrained: bool = False,
+        serving: Serving | None = None,
     ) -> dict[int, list[dict[str, Any]]]:
         part, name = self.part, "constrained" if constrained else "free" if beta is None else f"beta-{beta:g}"
+        name = name if serving is None else "-".join(["selected"] * serving.select + ["grammar"] * serving.grammar)
         longest = max(part.max_new_tokens, ROOMY_ANSWER) if prompting.style == TEMPLATE else part.max_new_tokens
-        evaluation = Evaluation(Retrieval(beta=beta), prompting, constrained, longest)
+        evaluation = Evaluation(Retrieval(beta=beta), prompting, constrained, longest, serving)
         asked = {CATEGORY: self.entries}, sizes, part.limit, part.batch_size, part.offset
         return evaluation.run(self.folder / arm.name / name, model, tokenizer, *asked)[CATEGORY]
 
@@ -205,6 +217,7 @@ def run_parts(
     arguments: Callable[..., TrainingArguments],
     flags: Sequence[str],
     only: Collection[str] | None = None,
+    serving: Serving | None = None,
 ) -> None:
     """Reads the data, runs each part as a `Study` in a subfolder of its name, and prints its report."""
     state = processes()
@@ -213,6 +226,7 @@ def run_parts(
     text = list(texts(Sources(text_sources, encoding).records(["text"]), "text"))
     for name, part in parts.items():
         turns, listed = usable_turns(Sources(part.data, encoding), part.max_records, state.is_main_process)
-        report = Study(folder / name, part, splits[CATEGORY], overlap, turns, listed, text, arguments, flags).run(only)
+        study = Study(folder / name, part, splits[CATEGORY], overlap, turns, listed, text, arguments, flags, serving)
+        report = study.run(only)
         if state.is_main_process:
             print(f"\n{report}\nWrote {folder / name}")

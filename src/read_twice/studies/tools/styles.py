@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.chat.own_template import has_own_template
 from read_twice.hybrids.switch import is_hybrid
-from read_twice.studies.tools.own_template import has_own_template
-from read_twice.studies.tools.prompts import STYLES, TEMPLATE
+from read_twice.prompting.tool_prompts import STYLES, TEMPLATE, tuned_style
 from read_twice.support import settings
 from read_twice.training import resuming
 
@@ -24,16 +24,22 @@ def recorded_style(folder: str | Path) -> str | None:
     return None
 
 
+def recorded_repeats(folder: Path) -> int | None:
+    """Those of the evaluation in a folder."""
+    path = folder / settings.NAME
+    return settings.read_settings(path).get("prompting", {}).get("repeats") if path.is_file() else None
+
+
 def default_style(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, source: str, otherwise: str = STYLES[0]
 ) -> str:
-    """A hybrid of transformers' gets the style that it was tuned in, or else its own template.
+    """The one that the model was tuned in. Otherwise a hybrid of transformers' gets its own template.
 
-    Any other model gets `otherwise`, so that its figures stay comparable, unless it was tuned in its template.
-    `source` is the folder or hub id that the model came from.
+    Any other model gets `otherwise`, so that its figures stay comparable. `source` is the folder or hub id that the
+    model came from.
     """
     is_of_a_study = Path(source).name == "model"  # whose arm's folder has the record
     tuned_in = recorded_style(source) or (recorded_style(Path(source).parent) if is_of_a_study else None)
-    if not is_hybrid(model):
-        return TEMPLATE if tuned_in == TEMPLATE else otherwise
-    return tuned_in or (TEMPLATE if has_own_template(tokenizer) else otherwise)
+    if tuned_in is None and (tuned := tuned_style(tokenizer)):
+        tuned_in = tuned.style
+    return tuned_in or (TEMPLATE if is_hybrid(model) and has_own_template(tokenizer) else otherwise)

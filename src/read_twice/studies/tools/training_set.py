@@ -11,24 +11,22 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.chat.calls import Call, is_writable, write_calls
-from read_twice.chat.encoding import TextGuard
 from read_twice.chat.messages import Message
 from read_twice.chat.renderer import Renderer
+from read_twice.chat.schemas import type_name
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.core.labels import IGNORE
 from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
+from read_twice.prompting.tool_prompts import Prompting, ToolPrompter, calls_of
+from read_twice.selection.budget import Budget
 from read_twice.studies.tools.bfcl import Entry, Tool
 from read_twice.studies.tools.conversations import Turn
 from read_twice.studies.tools.overlap import Overlap
-from read_twice.studies.tools.own_template import own_template
 from read_twice.studies.tools.pools import Pools, Retrieval, words
-from read_twice.studies.tools.prompts import TEMPLATE, Prompting, as_json_schema, type_name
 from read_twice.support.checks import require
 from read_twice.training.chats import SEAL_RESULT
 from read_twice.training.collators import DataCollatorForSFT, Features
 from read_twice.training.corpus import TokenizedSet
-
-NO_CALL = "None of these tools fits."  # in a model's own template, for a record that has no words in place of a call
 
 
 def _flaw(turn: Turn, known: dict[str, Tool], overlap: Overlap) -> str | None:
@@ -71,11 +69,7 @@ def _messages(turn: Turn, calls: Sequence[Call], names: dict[str, str]) -> list[
         return with_calls(message, [Call(names.get(name, name), given) for name, given in made])
 
     *earlier, reply = turn.messages
-    if calls:
-        reply = with_calls(reply, calls)
-    elif reply["content"] in ("", "[]"):
-        reply = reply | {"content": NO_CALL}
-    return [*map(renamed, earlier), reply]
+    return [*map(renamed, earlier), with_calls(reply, calls) if calls else reply]
 
 
 @dataclass(frozen=True)
@@ -113,10 +107,15 @@ class TrainingData:
         self.turns = [turn for turn, flaw in zip(turns, flaws, strict=True) if flaw is None]
         self.total, self.dropped = len(turns), Counter(filter(None, flaws))
 
-    def examples(self, tokenizer: PreTrainedTokenizerBase, sampling: Sampling, seed: int) -> tuple[TokenizedSet, str]:
-        """The examples, and a line for each reason for which turns were dropped."""
+    def examples(
+        self, tokenizer: PreTrainedTokenizerBase, sampling: Sampling, seed: int, slots: int | None = None
+    ) -> tuple[TokenizedSet, str]:
+        """The examples, and a line for each reason for which turns were dropped.
+
+        For a model with `slots`, a pool loses tools that are not called until its prompt fits, as in `Toolbox`.
+        """
         require(tokenizer.eos_token_id is not None, "The tokenizer has no `eos_token` to end an answer with; add one.")
-        examples, dropped, rng, guard = TokenizedSet(), self.dropped.copy(), random.Random(seed), TextGuard(tokenizer)
+        examples, dropped, rng = TokenizedSet(), self.dropped.copy(), random.Random(seed)
         turns = []
         for turn in self.turns:
             if len({call.name for call in turn.calls}) > sampling.max_tools:
@@ -125,8 +124,7 @@ class TrainingData:
                 dropped["not making exactly one call"] += 1
             else:
                 turns.append(turn)
-        too_long, refused, ends = set(), set(), answer_ends(tokenizer)
-        template = own_template(tokenizer) if sampling.prompting.style == TEMPLATE else None
+        too_long, over_slots, refused, prompter = set(), set(), set(), ToolPrompter(tokenizer, sampling.prompting)
         for number, shown in self._pools(turns, sampling, rng):
             turn, names = turns[number], {tool["name"]: tool["name"] for tool in shown}
             for tool in shown if sampling.renamed and rng.random() < sampling.renamed else ():
@@ -135,22 +133,19 @@ class TrainingData:
             pool = [tool | {"name": names[tool["name"]]} for tool in shown]
             tools = {tool["name"]: tool for tool in shown}
             calls = [Call(names[name], _typed(given, tools[name])) for name, given in turn.calls]
-            if template is None:
-                prompt = sampling.prompting.encode(tokenizer, [pool], [turn.request])["input_ids"][0].tolist()
-                answer = guard.encode(guard.hide(" " * (not tokenizer.chat_template) + write_calls(calls))) + ends
-            else:
-                schemas, messages = [*map(as_json_schema, pool)], _messages(turn, calls, names)
-                try:
-                    prompt, answer = template.example(schemas, messages, sampling.prompting.repeats)
-                except ValueError:
-                    refused.add(number)
-                    continue
-                answer += [token for token in ends if token not in answer]
-            if len(ids := [*prompt, *answer]) > sampling.max_length:
+            try:
+                prompt, answer = _example_within(slots, prompter, pool, _messages(turn, calls, names))
+            except ValueError:
+                refused.add(number)
+                continue
+            if slots is not None and len(prompt) > slots:
+                over_slots.add(number)
+            elif len(ids := [*prompt, *answer]) > sampling.max_length:
                 too_long.add(number)
             else:
                 examples.add(ids, len(prompt))
         dropped += Counter({"more tokens than --max-length": len(too_long)})
+        dropped += Counter({"a prompt longer than the model's slots": len(over_slots)})
         dropped += Counter({"what the chat template refuses or leaves out (--style json shows it)": len(refused)})
         lines = "".join(f"Dropped {n:,} of {self.total:,} turns, for {why}.\n" for why, n in dropped.most_common())
         require(
@@ -177,6 +172,18 @@ class TrainingData:
                 if len(pool) < size:
                     pool.setdefault(tool["name"], tool)
             yield number, rng.sample(list(pool.values()), len(pool))
+
+
+def _example_within(
+    slots: int | None, prompter: ToolPrompter, pool: list[Tool], messages: list[Message]
+) -> tuple[list[int], list[int]]:
+    called = {call.name for call in calls_of(messages[-1])}
+    spare = [tool for tool in pool if tool["name"] not in called][not called :]
+    prompt, answer = prompter.example(pool, messages)
+    while slots is not None and len(prompt) > Budget(slots).prompt and spare:
+        pool.remove(spare.pop())
+        prompt, answer = prompter.example(pool, messages)
+    return prompt, answer
 
 
 def answer_collator(

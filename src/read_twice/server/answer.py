@@ -1,0 +1,98 @@
+"""An answer while it is written: its tokens, and the reasoning, words and calls that they hold."""
+
+from collections.abc import Iterable, Sequence
+
+from transformers import PreTrainedTokenizerBase
+
+from read_twice.chat.encoding import TextGuard
+from read_twice.chat.reasoning import REASONING, may_open_reasoning, split_reasoning
+from read_twice.selection.vocabulary import REPLACEMENT
+from read_twice.server.job import Channel, Delta, Job, Result
+from read_twice.server.prompts import Prepared
+from read_twice.server.settings import say
+
+LONGEST_CHARACTER = 4  # tokens
+
+
+class Detokenizer:
+    """Decodes only the latest tokens, each time beside the one before, on which a leading space may depend."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer, self.text = tokenizer, ""
+        self._context: list[int] = []
+        self._waiting: list[int] = []
+
+    def add(self, ids: Sequence[int], is_last: bool = False) -> None:
+        self._waiting += ids
+        before, after = (
+            self.tokenizer.decode(part, clean_up_tokenization_spaces=False)
+            for part in (self._context, self._context + self._waiting)
+        )
+        is_inside_a_character = after.endswith(REPLACEMENT) and len(self._waiting) < 4 * LONGEST_CHARACTER
+        if is_last or not is_inside_a_character:
+            self.text += after[len(before) :]
+            self._context, self._waiting = self._waiting, []
+
+
+def without_start_of(marks: Iterable[str], text: str) -> str:
+    """The text without an end that may yet turn out to begin one of the marks."""
+    sizes = (size for mark in marks for size in range(1, min(len(mark), len(text) + 1)) if text.endswith(mark[:size]))
+    return text[: len(text) - max(sizes, default=0)]
+
+
+class Answer:
+    """Sends on whatever later tokens cannot change, so that a stream adds up to the whole reply."""
+
+    def __init__(self, job: Job, prepared: Prepared, result: Result, guard: TextGuard, channel: Channel) -> None:
+        self.job, self.prepared, self.result, self.guard, self.channel = job, prepared, result, guard, channel
+        self.form = prepared.prompter.format if prepared.prompter and prepared.tools.shown else None
+        self.ends: list[int] = []  # tokens
+        self.has_ended = False  # by one of those, or by a stop text
+        self._decoded = Detokenizer(guard.tokenizer)
+
+    def add(self, token: int) -> None:
+        if self.has_ended:
+            return
+        self.result.new_tokens += 1
+        self.has_ended = token in self.ends
+        self._decoded.add([] if self.has_ended else [token])
+        self._send(is_last=False)
+
+    def finish(self) -> None:
+        self._decoded.add([], is_last=True)
+        self._send(is_last=True)
+        result = self.result
+        result.is_cut = not self.has_ended and result.new_tokens >= self.job.options["max_new_tokens"]
+        reused = f"Reused {result.cached_tokens:,} of {result.prompt_tokens:,} prompt tokens"
+        say(f"{reused}, and wrote {result.new_tokens:,}.")
+        self.channel.finish(result)
+
+    def _send(self, is_last: bool) -> None:
+        reasoning, words = self._split(is_last)
+        reasoning, words, sent = self.guard.special.sub("", reasoning), self.guard.special.sub("", words), self.result
+        if places := [words.index(stop) for stop in self.job.stop if stop in words]:
+            words, self.has_ended = words[: min(places)], True
+        elif not is_last:
+            words = without_start_of(self.job.stop, words)
+        delta = Delta(reasoning[len(sent.reasoning) :], words[len(sent.text) :])
+        sent.reasoning, sent.text = sent.reasoning + delta.reasoning, sent.text + delta.text
+        if any(delta) or (sent.new_tokens == 1 and not is_last):
+            self.channel.send(delta)
+
+    def _split(self, is_last: bool) -> tuple[str, str]:
+        """The reasoning and the words so far. At the end it also reads the calls, which are sent only whole."""
+        text = self.prepared.opening + self._decoded.text
+        if self.job.prompt is not None:
+            return "", text
+        reasoning, words = split_reasoning(text)
+        if reasoning is not None:
+            is_open = not is_last and not words
+            reasoning, words = without_start_of(REASONING.values() if is_open else (), reasoning), words.lstrip()
+        elif not is_last and may_open_reasoning(text):
+            return "", ""
+        if self.form is not None and is_last:
+            words, calls = self.form.parse(words, self.prepared.tools.shown)
+            self.result.calls = self.prepared.tools.checked(calls)
+        elif self.form is not None:
+            words = words[: self.form.start_of_calls(words)].rstrip()
+        return (reasoning or "").strip(), words

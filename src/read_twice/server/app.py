@@ -1,0 +1,214 @@
+"""The routes. Each checks its request, hands the work to the engine, and shapes the reply."""
+
+import asyncio
+import functools
+import json
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.requests import ClientDisconnect
+
+from read_twice.server.engine import RESET, Engine, Task, Waiting
+from read_twice.server.job import Channel, Delta, Job, Refusal
+from read_twice.server.replies import ChatReply, CompletionReply, Reply, ResponsesReply, error_body, event, status_of
+from read_twice.server.requests import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingsRequest,
+    Json,
+    ResponsesRequest,
+    Writing,
+    read_json,
+)
+from read_twice.server.settings import MAX_BODY, say
+from read_twice.server.tasks import decide, embed
+from read_twice.support.checks import require
+
+CLIENT_LEFT = 499  # a status that nobody receives
+EVENTS = "text/event-stream"
+
+
+class Exchange:
+    """One request's work, from the event loop's side. If the client leaves, the work is given up."""
+
+    def __init__(self, request: Request, works: Sequence[Job | Task | str]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._queues = [asyncio.Queue[Any]() for _ in works]
+        self._channels = [Channel(functools.partial(self._send, queue)) for queue in self._queues]
+        _engine(request).submit([Waiting(*pair) for pair in zip(works, self._channels, strict=True)])
+        self._watcher = asyncio.create_task(self._watch(request))
+
+    def _send(self, queue: "asyncio.Queue[Any]", item: Any) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(queue.put_nowait, item)
+
+    async def _watch(self, request: Request) -> None:
+        """The server also reports a disconnection once the reply has been sent."""
+        try:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            for channel in self._channels:
+                channel.finish(Refusal(CLIENT_LEFT, "The client has left."))
+
+    async def next(self, index: int = 0) -> Any:
+        """A delta, or the outcome."""
+        if isinstance(item := await self._queues[index].get(), Exception):
+            raise item
+        return item
+
+    async def outcome(self, index: int = 0) -> Any:
+        while isinstance(item := await self.next(index), Delta):
+            pass
+        return item
+
+
+def _engine(request: Request) -> Engine:
+    return request.app.state.engine
+
+
+async def _content(request: Request) -> bytes:
+    too_large, content = Refusal(413, f"A request may have at most {MAX_BODY >> 20} MiB."), bytearray()
+    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+        raise too_large
+    try:
+        async for part in request.stream():
+            content += part
+            if len(content) > MAX_BODY:
+                raise too_large
+    except ClientDisconnect:
+        raise Refusal(CLIENT_LEFT, "The client has left.") from None
+    return bytes(content)
+
+
+def _require_key(request: Request) -> None:
+    key = _engine(request).settings.api_key
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if key is not None and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), key.encode())):
+        raise Refusal(401, "This server needs its --api-key, as `Authorization: Bearer KEY`.")
+
+
+def _require_among(names: Sequence[str], name: Any) -> None:
+    require(name in (None, *names), f"`model` must be {' or '.join(map(json.dumps, names))}, not {name!r:.200}.")
+
+
+routes = APIRouter(dependencies=[Depends(_require_key)])
+
+
+async def _write(request: Request, body_class: type[Writing], reply_class: type[Reply]) -> Response:
+    settings = _engine(request).settings
+    body = await asyncio.to_thread(body_class.read, await _content(request))
+    _require_among(settings.names, body.model)
+    document = None if body.model == settings.model else body.model
+    require(
+        document is None or body_class is not CompletionRequest,
+        "Ask about a saved document at /v1/chat/completions or /v1/responses.",
+    )
+    jobs = [replace(job, document=document) for job in await asyncio.to_thread(body.jobs)]
+    if settings.logs_requests:
+        say(f"{request.url.path} for {body.model or settings.model}, with {jobs[0].options}.")
+    exchange, reply = Exchange(request, jobs), reply_class(body, body.model or settings.model)
+    if not body.stream:
+        return JSONResponse(reply.whole([await exchange.outcome(index) for index in range(len(jobs))]))
+    return StreamingResponse(_events(exchange, await exchange.next(), reply), media_type=EVENTS)
+
+
+async def _events(exchange: Exchange, item: Any, reply: Reply) -> AsyncIterator[str]:
+    """The first `item` has come already, so a bad request has got its status."""
+    yield "".join(reply.opening())
+    try:
+        while isinstance(item, Delta):
+            yield "".join(reply.part(item))
+            item = await exchange.next()
+        yield "".join(reply.ending(item))
+    except (ValueError, Refusal) as error:
+        yield "".join(reply.failure(error))
+
+
+@routes.post("/v1/chat/completions")
+async def chat_completions(request: Request) -> Response:
+    return await _write(request, ChatRequest, ChatReply)
+
+
+@routes.post("/v1/completions")
+async def completions(request: Request) -> Response:
+    return await _write(request, CompletionRequest, CompletionReply)
+
+
+@routes.post("/v1/responses")
+async def responses(request: Request) -> Response:
+    return await _write(request, ResponsesRequest, ResponsesReply)
+
+
+@routes.post("/v1/embeddings")
+async def embeddings(request: Request) -> Response:
+    settings = _engine(request).settings
+    require(settings.embedder, "This server has no embedder. Start it with --embedder.")
+    body = await asyncio.to_thread(EmbeddingsRequest.read, await _content(request))
+    _require_among([str(settings.embedder), settings.model], body.model)
+    task = functools.partial(embed, body.texts(), body.encoding_format == "base64")
+    return JSONResponse(await Exchange(request, [task]).outcome())
+
+
+@routes.post("/v1/systemone")
+async def systemone(request: Request) -> Response:
+    body = await asyncio.to_thread(read_json, await _content(request))
+    _require_among([_engine(request).settings.model], body.get("model"))
+    return JSONResponse(await Exchange(request, [functools.partial(decide, body)]).outcome())
+
+
+@routes.post("/v1/audio/transcriptions")
+async def transcriptions() -> Response:
+    raise ValueError("This model reads only text.")
+
+
+@routes.post("/reset")
+async def reset(request: Request) -> Response:
+    return JSONResponse(await Exchange(request, [RESET]).outcome())
+
+
+@routes.post("/load_model")
+async def load_model(request: Request) -> Response:
+    name = _engine(request).settings.model
+    _require_among([name], read_json(await _content(request)).get("model"))
+    ready = await Exchange(request, [lambda *_: {"status": "ready", "model": name, "cached": True}]).outcome()
+    return Response(event(ready), media_type=EVENTS)
+
+
+def _described(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "local"}
+
+
+@routes.api_route("/v1/models", methods=["GET", "OPTIONS"])
+async def models(request: Request) -> Response:
+    return JSONResponse({"object": "list", "data": [*map(_described, _engine(request).settings.names)]})
+
+
+@routes.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    if name not in _engine(request).settings.names:
+        raise Refusal(404, f"There is no model {name!r:.200}. /v1/models lists them.")
+    return JSONResponse(_described(name))
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    status = status_of(error)
+    return JSONResponse(error_body(error), status, {"Retry-After": "1"} if status == 429 else None)
+
+
+def build_app(engine: Engine) -> FastAPI:
+    app = FastAPI(openapi_url=None, exception_handlers={ValueError: _refuse, Refusal: _refuse})
+    app.state.engine = engine
+    app.include_router(routes)
+    app.add_api_route("/health", lambda: {"status": "ok"})
+    if engine.settings.allows_any_origin:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], allow_credentials=True
+        )
+    return app

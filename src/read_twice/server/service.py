@@ -1,0 +1,259 @@
+"""The loaded model, with all that it keeps between requests. Only the engine's thread uses it."""
+
+import copy
+import math
+import os
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from read_twice.chat.templates import set_chat_template
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.conversion.loading import load_model, load_tokenizer
+from read_twice.generation.limits import warn_if_outrun
+from read_twice.generation.plan import copies_of_prompt, plan_for_options, plan_reading
+from read_twice.generation.prefill import prefill
+from read_twice.reader.answers import end_tokens, position_limit
+from read_twice.reader.continuing import generate_arguments
+from read_twice.reader.file import INDEX_FORMAT
+from read_twice.reader.index import selector_for
+from read_twice.reader.memory import Passage
+from read_twice.reader.reader import Reader
+from read_twice.selection.embedder import load_embedder
+from read_twice.selection.shorten import shorten
+from read_twice.server.answer import Answer
+from read_twice.server.batch import Batch, Row
+from read_twice.server.cache import LRUCache, StoredKeys, StoredStates
+from read_twice.server.job import Channel, Job, Result
+from read_twice.server.prompts import Prepared, Prompter
+from read_twice.server.settings import DEFAULT_MAX_TOKENS, MAX_UNBROKEN, ServerSettings, say
+from read_twice.server.steering import Penalties, Streaming
+from read_twice.support.checks import require
+from read_twice.support.tensor_files import read_metadata
+
+Pause = Callable[[], None]  # lets other requests go on, and raises ClientLeft if this one's client has
+STEPWISE_MODES = ("greedy_search", "sample")
+
+
+class Service:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings, self.model = settings, load_model(settings.model, **settings.loading)
+        self.tokenizer = load_tokenizer(settings.model, self.model.config)
+        templated = copy.copy(self.tokenizer)  # saved documents keep the template that they were read with
+        if settings.chat_template is not None:
+            set_chat_template(templated, settings.chat_template)
+        self.embedder = None if settings.embedder is None else load_embedder(settings.embedder, self.model.device)
+        self.selector = selector_for(self.model, templated, settings.slots, self.embedder, finds_turns=True)
+        self.prompter = Prompter(self.model, templated, self.selector, settings.variables)
+        self.store, is_ours = LRUCache(settings.cache_mib * 2**20), isinstance(self.model.config, RecurrentConfig)
+        self.states = StoredStates(self.model, self.prompter.renderer.special_ids, self.store) if is_ours else None
+        self.batch = Batch(self.model) if is_ours else None
+        self._seeds = random.Random(settings.seed)  # for requests that have none
+        self._readers = {name: self._open(path) for name, path in settings.documents.items()}
+
+    # Saved documents
+
+    def _open(self, path: str) -> tuple[Reader, tuple[int, ...] | None]:
+        stamp, for_an_index = _stamp(path), {"slots": self.settings.slots, "embedder": self.embedder}
+        try:
+            is_index = read_metadata(path).get("format") == INDEX_FORMAT
+            return Reader.load(path, self.model, self.tokenizer, **(for_an_index if is_index else {})), stamp
+        except (ValueError, OSError) as error:
+            raise ValueError(str(error) if path in str(error) else f"{path}: {error}") from None
+
+    def _reader(self, name: str) -> Reader:
+        path = self.settings.documents[name]
+        if _stamp(path) != self._readers[name][1]:
+            try:
+                self._readers[name] = self._open(path)
+            except ValueError as error:
+                warnings.warn(f"The answer is from this document's earlier file. {error}", stacklevel=1)
+        return self._readers[name][0]
+
+    # The log at start-up
+
+    def notices(self) -> Iterator[str]:
+        """What will be reused and what will not."""
+        for name, (reader, _) in self._readers.items():
+            yield f'To ask about the saved document of {reader.tokens:,} tokens, send a question with model="{name}".'
+        cap = f"{self.store.capacity >> 20:,} MiB"
+        if self.selector is not None:
+            scorers = " and ".join(["BM25", *(f"the {encoder.name}" for encoder in self.selector.scorer.encoders)])
+            yield f"Of a prompt over {self.selector.slots:,} tokens, {scorers} pick what is read."
+        if not self.store.capacity:
+            yield "Prompts are never reused, because --cache-mib is 0."
+            return
+        if self.selector is not None and self.selector.scorer.encoders:
+            yield f"Their keys are reused, within {cap}."
+        if self.states is None:
+            yield (
+                "States are never reused, and requests are decoded one by one, because this is not a JRT or GatedSSM "
+                "model. See `read-twice convert`."
+            )
+        else:
+            yield from self._notices_of_states(self.states, cap)
+
+    def _notices_of_states(self, states: StoredStates, cap: str) -> Iterator[str]:
+        plan = plan_reading(self.model)
+        shapes = [shape for block in states.backbone.layers for shape in block.state_shapes]
+        size = 4 * sum(map(math.prod, shapes))  # in float32
+        if obstacle := states.obstacle(plan, length=math.inf):
+            yield f"States are never reused, because {obstacle}."
+        elif size > self.store.capacity:
+            yield f"States are never reused, because one takes {size / 2**20:,.1f} MiB. Raise --cache-mib."
+        else:
+            yield f"States of {size / 2**20:,.1f} MiB each are reused, within {cap}."
+            if obstacle := states.obstacle(plan, length=1):
+                yield f"Prompts that differ early, and short ones, reuse nothing, because {obstacle}."
+
+    # Answering
+
+    def start(self, job: Job, channel: Channel, pause: Pause) -> None:
+        """Reads the prompt. The answer then joins the batch, or if it cannot is written here."""
+        result, job = Result(), replace(job, seed=self._seeds.getrandbits(62) if job.seed is None else job.seed)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            prepared = self.prompter.prepare(job, None if job.document is None else self._reader(job.document))
+            result.shown = [tool["name"] for tool in prepared.tools.shown]
+            ids, state = self._read_ahead(job, prepared, result, pause)
+            job = replace(job, options=job.options | {"max_new_tokens": self._longest_answer(job, len(ids), prepared)})
+            states = [] if prepared.document is None or prepared.document.state is None else [prepared.document.state]
+            arguments = generate_arguments(self.model, self.tokenizer, [ids], states, job.options | state)
+            answer = Answer(job, prepared, result, self.prompter.guard, channel)
+            arguments |= self._steering(answer, arguments["input_ids"].shape[1])
+            row = self._as_row(answer, arguments)
+            if row is None:
+                self._write_alone(answer, arguments, pause)
+            else:
+                plan = arguments.get("reading_plan") or plan_for_options(self.model, job.options)
+                cache, logits = prefill(self.model, row.ids, cache=arguments.get("cache"), plan=plan)
+        result.warnings = list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
+        for warning in result.warnings:
+            say(f"warning: {warning}")
+        if row is None or self.batch is None:
+            return answer.finish()
+        row.write(logits)
+        self.batch.join(row, cache)
+
+    def _read_ahead(
+        self, job: Job, prepared: Prepared, result: Result, pause: Pause
+    ) -> tuple[list[int], dict[str, Any]]:
+        """The ids within the slots, and as `generate`'s `cache` any state that has read their start."""
+        ids, budget, document = prepared.ids, self.prompter.budget(job), prepared.document
+        result.prompt_tokens, state = len(ids), {}
+        if document is not None:
+            result.prompt_tokens, result.cached_tokens = document.reused + len(ids), document.reused
+            result.sources = document.sources
+        elif self.selector is not None and budget is not None and not budget.fits(len(ids)):
+            keys = StoredKeys(self.store, pause)
+            (short,) = shorten([ids], self.selector, budget, keys.encode)
+            result.sources = [self._cited(ids, span) for span in short.passages or ()]
+            ids, result.cached_tokens = short.ids, keys.reused
+            if keys.nbytes > self.store.capacity > 0:
+                say(f"This prompt's keys take {keys.nbytes / 2**20:,.1f} MiB. Raise --cache-mib to keep them all.")
+        elif self.states is not None:
+            warn_if_outrun(self.model.config, len(ids))
+            self._longest_answer(job, len(ids), prepared)  # refuses before the work
+            if obstacle := self.states.obstacle(plan_for_options(self.model, job.options), len(ids)):
+                say(f"No state can serve this prompt, because {obstacle}.")
+            else:
+                state["cache"], result.cached_tokens = self.states.read(ids, pause)
+        require(
+            state or len(ids) * copies_of_prompt(self.model, job.options) <= MAX_UNBROKEN,
+            f"This prompt must be read in one go, which may take at most {MAX_UNBROKEN:,} tokens. Shorten it, or start "
+            "the server with --slots.",
+        )
+        return ids, state
+
+    def _cited(self, ids: list[int], span: range) -> Passage:
+        """Its line counts from the start of the rendered prompt."""
+        assert self.selector is not None
+        line = 1 + sum(token.newlines for token in self.selector.vocabulary.describe(ids[: span.start]))
+        text = self.tokenizer.decode(ids[span.start : span.stop], clean_up_tokenization_spaces=False)
+        return Passage(text.strip(), "prompt", line)
+
+    def _longest_answer(self, job: Job, prompt_length: int, prepared: Prepared) -> int:
+        usual = max(self.model.generation_config.max_new_tokens or 0, DEFAULT_MAX_TOKENS)
+        wanted = job.options.get("max_new_tokens", usual)
+        limit = self.settings.max_length or (None if self.batch is not None else position_limit(self.model))
+        if prepared.document is not None and prepared.document.state is not None:
+            prompt_length += prepared.document.reused
+        require(
+            limit is None or prompt_length < limit,
+            f"The prompt has {prompt_length:,} tokens, and with its answer may have {limit}. Shorten it, or start the "
+            "server with --slots.",
+        )
+        return wanted if limit is None else min(wanted, limit - prompt_length)
+
+    def _steering(self, answer: Answer, width: int) -> dict[str, Any]:
+        """`generate`'s processors and end tokens. It tells the answer of those too."""
+        job, prompter, processors = answer.job, answer.prepared.prompter, LogitsProcessorList()
+        if job.biases or job.frequency_penalty or job.presence_penalty:
+            processors.append(Penalties(job, width))
+        if prompter is None:
+            ends = job.options.get("eos_token_id", end_tokens(self.model, self.tokenizer))
+        else:
+            require("eos_token_id" not in job.options, "Calls and JSON end in their own way. Drop `eos_token_id`.")
+            ends = self.prompter.caller.ends(prompter)
+            processors += self.prompter.caller.processors(prompter, [answer.prepared.tools])
+        answer.ends = torch.as_tensor(ends).flatten().tolist()
+        stops = {"eos_token_id": answer.ends, "pad_token_id": answer.ends[0]} if answer.ends else {}
+        return stops | {"logits_processor": processors, "return_dict_in_generate": False}
+
+    def _as_row(self, answer: Answer, arguments: dict[str, Any]) -> Row | None:
+        """Has `generate` prepare its loop without running it. None if that is no plain loop of single steps."""
+        if self.batch is None or plan_for_options(self.model, answer.job.options).iterative:
+            return None
+        rows: list[Row] = []
+
+        def keep(
+            model: Any,
+            input_ids: Tensor,
+            logits_processor: LogitsProcessorList,
+            stopping_criteria: StoppingCriteriaList,
+            generation_config: GenerationConfig,
+            **_: Any,
+        ) -> None:
+            if generation_config.get_generation_mode() in STEPWISE_MODES and generation_config.guidance_scale in (
+                None,
+                1,
+            ):
+                generator = (
+                    torch.Generator(input_ids.device).manual_seed(answer.job.seed or 0)
+                    if generation_config.do_sample
+                    else None
+                )
+                rows.append(Row(answer, input_ids, logits_processor, stopping_criteria, generator))
+
+        fresh = {name: value for name, value in arguments.items() if name not in ("cache", "reading_plan")}
+        self.model.generate(**fresh, custom_generate=keep)
+        return rows[0] if rows else None
+
+    def _write_alone(self, answer: Answer, arguments: dict[str, Any], pause: Pause) -> None:
+        streaming = Streaming(answer, arguments["input_ids"].shape[1], pause)
+        has_beams = (arguments.get("num_beams") or self.model.generation_config.num_beams or 1) > 1
+        arguments |= {"stopping_criteria": StoppingCriteriaList([streaming])} | (
+            {} if has_beams else {"streamer": streaming}
+        )
+        if self.settings.compiles and self.batch is None and answer.prepared.document is None:
+            arguments.setdefault("cache_implementation", "static")
+        with torch.random.fork_rng():  # so a request that runs while this one pauses leaves its draws as they were
+            torch.manual_seed(answer.job.seed or 0)
+            written = self.model.generate(**arguments)
+        if has_beams:
+            streaming.put(written[0])
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    """It changes when the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
