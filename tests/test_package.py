@@ -46,7 +46,7 @@ sys.modules["triton"] = None
 site, helpers, official, slots, question = sys.argv[1:]
 sys.path[:0] = site, helpers
 import torch, read_twice
-banned = "read_twice.cli read_twice.studies read_twice.kernels.triton matplotlib datasets trl bm25s xberg".split()
+banned = "read_twice.cli read_twice.studies read_twice.kernels.triton matplotlib datasets trl bm25s pypdfium2".split()
 loaded = [name for name in sys.modules if name.startswith(tuple(banned))]
 assert "read_twice.state.cache" in sys.modules and not loaded, f"importing loads commands or options: {loaded}"
 from read_twice.cli.main import main

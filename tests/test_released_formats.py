@@ -97,6 +97,16 @@ def test_a_readers_file_with_a_header_still_opens(name, model_name):
     close(seen[0], expected[name])
 
 
+def test_an_index_with_headings_and_a_shelf_still_opens():
+    folder = ROOT / "tests" / "released"
+    model = AutoModelForCausalLM.from_pretrained(folder / "jrt-slots-v2")
+    with pytest.warns(UserWarning, match=r"codes\.md is gone"):
+        reader = Reader.load(folder / "readers" / "index-v4.safetensors", model, byte_tokenizer(chat=True))
+    sources = reader.ask("Which code has Bianca?", max_new_tokens=1).sources
+    assert reader.documents == ["codes.md"]
+    assert ("It has code 107.", "codes.md\n# Bianca") in [(source.text, source.context) for source in sources]
+
+
 def test_a_state_without_a_header_opens_once_its_system_message_is_named():
     folder = ROOT / "tests" / "released"
     model, text = (

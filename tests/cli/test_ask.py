@@ -90,7 +90,9 @@ def test_ask_answers_many_questions_from_a_saved_state(kind, tmp_path, capsys):
         assert (once, twice) == (outputs(*context, "--reread", "--repeats", "1"), outputs(*context, "--reread"))
     (plain := tmp_path / "plain.txt").write_bytes(b"\xef\xbb\xbfWhat is the owl?\r\n\r\n")
     assert main([*ask, "--state", state, "--questions", str(plain), "--out", str(tmp_path / "out.jsonl")]) == 0
-    assert read_jsonl(tmp_path / "out.jsonl") == [{"question": "What is the owl?", "output": once[0], "sources": []}]
+    assert read_jsonl(tmp_path / "out.jsonl") == [
+        {"question": "What is the owl?", "output": once[0], "found": True, "sources": []}
+    ]
     for extra, message in (
         ([*context, "--save-state", state], "already exists"),
         (["--state", state, "--quest", "Hm?", "--re", "2"], "give --context beside --state"),
@@ -173,7 +175,7 @@ def test_repeated_flags_are_honoured_and_both_kinds_of_question_answer_alike(fol
 
 @pytest.mark.parametrize("extra", [[], ["--reread"]])
 def test_sources_in_a_folder_name_their_file_and_page(extra, tmp_path, monkeypatch, capsys):
-    pytest.importorskip("xberg")
+    pytest.importorskip("pypdfium2")
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "f").mkdir()
     (folder / "a.txt").write_text("\n\n" + document(0, NAMES[:6]))

@@ -1,17 +1,17 @@
 """Files and folders as documents."""
 
-import asyncio
 import sys
 from pathlib import Path
 
 import pytest
-from document_helpers import docx, pdf
+from document_helpers import docx, docx_of, pdf
 
 from read_twice.data import documents
 from read_twice.data.documents import Document, gather
 from read_twice.data.extraction import MAX_NESTING
+from read_twice.data.questions import read_question_list
 
-pytest.importorskip("xberg")
+pytest.importorskip("pypdfium2")
 
 
 @pytest.fixture(autouse=True)
@@ -33,14 +33,11 @@ def read(name, content, encoding="utf-8-sig"):
 def test_a_pdf_knows_its_pages_and_names_those_without_text():
     with pytest.warns(UserWarning, match=r"no text on 1 of 3 pages \(page 2\).*ocrmypdf"):
         found = read("A.PDF", pdf("Café rules.\nWe open at nine.", "", "We close at six."))
-    assert found == Document("A.PDF", "Café rules.\nWe open at nine.\n\nWe close at six.", (1, 4, 4))
+    assert found[:3] == ("A.PDF", "Café rules.\nWe open at nine.\n\nWe close at six.", (1, 4, 4))
 
 
-def test_a_docx_keeps_its_footnotes_even_inside_an_event_loop():
-    async def as_in_a_notebook():
-        return read("a.docx", docx("Use a_b * 2.", "Café &amp; tea.", footnote="Only on Sundays.")).text
-
-    text = asyncio.run(as_in_a_notebook())
+def test_a_docx_keeps_its_footnotes():
+    text = read("a.docx", docx("Use a_b * 2.", "Café &amp; tea.", footnote="Only on Sundays.")).text
     assert text.startswith("Use a_b * 2.\n\nCafé & tea.")
     assert "Only on Sundays." in text
 
@@ -54,17 +51,44 @@ def test_html_loses_its_markup_and_none_of_its_words(encoding):
     assert read("a.htm", page.encode(encoding), encoding).text.strip() == "Café & tea now.\n\nBare."
 
 
-def test_html_with_separate_accents_is_whole_or_says_that_it_may_not_be():
-    assert read("a.html", "<h1>Cafe\u0301</h1><div>Bare.</div>").text.strip() == "# Café\n\nBare."
-    with pytest.warns(UserWarning, match="b.html may not have been read whole"):
-        read("b.html", "<h1>Cafe&#x301;</h1><div>Bare.</div>")
+def test_no_number_changes_in_html_or_docx():
+    assert read("a.html", "<p>10<sup>6</sup> R&amp;D<details><p>Folded</p></details>").text.split() == [
+        "10^6",
+        "R&D",
+        "Folded",
+    ]
+    raised = '<w:r><w:t>10</w:t></w:r><w:r><w:rPr><w:vertAlign w:val="superscript"/></w:rPr><w:t>6</w:t></w:r>'
+    clause = (
+        '<w:p><w:pPr><w:numPr><w:ilvl w:val="{}"/><w:numId w:val="1"/></w:numPr></w:pPr><w:r><w:t>Go</w:t></w:r></w:p>'
+    )
+    body = f"{clause.format(0)}<w:p>{raised}</w:p>{clause.format(0)}{clause.format(1)}"
+    assert read("a.docx", docx_of(body)).text.split("\n\n") == ["1. Go", "10^6", "2. Go", "   2.1. Go"]
+
+
+def test_a_pdf_keeps_a_sentence_across_pages_and_a_superscript_apart():
+    bodies = ["The key is kept", "in the lobby.", "Rated 10) Tj /F 7 Tf 4 Ts (6) Tj /F 11 Tf 0 Ts ( times."]
+    found = read("a.pdf", pdf(*(f"Handbook\n{body}\nPage {n} of 3" for n, body in enumerate(bodies, 1))))
+    assert found.text == "Handbook\nPage 1 of 3\nThe key is kept\nin the lobby.\n\nRated 10^6 times."
+
+
+def test_a_forms_value_follows_its_label():
+    field = "<< /Type /Annot /Subtype /Widget /FT /Tx /T (a) /V (Saltholme) /Rect [180 596 400 612] >>"
+    assert read("a.pdf", pdf("Home port:\nSkipper:", field=field)).text == "Home port: Saltholme\nSkipper:"
+
+
+@pytest.mark.parametrize("given", ["cp1252", "utf-16"])
+def test_one_encoding_garbles_no_other_file(given):
+    for name, encoding in (("a.txt", "utf-8"), ("b.txt", "utf-16"), ("c.txt", "utf-8-sig"), ("d.txt", given)):
+        assert read(name, "Café?".encode(encoding), given).text == "Café?"
+        assert read_question_list(name, given) == [{"question": "Café?"}]
+    assert read("a.html", '<meta charset="koi8-r"><p>Чай'.encode("koi8-r"), given).text.strip() == "Чай"
 
 
 @pytest.mark.parametrize(
     "markup",
     [
         "<div>" * MAX_NESTING + "word",
-        "<table><tbody><tr><td>" * MAX_NESTING + "word",
+        "<table><tbody><tr><td>" * (MAX_NESTING // 2) + "word",
         "<ul><li><p>" * MAX_NESTING + "word",
         "<p><font>word" * MAX_NESTING,
         "<p>word<br/>" * 500,
@@ -106,7 +130,7 @@ def test_a_bad_file_is_named_with_its_cure(name, content, message):
 
 
 def test_without_the_extra_nothing_is_skipped_for_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "xberg", None)
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
     assert read("folder/a.txt", "One.").text == "One."
     for source in (written("folder/b.pdf", pdf("Two.")), Path("folder")):
         with pytest.raises(ValueError, match=r"pip install 'read-twice\[documents\]'"):
@@ -126,8 +150,8 @@ def test_a_folder_gives_its_documents_in_order_and_counts_the_rest():
         "Read 3 in f, and skipped 6: 2 hidden (.git, ~$c.docx); 1 linked or locked folders (loop); 1 of other kinds "
         "(photo.png); 1 of this command's own (q.txt); 1 that cannot be read (scan.pdf)."
     )
-    with pytest.raises(ValueError, match=r"holds no document that can be read, only 1 of other kinds \(a\.py\)"):
-        gather([written("code/a.py", "pass").parent], "utf-8")
+    with pytest.raises(ValueError, match=r"holds no document that can be read, only 1 of other kinds \(a\.o\)"):
+        gather([written("code/a.o", "pass").parent], "utf-8")
 
 
 def test_a_string_stays_text_even_if_it_names_a_file():

@@ -48,7 +48,7 @@ def test_sources_name_their_document_and_line_however_it_was_saved():
 
 
 def test_sources_name_their_file_and_page_in_a_saved_reader_too(tmp_path):
-    pytest.importorskip("xberg")
+    pytest.importorskip("pypdfium2")
     (folder := tmp_path / "folder").mkdir()
     (folder / "a.pdf").write_bytes(pdf(document(0, NAMES[:2]), f"Heading.\n\n\n{fact('Carlos')}"))
     (folder / "b.docx").write_bytes(docx("Heading.", fact("Dalia")))
@@ -57,7 +57,7 @@ def test_sources_name_their_file_and_page_in_a_saved_reader_too(tmp_path):
     reader = Reader(model, TOKENIZER, folder).read(text, encoding="utf-16")
     answers = reader.ask(asked, **SHORT)
     assert [answer.sources for answer in answers] == [
-        [Passage(fact("Carlos"), str(folder / "a.pdf"), 3, 2)],
+        [Passage(fact("Carlos"), str(folder / "a.pdf"), 2, 2)],
         [Passage(fact("Dalia"), str(folder / "b.docx"), 3)],
         [Passage(fact("Hana"), str(text), 7)],
     ]

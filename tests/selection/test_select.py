@@ -40,7 +40,7 @@ def corpus_of(text):
 
 
 def kept(corpus, scorer, slots, floor=None):
-    frame = Frame([], [], TOKENIZER.encode("\n\n"), [TOKENIZER.encode("what")] * len(scorer.rows))
+    frame = Frame([], [], TOKENIZER.encode("\n\n"), [TOKENIZER.encode(f"zz{n}") for n in range(len(scorer.rows))])
     (selection,) = select([frame], corpus, scorer, Budget(slots), floor)
     return TOKENIZER.decode(selection.ids).split("\n\n")[:-1]
 
@@ -98,8 +98,8 @@ def test_the_lexical_score_is_bm25():
     lines = ["the owl is grey and the elm is green", "an owl sat in an owl box", "nothing of that kind here"]
     peer = bm25s.BM25(k1=1.2, b=0.75, method="lucene")
     peer.index([line.split() for line in lines], show_progress=False)
-    (found,) = BM25().score([TOKENIZER.encode("Is the OWL grey?")], corpus_of(".\n".join(lines) + "."))
-    close(found, 2.2 * torch.tensor(peer.get_scores(["is", "the", "owl", "grey"])))
+    (found,) = BM25().score([TOKENIZER.encode("Grey OWL?")], corpus_of(".\n".join(lines) + "."))
+    close(found, 2.2 * torch.tensor(peer.get_scores(["owl", "grey"])))
 
 
 PARTS = [f"Unit {letters} is here." for letters in ("aa", "bb", "cc", "dd", "ee", "bb", "ff", "gg")]

@@ -5,8 +5,9 @@ import functools
 import pytest
 from helpers import byte_tokenizer, hub_tokenizer
 
-from read_twice.selection.text import Vocabulary, hash_of, split_sentences, without_repeats, words_of
-from read_twice.selection.vocabulary import token_table, vocabulary_from
+from read_twice.selection.text import TABLE_COLUMNS, Vocabulary, hash_of, split_sentences, without_repeats
+from read_twice.selection.vocabulary import _describe, token_table, vocabulary_from
+from read_twice.selection.words import letters_of, other_forms, terms_of, words_of
 
 
 @functools.cache
@@ -66,4 +67,32 @@ def test_a_repeated_passage_goes_but_a_repeated_label_stays():
 def test_a_converted_models_table_gives_the_tokenizers_traits():
     tokenizer, vocabulary = tools("bytes")
     ids = [*range(len(tokenizer)), -1, 999]
-    assert Vocabulary.from_table(token_table(tokenizer)).describe(ids) == vocabulary.describe(ids)
+    from_table = Vocabulary.from_table(token_table(tokenizer)).describe(ids)
+    assert [own[:TABLE_COLUMNS] for own in from_table] == [own[:TABLE_COLUMNS] for own in vocabulary.describe(ids)]
+
+
+@pytest.mark.parametrize("name", ["bytes", "openai-community/gpt2"])
+def test_abbreviations_end_no_sentence(name):
+    first = "It was witnessed, under Art. 12 of Reg. No. 88 (cf. Para. 3), by Prof. Dr. Ilse of Pell & Co. today."
+    _, sentences, text = cut(f"{first} Then we left.", name, longest=200)
+    assert [text(*sentence).strip() for sentence in sentences] == [first, "Then we left."]
+
+
+@pytest.mark.parametrize("has_texts", [True, False], ids=["tokenizer", "table"])
+def test_flags_versions_names_and_broken_words_are_terms(has_texts):
+    tokenizer, vocabulary = tools("bytes")
+    vocabulary = vocabulary if has_texts else Vocabulary.from_table(token_table(tokenizer))
+    ids = tokenizer.encode("Use -k on 18.04, max_tokens. For Ada Byron, de\u002d\n   scale it.")
+    terms = set(terms_of(vocabulary.describe(ids)))
+    assert terms >= set(map(hash_of, ["-k", "18.04", "max_tokens", "tokens", "ada byron", "descale"]))
+    assert not terms & set(map(hash_of, ["for ada", "max_tokens.", "18.04,"]))
+
+
+def test_a_token_may_hold_punctuation_and_letters():
+    assert _describe(0, "_tokens", False).parts == ("_", letters_of("tokens"))
+    assert hash_of("max_tokens") in terms_of([_describe(0, text, False) for text in (" max", "_tokens")])
+
+
+def test_a_word_finds_its_other_forms():
+    assert other_forms(hash_of("released")) >= set(map(hash_of, ["release", "releases", "releasing"]))
+    assert other_forms(hash_of("the")) == set()

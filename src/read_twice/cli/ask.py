@@ -3,6 +3,9 @@
 import argparse
 import sys
 import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ from read_twice.cli.options import (
     positive,
 )
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.data.documents import Document, gather, read_standard_input
+from read_twice.data.documents import Document, gather, printable, read_standard_input, some_of
 from read_twice.data.questions import read_question_list
 from read_twice.prompting.prompt import LAYOUTS
 from read_twice.reader.asking import answer_all, converse, print_sources, stream_answer
@@ -31,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser).required = False  # see `_find_model`
     parser.add_argument(
         "--context", nargs="+", action="append", default=[], metavar="PATH",
-        help="text, PDF, DOCX or HTML files, folders of them, or - for standard input",
+        help="text, PDF, DOCX or HTML files, tables or code, folders of them, or - for standard input",
     )  # fmt: skip
     asked = parser.add_mutually_exclusive_group()
     asked.add_argument("--question", action="append", metavar="TEXT", help="may be given several times")
@@ -53,11 +56,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="for the answers to --questions (default: print them)")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
     parser.add_argument("--sources", action="store_true", help="print the passages that each answer was read from")
+    parser.add_argument("--decline", action="store_true", help="give no answer where nothing matches the question")
+    library = parser.add_argument_group("the documents of a --state file, which all but --documents rewrite")
+    library.add_argument("--documents", action="store_true", help="print their names")
+    library.add_argument("--add", nargs="+", default=[], metavar="PATH", help="read more, or read a file again")
+    library.add_argument("--remove", nargs="+", default=[], metavar="NAME", help="forget some")
+    library.add_argument("--refresh", action="store_true", help="follow the changes to their files and folders")
     add_selection_arguments(parser)
     parser.add_argument(
         "--chat-template-kwargs", type=json_object, metavar="JSON", help='such as {"enable_thinking": true}'
     )
-    keep_abbreviations(parser, {"--question": "--q", "--repeats": "--r", "--encoding": "--e"})
+    keep_abbreviations(
+        parser, {"--question": "--q", "--repeats": "--r", "--encoding": "--e", "--device": "--de", "--reread": "--rer"}
+    )
 
 
 def _find_model(args: argparse.Namespace) -> None:
@@ -70,7 +81,11 @@ def _find_model(args: argparse.Namespace) -> None:
 
 
 def _is_conversation(args: argparse.Namespace) -> bool:
-    return not (args.question or args.questions or args.save_state)
+    return not (args.question or args.questions or args.save_state or args.documents or _changes_state(args))
+
+
+def _changes_state(args: argparse.Namespace) -> bool:
+    return bool(args.add or args.remove or args.refresh)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -78,6 +93,10 @@ def _check(args: argparse.Namespace) -> None:
     require(
         not _is_conversation(args) or (sys.stdin.isatty() and "-" not in args.context),
         "Ask with --question or --questions, or keep the document with --save-state. A conversation needs a terminal.",
+    )
+    require(
+        args.state or not (args.documents or _changes_state(args)),
+        "--documents, --add, --remove and --refresh work on a saved file. Name it with --state.",
     )
     require(all(map(str.strip, args.question or ())) or args.cue, "The question is empty; give one, or a --cue.")
     require(args.questions or not args.out, "--out takes the answers to --questions.")
@@ -103,8 +122,8 @@ def _must_read_once(args: argparse.Namespace) -> bool:
     return bool(args.state or args.save_state or _is_conversation(args))
 
 
-def _documents(args: argparse.Namespace) -> list[Document]:
-    sources = [read_standard_input(args.encoding) if name == "-" else Path(name) for name in args.context]
+def _gathered(args: argparse.Namespace, names: list[str]) -> Any:
+    sources = [read_standard_input(args.encoding) if name == "-" else Path(name) for name in names]
     own = [Path(name) for name in (*(args.questions or ()), args.out, args.state, args.save_state) if name]
     return gather(sources, args.encoding, leaving_out=own)
 
@@ -116,30 +135,69 @@ def _open_reader(
     options = {name: getattr(args, name) for name in ("slots", "embedder", "chat_template_kwargs")}
     given: Any = documents  # they have been read before the model, which takes longer to fail
     if args.state:
-        reader = Reader.load(args.state, model, tokenizer, given, **options)
+        with warnings.catch_warnings():
+            if args.refresh:
+                warnings.filterwarnings("ignore", ".* has the earlier text of")
+            reader = Reader.load(args.state, model, tokenizer, given, **options)
     else:
         reader = Reader(model, tokenizer, **options)
     require(reader.slots or not args.sources, "--sources needs slots for passages to fill. Give --slots, such as 512.")
     can_read_once = (reader.slots or isinstance(model.config, RecurrentConfig)) and _is_whole_and_first(args)
     is_fresh = not _must_read_once(args) and (args.reread or not can_read_once)
-    if not args.state:
-        (rereader(reader, args.layout, args.max_length) if is_fresh else reader).read(given)
+    require(reader.slots or not args.decline, "--decline needs slots, such as --slots 512.")
+    if args.state:
+        _change_state(args, reader)
+    else:
+        with _saving_if_stopped(reader, args.save_state):
+            (rereader(reader, args.layout, args.max_length) if is_fresh else reader).read(given)
     return reader, is_fresh
+
+
+def _change_state(args: argparse.Namespace, reader: Reader) -> None:
+    if not _changes_state(args):
+        return
+    with _saving_if_stopped(reader, args.state, overwrite=True):
+        for name in args.remove:
+            reader.remove(name)
+        changed = reader.refresh() if args.refresh else []
+        reader.read(_gathered(args, args.add))
+    require(reader.documents, f"That would leave {args.state} empty, so it was not changed. Delete the file instead.")
+    reader.save(args.state, overwrite=True)
+    refreshed = f"Refreshed {len(changed):,}{f' ({some_of(changed)})' if changed else ''}. " * args.refresh
+    print(f"{refreshed}{args.state} holds {len(reader.documents):,} documents.", file=sys.stderr)
+
+
+@contextmanager
+def _saving_if_stopped(reader: Reader, path: str | None, overwrite: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if path and reader.documents:
+            reader.save(path, overwrite)
+            print(
+                f"Stopped. {path} holds the {len(reader.documents):,} finished documents. To go on, give it as "
+                "--state, and the same paths to --add.",
+                file=sys.stderr,
+            )
+        raise
 
 
 def run(args: argparse.Namespace) -> None:
     _find_model(args)
     _check(args)
     records = [record for name in args.questions or () for record in read_question_list(name, args.encoding)]
-    documents = _documents(args)
+    documents = _gathered(args, args.context)
     model, tokenizer = open_model(args)
     start, (reader, is_fresh) = time.perf_counter(), _open_reader(args, model, tokenizer, documents)
     if args.save_state:
         reader.save(args.save_state)
         print(f"Wrote the state after {reader.tokens:,} tokens to {args.save_state}", file=sys.stderr)
 
+    if args.documents:
+        print(*map(printable, reader.documents), sep="\n")
+
     options = {"cue": args.cue, "max_new_tokens": args.max_new_tokens, "batch_size": args.batch_size}
-    options["repeats"] = args.repeats or (2 if is_fresh else 1)
+    options |= {"repeats": args.repeats or (2 if is_fresh else 1), "decline": args.decline}
     if _is_conversation(args):
         converse(reader, args.sources, **options)
     for question in args.question or ():

@@ -1,10 +1,23 @@
-"""Errors for bytes that are not text in their encoding, and for text that no encoding can hold."""
+"""Which encoding a file has, and errors for bytes that are not text and for text that no encoding can hold."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from w3lib.encoding import html_body_declared_encoding, read_bom
+
 SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def encoding_of(content: bytes, given: str, is_html: bool = False) -> str:
+    """What a byte-order mark says; else UTF-8 if it is that; else a page's own `charset`; and only then `given`.
+
+    So one --encoding serves files of several. Text in another encoding is hardly ever valid UTF-8 without NUL or ESC.
+    """
+    if marked := read_bom(content)[0]:
+        return "utf-8-sig" if marked == "utf-8" else marked.removesuffix("-le").removesuffix("-be")
+    is_utf8 = content.decode("utf-8", "ignore").encode() == content and not re.search(rb"\0|\x1b[$(]", content)
+    return "utf-8" if is_utf8 else (is_html and html_body_declared_encoding(content)) or given
 
 
 @contextmanager

@@ -8,15 +8,16 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from huggingface_hub import hf_hub_download
 
 from read_twice.data.cells import from_arrow
-from read_twice.data.decoding import decoding, require_no_nul
+from read_twice.data.decoding import decoding, encoding_of, require_no_nul
 from read_twice.data.tables import Lines, read_table
 
 HUB_FILE = "hf://datasets/"
+JUDGED_BYTES = 2**24  # at the start of a file, which say what its encoding is
 MAX_RECORD = 256 * 2**20  # characters
 
 Located = Iterator[tuple[str, dict[str, Any]]]
@@ -93,11 +94,21 @@ def _from_file(path: Path, suffix: str, columns: Sequence[str], encoding: str) -
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     errors = "surrogateescape" if READERS[suffix] is _json_lines else "strict"  # there, a bad byte spoils one record
     try:
+        if path.is_file():
+            with opener(path, "rb") as start:
+                encoding = _encoding_of_start(start, encoding)
         with decoding(str(path)), opener(path, "rt", encoding=encoding, errors=errors) as file:
             for line, record in READERS[suffix](file, str(path), columns):
                 yield f"{path}:{line}", record
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is truncated or is not gzip ({error}). Copy or download it again.") from None
+
+
+def _encoding_of_start(file: BinaryIO, given: str) -> str:
+    """A file may be huge, so its first lines decide. If they are plain ASCII, they say nothing against `given`."""
+    start = file.read(JUDGED_BYTES) + file.readline(JUDGED_BYTES)
+    found, is_whole = encoding_of(start, given), not file.read(1)
+    return given if found == "utf-8" and start.isascii() and not is_whole else found
 
 
 def _bounded(text: str, place: str) -> str:

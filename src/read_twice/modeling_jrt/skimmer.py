@@ -6,7 +6,6 @@ is compared by cosine.
 """
 
 import hashlib
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,9 +19,10 @@ from read_twice.configuration.jrt import JRTConfig
 from read_twice.configuration.selection import PromptFormat
 from read_twice.modeling_jrt.rotary import rotary_rates, rotate
 from read_twice.selection.corpus import Chunk, Corpus, Encoder, SplitText
-from read_twice.selection.scorers import BM25, Fused, Queries, Scorer, progress_bar
+from read_twice.selection.scorers import BM25, FUNCTION_WEIGHT, Fused, Queries, Scorer, progress_bar
 from read_twice.selection.select import Selector
-from read_twice.selection.text import Token, Unit, Vocabulary, in_chunks
+from read_twice.selection.text import TABLE_COLUMNS, Token, Vocabulary, in_chunks
+from read_twice.selection.words import FUNCTION_WORDS, spelled_words
 
 QUERY_DISTANCES = range(16, 512)  # a query's rotation is averaged over these, which silences its fast components
 CPU_BATCH, ACCELERATOR_BATCH = 320, 8192  # tokens
@@ -80,7 +80,7 @@ class Skimmer(nn.Module):
         groups: their key heads, as (layer, group), without repeats.
         query_mean: [heads, width].
         key_mean: [groups, width].
-        token_table: [known tokens, the fields of `Token`].
+        token_table: [known tokens, the first fields of `Token`].
     """
 
     query_mean: Tensor
@@ -100,7 +100,7 @@ class Skimmer(nn.Module):
         self.depth = 1 + max(index for index, _ in self.heads)
         self.register_buffer("query_mean", torch.zeros(len(self.heads), layer.head_dim))
         self.register_buffer("key_mean", torch.zeros(len(self.groups), layer.head_dim))
-        shape = self.prompt_format.known_tokens, len(Token._fields)
+        shape = self.prompt_format.known_tokens, TABLE_COLUMNS
         self.register_buffer("token_table", torch.zeros(shape, dtype=torch.int32))
 
     def selector(self, backbone: PreTrainedModel) -> Selector:
@@ -128,12 +128,15 @@ class SkimmingHeads(Scorer):
     def has_identity(self, saved: Any) -> bool:
         return saved == self.identity()
 
-    def group(self, text: SplitText) -> list[list[Unit]]:
-        return in_chunks(text.units, text.chunk_starts)
+    def chunks(self, text: SplitText) -> list[Chunk]:
+        return [Chunk(text.ids_of(run)) for run in in_chunks(text.units, text.chunk_starts)]
+
+    def rows(self, chunk: Chunk) -> int:
+        return chunk.size
 
     def encode(self, chunks: Sequence[Chunk]) -> Iterator[Tensor]:
         """For each chunk, [tokens, groups * width], in float16."""
-        rows = [list(itertools.chain.from_iterable(chunk)) for chunk in chunks]
+        rows = [chunk.ids for chunk in chunks]
         layers, groups = zip(*self.skimmer.groups, strict=True)
         with progress_bar("Skimming", chunks) as progress:
             for _, keys in self._skim(rows):
@@ -147,7 +150,9 @@ class SkimmingHeads(Scorer):
         for keys in corpus.keys(self):
             note_best_matches(matches, keys.float() @ vectors.T, owners[done : done + len(keys)])
             done += len(keys)
-        return torch.stack([_with_context(evidence(own)) for own in matches.split(list(map(len, queries)), dim=1)])
+        found = (corpus.with_context(evidence(own)) for own in matches.split(list(map(len, queries)), dim=1))
+        weights = (_weights(corpus.vocabulary.describe(query)) for query in queries)
+        return torch.stack([_with_neighbours(own * weight) for own, weight in zip(found, weights, strict=True)])
 
     def _vectors(self, query: list[int]) -> Tensor:
         """[tokens, groups * width] on the CPU. Its product with a key is the mean of the heads' cosines."""
@@ -171,7 +176,15 @@ def evidence(matches: Tensor) -> Tensor:
     return torch.log1p(len(matches) * (MATCH_SHARPNESS * matches).softmax(0))
 
 
-def _with_context(own: Tensor) -> Tensor:
+def _weights(query: Sequence[Token]) -> Tensor:
+    """[query tokens], as BM25 weighs their words beyond their rarity."""
+    weights = torch.ones(len(query), device="cpu")
+    for word in spelled_words(query):
+        weights[word.start : word.end] = FUNCTION_WEIGHT if word.hash in FUNCTION_WORDS else 1
+    return weights
+
+
+def _with_neighbours(own: Tensor) -> Tensor:
     """[units], the sum of each one's evidence and the best nearby."""
     nearby = F.max_pool1d(own.T[None], 2 * CONTEXT_REACH + 1, stride=1, padding=CONTEXT_REACH)[0]
     return (own.T + nearby).sum(0) / 2

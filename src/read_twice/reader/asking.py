@@ -23,14 +23,23 @@ from read_twice.support.files import append_line
 from read_twice.support.statistics import proportion
 
 Record = dict[str, Any]
+DECLINED = "Nothing in the documents matches this question well."
+NOT_FOUND = f"{DECLINED} The answer below may be invented."
 
 
 class AnswerStreamer(BaseStreamer):
     """Prints an answer as it is written, without any reasoning before it."""
 
-    def __init__(self, framer: Framer) -> None:
-        self.framer, self.printed = framer, 0
+    def __init__(self, framer: Framer, declines: bool = False) -> None:
+        self.framer, self.declines, self.printed = framer, declines, 0
         self.ids: list[int] | None = None  # until the prompt has passed
+
+    def nothing_matches(self) -> None:
+        """`Reader.ask` calls this before any token."""
+        if self.declines:
+            print(DECLINED, end="")
+        else:
+            print(NOT_FOUND, file=sys.stderr, flush=True)
 
     def put(self, value: Tensor) -> None:
         self.ids = [] if self.ids is None else self.ids + value.flatten().tolist()
@@ -50,12 +59,14 @@ def print_sources(sources: Sequence[Passage]) -> None:
     for source in sources:
         place = f"{source.document}, page {source.page}" if source.page else f"{source.document}:{source.line}"
         words = printable(" ".join(source.text.split()))
-        print(f"  [{printable(place)}]\n{textwrap.indent(textwrap.fill(words, 96), '    ')}")
+        above = [line for line in source.context.split("\n") if not source.document.endswith(line)]
+        context = printable(" > ".join(" ".join(line.split()) for line in above))
+        print(f"  [{printable(place)}] {context}".rstrip() + f"\n{textwrap.indent(textwrap.fill(words, 96), '    ')}")
 
 
 def stream_answer(reader: Reader, question: str, **options: Any) -> Answer:
     """`options`, here and below, are `Reader.ask`'s."""
-    return reader.ask(question, streamer=AnswerStreamer(reader.framer), **options)
+    return reader.ask(question, streamer=AnswerStreamer(reader.framer, options.get("decline", False)), **options)
 
 
 def answer_all(reader: Reader, records: Sequence[Record], out: Path | None, start: float, **options: Any) -> None:
@@ -78,20 +89,27 @@ def answer_all(reader: Reader, records: Sequence[Record], out: Path | None, star
 
 
 def _answered(reader: Reader, records: Sequence[Record], options: dict[str, Any]) -> Iterator[Record]:
-    """Each record with its `output` and `sources`, any `reasoning`, and `correct` if it has `answers`."""
+    """Each record with its `output`, `found` and `sources`, any `reasoning`, and `correct` if it has `answers`."""
     for first in range(0, len(records), options["batch_size"]):
         batch = records[first : first + options["batch_size"]]
         for record, answer in zip(batch, reader.ask([record["question"] for record in batch], **options), strict=True):
             reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
             verdict = {"correct": contains(answer.text, record["answers"])} if "answers" in record else {}
-            yield record | {"output": answer.text} | reasoning | verdict | _source_fields(answer.sources)
+            yield (
+                record
+                | {"output": answer.text, "found": answer.found}
+                | reasoning
+                | verdict
+                | _source_fields(answer.sources)
+            )
 
 
 def _source_fields(sources: Sequence[Passage]) -> dict[str, list[Any]]:
     if not sources:
         return {"sources": []}
     columns = map(list, zip(*sources, strict=True))
-    return dict(zip(("sources", "source_files", "source_lines", "source_pages"), columns, strict=True))
+    fields = dict(zip(("sources", "source_files", "source_lines", "source_pages"), columns, strict=True))
+    return fields | {"source_contexts": [source.context for source in sources]}
 
 
 def converse(reader: Reader, shows_sources: bool, **options: Any) -> None:

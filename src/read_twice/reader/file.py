@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.data.documents import Document
+from read_twice.data.documents import Document, Origin
+from read_twice.reader.shelf import Entry, Shelf
 from read_twice.state.file import STATE_FORMAT, STATE_VERSION
 from read_twice.state.fingerprint import fingerprint
 from read_twice.state.signature import ANOTHER_MODEL
@@ -15,8 +16,8 @@ from read_twice.support.checks import require
 from read_twice.support.tensor_files import FilePath, damaged_file, read_metadata, read_tensors, require_version
 
 INDEX_FORMAT, HYBRID_FORMAT = "read-twice-skim", "read-twice-hybrid-state"
-VERSIONS = {INDEX_FORMAT: 3, HYBRID_FORMAT: 2, STATE_FORMAT: STATE_VERSION}  # the newest of each
-HEADER, HEADER_VERSION = "reader", 1
+VERSIONS = {INDEX_FORMAT: 4, HYBRID_FORMAT: 2, STATE_FORMAT: STATE_VERSION}  # the newest of each
+HEADER, HEADER_VERSION = "reader", 2
 UNREADABLE = (KeyError, TypeError, ValueError, IndexError, RecursionError)  # what malformed metadata raises
 
 
@@ -47,6 +48,7 @@ class Header(NamedTuple):
         system: the system message that the caller gave; None also if there was none.
         variables: those of the chat template that the caller gave.
         documents: a digest of each.
+        shelf: their names and files.
     """
 
     model_type: str | None = None
@@ -55,6 +57,7 @@ class Header(NamedTuple):
     system: str | None = None
     variables: dict[str, Any] | None = None
     documents: list[str] | None = None
+    shelf: Shelf | None = None
 
     def as_metadata(self) -> dict[str, str]:
         return {HEADER: json.dumps({"version": HEADER_VERSION} | self._asdict())}
@@ -97,10 +100,14 @@ def read_saved(path: FilePath) -> SavedFile:
     try:
         given = dict(json.loads(fields[HEADER])) if HEADER in fields else _earlier_header(kind, fields)
         version = str(given.pop("version", HEADER_VERSION))
-        header = Header(**given) if version == str(HEADER_VERSION) else Header()
+        header = Header(**given) if version in ("1", str(HEADER_VERSION)) else Header()
+        if header.shelf is not None:
+            entries, folders, removed = header.shelf
+            entries = [Entry(name, origin and Origin(*origin)) for name, origin in entries]
+            header = header._replace(shelf=Shelf(entries, folders, removed))
     except UNREADABLE:
         raise damaged_file(path, "its header cannot be read") from None
-    require_version(path, {"version": version}, [HEADER_VERSION])
+    require_version(path, {"version": version}, range(1, HEADER_VERSION + 1))
     return SavedFile(path, kind, int(fields["version"]), header, fields, tensors)
 
 

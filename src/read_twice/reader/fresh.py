@@ -1,6 +1,6 @@
 """The memory that keeps only the texts, and gives each question a fresh prompt with all of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from read_twice.data.documents import Document
 from read_twice.prompting.prompt import LAYOUTS, longest_context, prompt_text
 from read_twice.reader.answers import require_room_for
 from read_twice.reader.index import IndexMemory
-from read_twice.reader.memory import Prompt, Request, cited
+from read_twice.reader.memory import Change, Plan, Prompt, Request, cited
 from read_twice.selection.budget import Budget
 from read_twice.selection.select import Selector
 
@@ -46,12 +46,14 @@ class FreshMemory:
     def nbytes(self) -> int:
         return len(self.text.encode())
 
-    def add(self, documents: Sequence[Document]) -> None:
-        text = BETWEEN.join(document.text.strip() for document in (*self.documents, *documents))
+    def change(self, plan: Plan, commit: Callable[[Plan], None]) -> None:
+        documents = [new or self.documents[old or 0] for old, new in plan]
+        text = BETWEEN.join(document.text.strip() for document in documents)
         if self.max_length is None and self.selector is None:
             cure = "Give `slots` or --slots, so that each question picks what to read, or cut it with --max-length."
             require_room_for(self.model, self.framer.guard, [text], cure)
-        self.documents, self.text = [*self.documents, *documents], text
+        self.documents, self.text, self._indexed = documents, text, None
+        commit(plan)
 
     def prompt(self, request: Request) -> Prompt:
         def with_context(size: int) -> Sequence[int]:
@@ -73,7 +75,7 @@ class FreshMemory:
             return Prompt(ids, [cited(d.text.strip(), d.name or "", d.pages, line) for d, line in first_lines])
         if self._indexed is None or self._indexed[0] != size:
             index = IndexMemory(self.framer, self.selector)
-            index.add(list(self._first(size)))
+            index.change([Change(None, document) for document in self._first(size)], lambda _: None)
             self._indexed = size, index
         # A repeated text counts once, as in `generate`.
         return self._indexed[1].prompt(request._replace(repeats=1, layout=self.layout))

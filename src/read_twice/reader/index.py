@@ -1,9 +1,11 @@
 """The memory that selects: it keeps tokens and the scorers' keys, and makes each question a short prompt."""
 
+import itertools
 import json
 import unicodedata
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,18 +18,23 @@ from read_twice.data.documents import Document
 from read_twice.prompting.prompt import LAYOUTS, prompt_text
 from read_twice.reader.answers import position_limit
 from read_twice.reader.file import INDEX_FORMAT, VERSIONS
-from read_twice.reader.memory import Passage, Prompt, Request, cited
+from read_twice.reader.memory import Change, Passage, Plan, Prompt, Request, cited
+from read_twice.reader.structure import roles_of
 from read_twice.selection.budget import Budget
 from read_twice.selection.corpus import Corpus, SplitText
 from read_twice.selection.embedder import Embedder, EmbedderSource, load_embedder, with_embedder
-from read_twice.selection.guess import refers_back
+from read_twice.selection.outline import split_units
+from read_twice.selection.passages import Excerpt
+from read_twice.selection.questions import referred_to, refers_back
+from read_twice.selection.revision import Revision
 from read_twice.selection.scorers import BM25
-from read_twice.selection.select import Frame, Selector, select
-from read_twice.selection.text import Unit, split_sentences, stripped, without_repeats
+from read_twice.selection.select import Frame, Selector, is_covered, select
+from read_twice.selection.text import NO_PARENT, Unit, anchored_starts, split_sentences, stripped
 from read_twice.selection.vocabulary import prompt_format, vocabulary_from
 from read_twice.support.checks import require, require_integer
 
 MAX_TOKENS = 2**22  # in all documents. A converted model's keys then take up to 4 GB.
+TYPESETTING = {0xAD: None} | {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 HEADS = "heads"  # the name of a converted model's own scorer
 EMBEDDER_NEEDS_SLOTS = "An embedder picks passages to fill the slots; give `slots`, or --slots, too."
 
@@ -56,7 +63,7 @@ def selector_for(
     if own_slots is None:
         selector = Selector(0, vocabulary_from(tokenizer), prompt_format(tokenizer, finds_turns), BM25())
     else:
-        selector = model.get_decoder().selector()
+        selector = model.get_decoder().selector()._replace(vocabulary=vocabulary_from(tokenizer))
     scorer = selector.scorer if uses_heads else BM25()
     if embedder is not None:
         scorer = with_embedder(scorer, Embedder(load_embedder(embedder, model.device), tokenizer))
@@ -64,38 +71,61 @@ def selector_for(
 
 
 def composed(text: str) -> str:
-    """A word must match whether its accents were saved as characters of their own or not."""
-    return unicodedata.normalize("NFC", text)
+    """A word must match whether its accents are characters of their own or not, and with or without ligatures."""
+    return unicodedata.normalize("NFC", text).translate(TYPESETTING)
+
+
+class Label(NamedTuple):
+    """What an index knows of a text beside its tokens. `title` counts the first of those, which hold its name."""
+
+    name: str
+    pages: Sequence[int]
+    title: int = 0
 
 
 class IndexMemory:
-    """`names` and `pages` belong to the corpus's texts."""
+    """`labels` belong to the corpus's texts."""
 
     def __init__(self, framer: Framer, selector: Selector) -> None:
         self.framer, self.selector, self.corpus = framer, selector, Corpus(selector.vocabulary)
         self.slots: int | None = selector.slots
         self.holds_model_output = any(encoder.name == HEADS for encoder in selector.scorer.encoders)
-        self.names: list[str] = []
-        self.pages: list[Sequence[int]] = []
-
-    @property
-    def tokens(self) -> int:
-        return len(self.corpus.tokens) - len(self.corpus.texts)
+        self.labels: list[Label] = []
+        self.tokens = 0
 
     @property
     def nbytes(self) -> int:
         keys = sum(block.nbytes for blocks in self.corpus.stored.values() for block in blocks)
-        return keys + 4 * (self.tokens + len(Unit._fields) * len(self.corpus.units))
+        return keys + 4 * (len(self.corpus.tokens) - len(self.labels) + len(Unit._fields) * len(self.corpus.units))
 
-    def add(self, documents: Sequence[Document]) -> None:
+    def hold(self, corpus: Corpus, labels: list[Label]) -> None:
+        self.corpus, self.labels = corpus, labels
+        self.tokens = len(corpus.tokens) - sum(1 + label.title for label in labels)
+
+    def change(self, plan: Plan, commit: Callable[[Plan], None]) -> None:
         """Counts all the tokens first, since encoding takes far longer."""
-        names = [document.name or str(number) for number, document in enumerate(documents, len(self.names) + 1)]
-        texts = [
-            self._split(ids, name) for ids, name in zip(self.tokenized(documents, self.tokens), names, strict=True)
-        ]
-        self.corpus.add(texts, self.selector.scorer.encoders)
-        self.names += names
-        self.pages += [document.pages for document in documents]
+        documents = [new for _, new in plan if new is not None]
+        kept = sum(len(self.corpus.texts[old].ids) for old, new in plan if new is None and old is not None)
+        split = map(self._split, documents, self.tokenized(documents, kept))
+        new = dict(zip((place for place, change in enumerate(plan) if change.new is not None), split, strict=True))
+        revision = Revision(self.corpus, self.selector.scorer.encoders)
+        try:
+            revision.encode([(plan[place].old, text) for place, (text, _) in new.items()])
+        except KeyboardInterrupt:
+            finished = dict(itertools.islice(new.items(), revision.finished))
+            self._commit(plan, finished, revision, commit)
+            raise
+        self._commit(plan, new, revision, commit)
+
+    def _commit(
+        self, plan: Plan, new: dict[int, tuple[SplitText, Label]], revision: Revision, commit: Callable[[Plan], None]
+    ) -> None:
+        """`new` has the finished texts, by their places in the plan. In place of any other, the old one stays."""
+        done = {n: change if n in new else Change(change.old) for n, change in enumerate(plan)}
+        done = {n: change for n, change in done.items() if change != Change(None)}
+        labels = [new[n][1] if n in new else self.labels[change.old or 0] for n, change in done.items()]
+        self.hold(revision.corpus([None if n in new else change.old for n, change in done.items()]), labels)
+        commit(list(done.values()))
 
     def tokenized(self, documents: Sequence[Document], count: int = 0) -> list[list[int]]:
         """`count` tokens have been read before."""
@@ -113,32 +143,51 @@ class IndexMemory:
                 all_ids[-1] += piece
         return all_ids
 
-    def _split(self, ids: list[int], name: str) -> SplitText:
-        tokens = self.selector.vocabulary.describe(ids)
-        found = split_sentences(tokens, stripped(tokens, range(len(ids))), Budget(self.selector.slots).longest_unit)
-        units = without_repeats(tokens, found)
+    def _split(self, document: Document, own_ids: list[int]) -> tuple[SplitText, Label]:
+        """A name that says something stands before the text, as the heading of all its headings."""
+        name, longest = document.name or "", Budget(self.selector.slots).longest_unit
+        short_name = " ".join(composed(Path(name).name if document.origin else name).split())
+        has_title = any(map(str.isalpha, short_name))
+        title = self.framer.guard.plain(short_name)[1 - longest // 2 :] + self.selector.prompt_format.separator
+        title = title if has_title else []
+        ids = title + own_ids
+        tokens, roles = self.selector.vocabulary.describe(ids), roles_of(document.text.rstrip(), document.kind)
+        units = split_units(tokens, range(len(title), len(ids)), longest, roles, 0 if title else NO_PARENT)
+        units = units or split_sentences(tokens, stripped(tokens, range(len(title), len(ids))), longest)
         require(units, f"The document {name} holds nothing that this model's tokenizer can read. Leave it out.")
-        return SplitText(ids, tokens, units)
+        units = [Unit(0, len(title))] * has_title + units
+        return SplitText(ids, tokens, units, anchored_starts(tokens, units)), Label(name, document.pages, len(title))
 
     def prompt(self, request: Request) -> Prompt:
         budget = Budget(self.selector.slots, request.copies)
-        if budget.fits(self.tokens) and budget.fits(len((whole := self._with_everything(request)).ids)):
+        if budget.fits(len(self.corpus.tokens)) and budget.fits(len((whole := self._with_everything(request)).ids)):
             return whole
         scorer = request.scorer or self.selector.scorer
         (selection,) = select([self._frame(request, budget)], self.corpus, scorer, budget, request.floor)
-        return Prompt(selection.ids, [self._cite(passage) for passage in selection.passages], reused=self.tokens)
+        sources = [passage for excerpt in selection.excerpts if (passage := self._cite(excerpt)).text]
+        return Prompt(selection.ids, sources, reused=self.tokens, found=selection.found)
 
     def _framer_for(self, request: Request) -> Framer:
         return self.framer.with_system(request.system) if request.system else self.framer
 
     def _with_everything(self, request: Request) -> Prompt:
-        """The prompt that the model would get without slots."""
-        corpus = self.corpus
-        spans = (range(start, start + len(text.ids)) for start, text in zip(corpus.starts, corpus.texts, strict=True))
-        sources = [self._cite(stripped(corpus.tokens, span)) for span in spans]
-        whole = "\n\n".join(source.text for source in sources)
+        """The prompt that the model would get without slots, but for the documents' names where there are several."""
+        corpus, sources = self.corpus, []
+        for start, text, label in zip(corpus.starts, corpus.texts, self.labels, strict=True):
+            title = [range(start, start + label.title)] if label.title and self.labels[1:] else []
+            sources.append(self._cite(Excerpt(range(start + label.title, start + len(text.ids)), title)))
+        whole = "\n\n".join(part for source in sources for part in (source.context, source.text) if part)
         message = prompt_text(whole, request.question, request.cue, request.repeats, request.layout)
-        return Prompt(self._framer_for(request).whole(message, request.history).tolist(), sources)
+        found = any(is_covered(corpus, self._query(text)) for text in (request.wording, *self._referred_to(request)))
+        return Prompt(self._framer_for(request).whole(message, request.history).tolist(), sources, found=found)
+
+    def _query(self, text: str) -> list[int]:
+        return self.framer.guard.plain(composed(text))
+
+    def _referred_to(self, request: Request) -> list[str]:
+        asked = [*(question for question, _ in request.history), request.wording]
+        described = self.selector.vocabulary.describe
+        return [asked[n] for n in referred_to(len(asked) - 1, lambda n: refers_back(described(self._query(asked[n]))))]
 
     def _frame(self, request: Request, budget: Budget) -> Frame:
         """With the latest exchanges that fit."""
@@ -151,21 +200,27 @@ class IndexMemory:
             return framer.start(before) + first_asking, framer.guard.encode(after)
 
         before, after = around(())
-        longest = min(len(before) + budget.history, budget.frame - len(after))
+        bare, longest = len(before), budget.frame - len(after)
         for count in range(1, len(request.history) + 1):
             longer = around(request.history[-count:])
-            if len(longer[0]) > longest:
+            if len(longer[0]) > min(bare + (budget.last_exchange if count == 1 else budget.history), longest):
                 break
             before, after = longer
-        query = framer.guard.plain(composed(request.wording))
-        if request.history and refers_back(self.selector.vocabulary.describe(query)):
-            query = framer.guard.plain(composed(request.history[-1].question))[: budget.question] + query
-        return Frame(before, after, separator, [query], request.repeats, asked + separator)
+        earlier = self._query("\n\n".join(self._referred_to(request)))[: budget.question]
+        return Frame(
+            before, after, separator, [self._query(request.wording)], request.repeats, asked + separator, earlier
+        )
 
-    def _cite(self, passage: range) -> Passage:
-        index, ids = self.corpus.text_at(passage.start), self.corpus.ids_of(passage)
-        text = self.framer.tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
-        return cited(text, self.names[index], self.pages[index], self.corpus.line_at(passage.start))
+    def _cite(self, excerpt: Excerpt) -> Passage:
+        index = self.corpus.text_at(excerpt.span.start)
+        label, body = self.labels[index], self.corpus.starts[index] + self.labels[index].title
+        span = stripped(self.corpus.tokens, range(max(body, excerpt.span.start), excerpt.span.stop))
+        line = 1 + self.corpus.line_at(span.start) - self.corpus.line_at(body)
+        passage = cited(self._text(span) if span else "", label.name, label.pages, line)
+        return passage.under("\n".join(map(self._text, excerpt.context)))
+
+    def _text(self, span: range) -> str:
+        return self.framer.tokenizer.decode(self.corpus.ids_of(span), clean_up_tokenization_spaces=False).strip()
 
     def contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         texts, encoders = self.corpus.texts, self.selector.scorer.encoders
@@ -178,6 +233,7 @@ class IndexMemory:
         for encoder in encoders:
             tensors |= {f"keys.{encoder.name}.{n}": block for n, block in enumerate(self.corpus.keys(encoder))}
         scorers = {encoder.name: encoder.identity() for encoder in encoders}
-        fields = {"names": self.names, "pages": self.pages, "slots": self.slots, "scorers": scorers}
+        names, pages, titles = zip(*self.labels, strict=True)
+        fields = {"names": names, "pages": pages, "titles": titles, "slots": self.slots, "scorers": scorers}
         metadata = {"format": INDEX_FORMAT, "version": str(VERSIONS[INDEX_FORMAT])}
         return tensors, metadata | {name: json.dumps(value) for name, value in fields.items()}

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import unicodedata
 from collections.abc import Sequence
 
 import torch
@@ -11,11 +12,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from read_twice.chat.frame import Framer
 from read_twice.configuration.base import slots_of
 from read_twice.data.documents import Document
-from read_twice.reader.file import INDEX_FORMAT, UNREADABLE, VERSIONS, SavedFile, another_document, json_digest
-from read_twice.reader.index import HEADS, IndexMemory, selector_for
-from read_twice.selection.corpus import SplitText, in_blocks
+from read_twice.reader.file import UNREADABLE, SavedFile, another_document, json_digest
+from read_twice.reader.index import HEADS, IndexMemory, Label, selector_for
+from read_twice.selection.corpus import Corpus, SplitText
 from read_twice.selection.embedder import Embedder, EmbedderSource, load_embedder
-from read_twice.selection.text import Unit
+from read_twice.selection.text import Unit, anchored_starts
 from read_twice.state.fingerprint import fingerprint
 from read_twice.state.signature import ANOTHER_MODEL
 from read_twice.support.checks import require
@@ -31,10 +32,12 @@ def open_index(
     embedder: EmbedderSource | None,
 ) -> IndexMemory:
     """With the file's own slots and scorers, as `Reader.load` describes."""
-    if saved.version < VERSIONS[INDEX_FORMAT]:
+    if saved.version < 3:
         saved = _upgraded(saved, model, framer.tokenizer)
     try:
         fields = {name: json.loads(saved.fields[name]) for name in ("names", "pages", "slots", "scorers")}
+        titles = json.loads(saved.fields["titles"]) if saved.version > 3 else [0] * len(fields["names"])
+        labels = [Label(*own) for own in zip(fields["names"], fields["pages"], titles, strict=True)]
         scorers, tensors = dict(fields["scorers"]), saved.tensors
         lengths, counts = tensors["sizes"].T.tolist()
         texts = list(zip(tensors["ids"].split(lengths), tensors["units"].split(counts), strict=True))
@@ -61,15 +64,20 @@ def open_index(
             "or read the text again.",
         )
 
-    memory = IndexMemory(framer, selector)
-    memory.names, memory.pages, describe = fields["names"], fields["pages"], selector.vocabulary.describe
-    split = [(ids.tolist(), [Unit(start, end, bool(on)) for start, end, on in units.tolist()]) for ids, units in texts]
+    memory, corpus, split = IndexMemory(framer, selector), Corpus(selector.vocabulary), []
+    for own_ids, own_units in texts:
+        tokens, units = (
+            selector.vocabulary.describe(ids := own_ids.tolist()),
+            [Unit(*row) for row in own_units.tolist()],
+        )
+        split.append(SplitText(ids, tokens, units, anchored_starts(tokens, units)))
     if documents and saved.header.documents is None:
-        require(memory.tokenized(documents) == [ids for ids, _ in split], another_document(saved.path))
-    memory.corpus.add([SplitText(ids, describe(ids), units) for ids, units in split])
-    memory.corpus.stored = {name: list(in_blocks(blocks)) for name, blocks in keys.items()}
+        given = (unicodedata.normalize("NFC", document.text.rstrip()) for document in documents)
+        require([*map(framer.guard.plain, given)] == [text.ids for text in split], another_document(saved.path))
+    corpus.add(split, keys)
     for name in encoders.keys() - scorers.keys():
-        memory.corpus.store_keys(encoders[name])
+        corpus.store_keys(encoders[name])
+    memory.hold(corpus, labels)
     return memory
 
 

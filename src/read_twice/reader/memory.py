@@ -1,7 +1,7 @@
 """What `Reader` asks of a memory, which is its way to keep documents, and what a memory gives back."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -13,20 +13,38 @@ from read_twice.reader.continuing import State
 from read_twice.selection.scorers import Scorer
 
 
-class Passage(NamedTuple):
-    """A part of a document that the model read for an answer.
+class _PassageFields(NamedTuple):
+    text: str
+    document: str
+    line: int
+    page: int | None = None
+
+
+class Passage(_PassageFields):
+    """A part of a document that the model read for an answer. It unpacks into its first four attributes.
 
     Attributes:
         text: its words.
         document: the name that the document was given, or else its file's path, or else its number, counting from 1.
         line: where it starts in that document's text, or in a PDF on its page, counting from 1.
         page: of a PDF, counting from 1. Otherwise None.
+        context: what the model saw above it, a line each: its file's name, its headings, a table's header or a lead-in.
     """
 
-    text: str
-    document: str
-    line: int
-    page: int | None = None
+    context: str = ""
+
+    def _replace(self, **fields: Any) -> "Passage":
+        return super()._replace(**fields).under(self.context)
+
+    def under(self, context: str) -> "Passage":
+        """A copy with this context.
+
+        Args:
+            context: as the attribute.
+        """
+        copy = Passage(*self)
+        copy.context = context
+        return copy
 
 
 def cited(text: str, name: str, pages: Sequence[int], line: int) -> Passage:
@@ -78,12 +96,24 @@ class Prompt(NamedTuple):
         sources: the passages among them, if it selects.
         state: what those tokens continue, if anything.
         reused: how many tokens of the documents need not be read again.
+        found: false if it selects, and nothing matches the question well.
     """
 
     ids: Sequence[int]
     sources: list[Passage]
     state: State | None = None
     reused: int = 0
+    found: bool = True
+
+
+class Change(NamedTuple):
+    """One document of a memory to be: the `new` one, in place of that at the index `old`, or whichever is not None."""
+
+    old: int | None
+    new: Document | None = None
+
+
+Plan = Sequence[Change]
 
 
 class Memory(Protocol):
@@ -103,8 +133,11 @@ class Memory(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def add(self, documents: Sequence[Document]) -> None:
-        """All of them, or after a failure none."""
+    def change(self, plan: Plan, commit: Callable[[Plan], None]) -> None:
+        """Makes the plan's documents all that it holds, and then tells `commit`. After a failure nothing has changed.
+
+        An index that is interrupted keeps the documents that it has finished, and commits the plan that says so.
+        """
 
     def prompt(self, request: Request) -> Prompt: ...
 

@@ -15,7 +15,7 @@ from read_twice.chat.reasoning import without_thinking
 from read_twice.chat.renderer import Renderer
 from read_twice.configuration.base import RecurrentConfig, slots_of
 from read_twice.data.decoding import require_encodable
-from read_twice.data.documents import Document, Source, gather
+from read_twice.data.documents import Document, Source, gather, has_text
 from read_twice.generation.limits import warn_if_outrun
 from read_twice.generation.plan import copies_of_prompt
 from read_twice.reader.answers import continuation_ids, require_room
@@ -24,7 +24,8 @@ from read_twice.reader.file import INDEX_FORMAT, Header, document_digests, read_
 from read_twice.reader.fresh import FreshMemory
 from read_twice.reader.index import IndexMemory, selector_for
 from read_twice.reader.index_file import open_index
-from read_twice.reader.memory import Memory, Passage, Prompt, Request
+from read_twice.reader.memory import Memory, Passage, Plan, Prompt, Request
+from read_twice.reader.shelf import Entry, Shelf
 from read_twice.reader.states import HybridMemory, RecurrentMemory
 from read_twice.selection.embedder import EmbedderSource
 from read_twice.state.fingerprint import fingerprint
@@ -53,8 +54,11 @@ class Answer(_AnswerFields):
         sources: the passages that it read for this question, in the documents' order. Empty without slots.
         question: what was asked.
         reasoning: what a model that thinks wrote before its answer, or None.
+        found: false if nothing in the documents matches the question well, so that the text is probably invented.
+            Without slots, nothing is checked.
     """
 
+    found: bool = True
     reasoning: str | None = None
 
     def _replace(self, **fields: Any) -> "Answer":
@@ -67,7 +71,7 @@ class Reader:
     """Reads documents once, and answers any number of questions about them. Threads may share one.
 
     With slots, it keeps an index of the documents. Each question picks a few passages, and costs about one prompt of
-    that many tokens. That finds facts; it cannot summarise, count, or follow a chain of facts.
+    that many tokens. That finds facts; it cannot summarise or count.
 
     Without slots, it keeps a JRT's or GatedSSM's state after the documents, which has one size and forgets, or the
     cache of one of transformers' hybrids, which grows. Any other model reads all the documents for each question.
@@ -101,6 +105,7 @@ class Reader:
         self._header = Header(system=system, variables=_variables(tokenizer, chat_template_kwargs), documents=[])
         system, variables = without_thinking(Renderer(tokenizer), system, self._header.variables or {})
         self.framer = Framer(tokenizer, system, variables)
+        self._shelf = Shelf()
         self._memory: Memory
         if (selector := selector_for(model, tokenizer, slots, embedder)) is not None:
             self._memory = IndexMemory(self.framer, selector)
@@ -140,13 +145,15 @@ class Reader:
     def read(
         self, documents: Sources, names: str | Sequence[str] | None = None, *, encoding: str = "utf-8-sig"
     ) -> "Reader":
-        """Reads more documents after any that it holds. If one fails, none is added.
+        """Reads more documents after any that it holds. A file that it holds already is replaced.
+
+        If one fails, none is added. With slots, Ctrl-C keeps those that were finished.
 
         Args:
             documents: a text, the `Path` of a file or a folder, or a list of these. A string is always a text. Files
                 are plain text or, with the extra `documents`, PDF, DOCX or HTML. A folder gives those of its files.
             names: one for each document, which its passages are cited under. By default its path, or its number.
-            encoding: of plain text and HTML files.
+            encoding: of plain text and HTML files that are not UTF-8 and do not say what they are.
 
         Returns:
             This reader.
@@ -158,11 +165,56 @@ class Reader:
             found = [document._replace(name=label) for document, label in zip(found, labels, strict=True)]
         if found:
             with self._lock:
-                written_by, known = self._checked_fingerprint(), self._header.documents
-                self._memory.add(found)
-                digests = None if known is None else known + document_digests(found)
-                self._header = self._header._replace(fingerprint=written_by, documents=digests)
+                self._change(self._shelf.adding(found))
         return self
+
+    @property
+    def documents(self) -> list[str]:
+        """The names of those that it holds, in order."""
+        return self._shelf.names
+
+    def remove(self, name: str | os.PathLike[str]) -> "Reader":
+        """Forgets a document. Without slots, the others are read again.
+
+        Args:
+            name: one of `documents`, or any path to its file. All documents of that name go.
+
+        Returns:
+            This reader.
+        """
+        with self._lock:
+            self._change(self._shelf.removing(name))
+        return self
+
+    def refresh(self) -> list[str]:
+        """Reads the files that have changed, forgets those that are gone, and adds the new ones in its folders.
+
+        With slots, only the parts that have changed are indexed again.
+
+        Returns:
+            The names of all those.
+        """
+        with self._lock:
+            plan, before = self._shelf.refreshing(), self._shelf.names
+            kept = {old for old, _ in plan}
+            changed = [new.name or "" for _, new in plan if new] + [
+                name for n, name in enumerate(before) if n not in kept
+            ]
+            if changed:
+                self._change(plan)
+        return changed
+
+    def _change(self, plan: Plan) -> None:
+        written_by, known = self._checked_fingerprint(), self._header.documents
+
+        def commit(done: Plan) -> None:
+            digests = None
+            if known is not None:
+                digests = [known[old or 0] if new is None else document_digests([new])[0] for old, new in done]
+            self._shelf = self._shelf.after(done)
+            self._header = self._header._replace(fingerprint=written_by, documents=digests if done else [])
+
+        self._memory.change(plan, commit)
 
     def _checked_fingerprint(self) -> str | None:
         """The model's, if what is kept depends on it."""
@@ -200,6 +252,7 @@ class Reader:
         repeats: int = 1,
         max_new_tokens: int = 128,
         batch_size: int = 8,
+        decline: bool = False,
         **options: Any,
     ) -> Answer | list[Answer]:
         """Answers greedily. Asking changes nothing in the reader.
@@ -211,12 +264,14 @@ class Reader:
             repeats: how many times the passages, or the documents, and the question are shown.
             max_new_tokens: the longest answer.
             batch_size: questions that are answered together.
+            decline: whether to give an empty text and no sources, where the answer would not be `found`.
             **options: for `generate`, such as `streamer` or `do_sample`.
 
         Returns:
             An `Answer`, or a list of them for a list of questions.
         """
         require(self._header.documents != [], EMPTY)
+        require(self.slots or not decline, "Only selection can tell that nothing matches. Give `slots`, or --slots.")
         require_repeats("repeats", repeats)
         require_integer("batch_size", batch_size)
         require_integer("max_new_tokens", max_new_tokens)
@@ -227,11 +282,22 @@ class Reader:
         asked, earlier = _as_texts("questions", questions), [Exchange(old.question, old.text) for old in history]
         how = Request("", earlier, cue and cue.strip(), repeats, copies_of_prompt(self.model, options))
         requests = [how._replace(question=question.strip()) for question in asked]
-        require(all(request.wording for request in requests), "A question is empty; give one, or a `cue`.")
+        require(all(has_text(request.wording) for request in requests), "A question is empty; give one, or a `cue`.")
         answers: list[Answer] = []
+        streamer: Any = options.get("streamer")
         for prompts in _in_groups(map(self.prepare, requests)):
-            for prompt, ids in zip(prompts, self._continue(prompts, batch_size, max_new_tokens, options), strict=True):
-                answers.append(self._answer(asked[len(answers)], prompt, ids))
+            wanted = [prompt for prompt in prompts if prompt.found or not decline]
+            if not prompts[0].found and hasattr(streamer, "nothing_matches"):  # as `read-twice ask` has one
+                streamer.nothing_matches()
+            written = iter(self._continue(wanted, batch_size, max_new_tokens, options) if wanted else ())
+            for prompt in prompts:
+                is_withheld, question = decline and not prompt.found, asked[len(answers)]
+                answers.append(
+                    Answer("", [], question) if is_withheld else self._answer(question, prompt, next(written))
+                )
+                answers[-1].found = prompt.found
+            if not wanted and streamer is not None:
+                streamer.end()
         return answers[0] if isinstance(questions, str) else answers
 
     def _continue(
@@ -271,7 +337,7 @@ class Reader:
             require(self._header.documents != [], EMPTY)
             tensors, metadata = self._memory.contents()
             header = self._header._replace(
-                model_type=self.model.config.model_type, tokenizer=tokenizer_digest(self.tokenizer)
+                model_type=self.model.config.model_type, tokenizer=tokenizer_digest(self.tokenizer), shelf=self._shelf
             )
         write_tensors(path, tensors, metadata | header.as_metadata(), overwrite)
 
@@ -328,6 +394,14 @@ class Reader:
             memory.restore(saved, given)
         digests = document_digests(given) if given else header.documents
         reader._header = reader._header._replace(fingerprint=reader._checked_fingerprint(), documents=digests)
+        if isinstance(reader._memory, IndexMemory):
+            names = [label.name for label in reader._memory.labels]
+        else:  # an earlier release's state may not say how many it has read
+            names = [str(number + 1) for number in range(len(digests or [""]))]
+        reader._shelf = header.shelf or Shelf([*map(Entry, names)])
+        if isinstance(reader._memory, RecurrentMemory | HybridMemory):
+            reader._memory.count = len(reader._shelf.entries)
+        reader._shelf.warn_if_stale(path)
         return reader
 
 
@@ -378,7 +452,7 @@ def _as_documents(given: Sources, encoding: str) -> list[Document]:
     documents = gather(sources, encoding)
     for number, document in enumerate(documents, 1):
         require_encodable(document.text, document.name or f"Document {number}")
-        require(document.text and not document.text.isspace(), f"Document {number} is empty; give one with text in it.")
+        require(has_text(document.text), f"Document {number} is empty; give one with text in it.")
     return documents
 
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from read_twice.prompting.prompt import LAYOUTS, left_padded, prompt_text
 from read_twice.reader.answers import require_room, require_room_for
 from read_twice.reader.continuing import read_on
 from read_twice.reader.file import HYBRID_FORMAT, UNREADABLE, VERSIONS, SavedFile, another_document
-from read_twice.reader.memory import Prompt, Request
+from read_twice.reader.memory import Change, Plan, Prompt, Request
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.file import STATE_FORMAT, state_metadata
 from read_twice.state.fingerprint import fingerprint
@@ -41,12 +41,28 @@ class _StateMemory:
     def __init__(self, model: PreTrainedModel, framer: Framer) -> None:
         self.model, self.framer = model, framer
         self.texts: list[str] | None = []
+        self.count = 0  # of the documents that the reader knows of
 
-    def add(self, documents: Sequence[Document]) -> None:
-        texts = [document.text.strip() for document in documents]
-        require_room_for(self.model, self.framer.guard, texts, FEWER)
-        self._read(texts)
-        self.texts = None if self.texts is None else self.texts + texts
+    def change(self, plan: Plan, commit: Callable[[Plan], None]) -> None:
+        """A state can read on, but cannot forget. So for any other change it reads everything again."""
+        if list(plan[: self.count]) == [Change(index) for index in range(self.count)]:
+            texts = [new.text.strip() for _, new in plan if new is not None]
+            require_room_for(self.model, self.framer.guard, texts, FEWER)
+            self._read(texts)
+            self.texts = None if self.texts is None else self.texts + texts
+        else:
+            require(
+                self.texts is not None or all(new is not None for _, new in plan),
+                "This state cannot forget a document without reading the others again. Give them to `Reader.load`, or "
+                "as --context beside --state.",
+            )
+            texts = [(self.texts or [])[old or 0] if new is None else new.text for old, new in plan]
+            fresh = type(self)(self.model, self.framer)
+            if texts:
+                fresh.change([Change(None, Document(None, text)) for text in texts], lambda _: None)
+            vars(self).update(vars(fresh))
+        self.count = len(plan)
+        commit(plan)
 
     def _read(self, texts: list[str]) -> None:
         raise NotImplementedError

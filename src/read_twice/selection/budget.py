@@ -13,6 +13,8 @@ class Budget:
         prompt: the longest prompt that selection makes. The other slots are for the answer.
         frame: all of that prompt but its passages, as far as there is a choice.
         history: earlier questions and replies.
+        last_exchange: the latest of those, which may take more.
+        whole_block: a list, an answer or a function that is kept whole.
         question: a message that is taken whole as the question.
         message_end: what is kept of either end of a longer message, where that end asks.
         instruction: a first paragraph that is kept though it does not ask.
@@ -25,7 +27,8 @@ class Budget:
         self.slots = slots = slots // copies
         self.prompt = slots - slots // 5
         self.frame = self.prompt - slots // 6
-        self.question = slots // 3
+        self.question = self.whole_block = slots // 3
+        self.last_exchange = slots // 2
         self.history = self.message_end = self.whole_part = slots // 4
         self.instruction = slots // 6
         self.cut_part = slots // 8

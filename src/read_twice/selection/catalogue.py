@@ -17,7 +17,8 @@ from read_twice.chat.tools import Tool
 from read_twice.selection.corpus import Chunk, Corpus, Encoder, SplitText
 from read_twice.selection.embedder import Embedder
 from read_twice.selection.scorers import BM25, Fused, Scorer, relative
-from read_twice.selection.text import SKIMMED_CHUNK, Unit, Vocabulary, hash_of, words_of
+from read_twice.selection.text import SKIMMED_CHUNK, Unit, Vocabulary
+from read_twice.selection.words import FUNCTION_WORDS, words_of
 
 MAX_TOOLS = 10_000
 KEPT_CATALOGUES, KEPT_KEYS = 8, 2 * MAX_TOOLS
@@ -28,82 +29,6 @@ FITS, PART_FITS = 0.7, 0.8  # of the way from an embedder's similarity of unrela
 WORD_FITS = 0.75  # without an embedder, for each word of substance that a tool shares with the request
 PART_END = re.compile(r"(?<=[.!?;])\s+|\n+|,?\s+(?:and then|and also|after that|as well as|then|and)\s+")
 SHORTEST_PART, MOST_PARTS = 3, 12  # words; parts
-FUNCTION_WORDS = frozenset(
-    map(
-        hash_of,
-        [
-            "a",
-            "about",
-            "all",
-            "an",
-            "and",
-            "any",
-            "are",
-            "as",
-            "at",
-            "be",
-            "by",
-            "can",
-            "could",
-            "do",
-            "does",
-            "for",
-            "from",
-            "get",
-            "give",
-            "have",
-            "hello",
-            "hey",
-            "hi",
-            "how",
-            "i",
-            "if",
-            "in",
-            "is",
-            "it",
-            "its",
-            "m",
-            "me",
-            "my",
-            "no",
-            "not",
-            "now",
-            "of",
-            "ok",
-            "on",
-            "or",
-            "please",
-            "s",
-            "so",
-            "some",
-            "t",
-            "tell",
-            "thank",
-            "thanks",
-            "that",
-            "the",
-            "there",
-            "this",
-            "to",
-            "today",
-            "up",
-            "us",
-            "was",
-            "we",
-            "what",
-            "when",
-            "where",
-            "which",
-            "who",
-            "why",
-            "will",
-            "with",
-            "would",
-            "you",
-            "your",
-        ],
-    )
-)
 
 
 def spaced(name: str) -> str:
@@ -179,8 +104,7 @@ class Catalogues:
     def _shared_words(self, query: list[int], corpus: Corpus) -> Tensor:
         """[units], how many of the query's words of substance each has."""
         words = set(words_of(self.vocabulary.describe(query))) - FUNCTION_WORDS
-        shared = ((corpus.words.counts(word) > 0).float() for word in words)
-        return sum(shared, torch.zeros(len(corpus.units)))
+        return corpus.words.occurrences(sorted(words))[0].count_nonzero(1).float()
 
     @cached_property
     def _similarities(self) -> tuple[float, float]:
@@ -196,7 +120,9 @@ class Catalogues:
             corpus, rows = Corpus(self.vocabulary, self._encode), map(self.guard.plain, (*texts, *self.invented))
             cut = [ids[:SKIMMED_CHUNK] for ids in rows]
             split = [SplitText(ids, self.vocabulary.describe(ids), [Unit(0, len(ids))]) for ids in cut]
-            corpus.add(split, [] if self.embedder is None else [self.embedder])
+            corpus.add(split)
+            if self.embedder is not None:
+                corpus.store_keys(self.embedder)
             self._corpora[texts] = corpus
             if len(self._corpora) > KEPT_CATALOGUES:
                 self._corpora.popitem(last=False)
@@ -208,7 +134,7 @@ class Catalogues:
         if len(self._keys) > KEPT_KEYS:
             self._keys.clear()
         for chunk in chunks:
-            if (name := tuple(chunk[0])) not in self._keys:
+            if (name := chunk.units[0]) not in self._keys:
                 (self._keys[name],) = encoder.encode([chunk])
             yield self._keys[name]
 

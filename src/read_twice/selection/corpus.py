@@ -2,20 +2,37 @@
 
 import bisect
 import itertools
-import math
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from read_twice.selection.text import Token, Unit, Vocabulary, words_of
+from read_twice.selection.text import NO_PARENT, Token, Unit, Vocabulary
+from read_twice.selection.words import WordIndex, terms_of, words_of
 
 BLOCK_ROWS = 4096  # of keys that are stored, and so scored, together
 
-Chunk = list[list[int]]  # the ids of each of some neighbouring units, which an encoder reads together
+DEEPEST_CONTEXT = 6  # headings and lead-ins above a unit that count for it
+CONTEXT_WEIGHT = 0.8  # of a match in one of those, beside 1 for a match in the unit itself
+OPENING_WORDS = 8  # with which a paragraph says what it is about
+
+
+class Chunk(NamedTuple):
+    """What an encoder reads together: the ids of some neighbouring `units`, after those of any `context`."""
+
+    units: tuple[tuple[int, ...], ...]
+    context: tuple[int, ...] = ()
+
+    @property
+    def ids(self) -> list[int]:
+        return list(itertools.chain.from_iterable(self.units))
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.units))
 
 
 class SplitText(NamedTuple):
@@ -33,6 +50,9 @@ class SplitText(NamedTuple):
     units: list[Unit]
     chunk_starts: frozenset[int] = frozenset()
 
+    def ids_of(self, units: Iterable[Unit]) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(self.ids[unit.start : unit.end]) for unit in units)
+
 
 class Encoder(Protocol):
     """The part of a scorer that reads each text once, before any question is known.
@@ -49,8 +69,11 @@ class Encoder(Protocol):
     def has_identity(self, saved: Any) -> bool:
         """Whether it would make the keys that were saved with that identity."""
 
-    def group(self, text: SplitText) -> list[list[Unit]]:
-        """All the text's units, in the runs that become chunks."""
+    def chunks(self, text: SplitText) -> list[Chunk]:
+        """All the text's units, in order."""
+
+    def rows(self, chunk: Chunk) -> int:
+        """How many its keys have."""
 
     def encode(self, chunks: Sequence[Chunk]) -> Iterator[Tensor]:
         """For each chunk its keys, [tokens or units, width], on the CPU. They depend on that chunk alone."""
@@ -63,30 +86,6 @@ def encode_now(encoder: Encoder, chunks: Sequence[Chunk]) -> Iterable[Tensor]:
     return encoder.encode(chunks)
 
 
-class WordIndex:
-    """An inverted index. `words` are the hashes of all units' words in order, and `lengths` counts each unit's."""
-
-    def __init__(self, words: Tensor, lengths: Tensor) -> None:
-        self.words, order = words.sort()
-        self.owners, self.lengths = torch.repeat_interleave(lengths)[order], lengths.float()
-
-    def counts(self, word: int) -> Tensor:
-        """[units], how often each has a word."""
-        start, stop = torch.searchsorted(self.words, self.words.new_tensor([word, word + 1])).tolist()
-        return torch.bincount(self.owners[start:stop], minlength=len(self.lengths))
-
-    def occurrences(self, query: Sequence[Token]) -> Iterator[tuple[Tensor, float]]:
-        """For each word of the query, its `counts` and its inverse document frequency."""
-        for counts in map(self.counts, sorted(set(words_of(query)))):
-            holders = int(counts.count_nonzero())
-            yield counts, math.log1p((len(counts) - holders + 0.5) / (holders + 0.5))
-
-    def coverage(self, query: Sequence[Token], unit: int) -> float:
-        """The share of the query's words that a unit has, with each word weighted by its rarity."""
-        found = [(bool(counts[unit]), rarity) for counts, rarity in self.occurrences(query)]
-        return sum(rarity for is_there, rarity in found if is_there) / (sum(rarity for _, rarity in found) or 1)
-
-
 class Corpus:
     """Texts end to end, with a token between them that is in no unit, so that no passage spans two.
 
@@ -96,6 +95,7 @@ class Corpus:
         starts: where each text begins in `tokens`.
         tokens: of all texts.
         units: of all texts, by their places in `tokens`.
+        parents: the index of each unit's parent, or NO_PARENT.
         longest_unit: in tokens.
         stored: by the name of each encoder, its keys in blocks of rows.
     """
@@ -106,29 +106,32 @@ class Corpus:
         self.starts: list[int] = []
         self.tokens: list[Token] = []
         self.units: list[Unit] = []
+        self.parents: list[int] = []
         self.longest_unit = 0
         self.stored: dict[str, list[Tensor]] = {}
         self._words, self._word_counts = array("q"), array("q")
 
-    def add(self, texts: Sequence[SplitText], encoders: Iterable[Encoder] = ()) -> None:
-        """Afterwards the keys of `encoders` are stored, and no others. If one fails, nothing is added."""
+    def add(self, texts: Sequence[SplitText], keys: Mapping[str, Iterable[Tensor]] | None = None) -> None:
+        """`keys` are those of the texts, by the encoder's name. Afterwards only those encoders' are stored."""
         stored = {}
-        for encoder in encoders:
-            earlier, keys = self.stored.get(encoder.name, []), self.encode(encoder, _chunks(encoder, texts))
-            stored[encoder.name] = [*earlier[:-1], *in_blocks(itertools.chain(earlier[-1:], keys))]
+        for name, own in (keys or {}).items():
+            earlier = self.stored.get(name, [])
+            stored[name] = [*earlier[:-1], *in_blocks(itertools.chain(earlier[-1:], own))]
         self.stored = stored
         for text in texts:
             start = len(self.tokens)
             self.texts.append(text)
             self.starts.append(start)
             self.tokens += [*text.tokens, Token()]
+            numbers = {unit.start: number for number, unit in enumerate(text.units, len(self.units))}
             for unit in text.units:
-                words = words_of(text.tokens[unit.start : unit.end])
-                self.units.append(Unit(start + unit.start, start + unit.end, unit.runs_on))
+                self.parents.append(numbers.get(unit.parent, NO_PARENT))
+                words = terms_of(text.tokens[unit.start : unit.end])
+                self.units.append(unit.moved(start))
                 self.longest_unit = max(self.longest_unit, unit.size)
                 self._words.extend(words)
                 self._word_counts.append(len(words))
-        for derived in ("words", "unit_sizes", "_line_breaks"):
+        for derived in ("words", "openings", "unit_sizes", "_parent_rows", "_line_breaks"):
             vars(self).pop(derived, None)
 
     def keys(self, encoder: Encoder) -> Iterable[Tensor]:
@@ -143,6 +146,42 @@ class Corpus:
     @cached_property
     def words(self) -> WordIndex:
         return WordIndex(_as_tensor(self._words), _as_tensor(self._word_counts))
+
+    @cached_property
+    def openings(self) -> WordIndex:
+        """Of the first words of each paragraph, heading or row."""
+        opens = [True, *(not unit.runs_on for unit in self.units[:-1])]
+        spans = (
+            self.tokens[unit.start : unit.end] if first else [] for unit, first in zip(self.units, opens, strict=True)
+        )
+        words = [words_of(span)[:OPENING_WORDS] for span in spans]
+        return WordIndex(_as_tensor([word for own in words for word in own]), _as_tensor(list(map(len, words))))
+
+    @cached_property
+    def _parent_rows(self) -> Tensor:
+        return _as_tensor(self.parents)
+
+    def with_context(self, matches: Tensor) -> Tensor:
+        """Each unit's match with each part of a query, [units, parts], raised to those of the units above it."""
+        rows, above, raised = torch.arange(len(matches)), self._parent_rows, matches
+        for _ in range(DEEPEST_CONTEXT):
+            has_one = above != NO_PARENT
+            rows, above = rows[has_one], above[has_one]
+            if not len(rows):
+                break
+            raised = raised.index_put((rows,), torch.maximum(raised[rows], CONTEXT_WEIGHT * matches[above]))
+            above = self._parent_rows[above]
+        return raised
+
+    def above(self, index: int) -> list[int]:
+        """The units that are a unit's context, nearest first."""
+        found: list[int] = []
+        while (index := self.parents[index]) != NO_PARENT and len(found) < DEEPEST_CONTEXT:
+            found.append(index)
+        return found
+
+    def tokens_of(self, index: int) -> list[Token]:
+        return self.tokens[self.units[index].start : self.units[index].end]
 
     @cached_property
     def unit_sizes(self) -> Tensor:
@@ -171,7 +210,7 @@ def _as_tensor(numbers: Sequence[int]) -> Tensor:
 
 
 def _chunks(encoder: Encoder, texts: Sequence[SplitText]) -> list[Chunk]:
-    return [[text.ids[unit.start : unit.end] for unit in run] for text in texts for run in encoder.group(text)]
+    return [chunk for text in texts for chunk in encoder.chunks(text)]
 
 
 def in_blocks(keys: Iterable[Tensor]) -> Iterator[Tensor]:

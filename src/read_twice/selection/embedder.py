@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.selection.corpus import Chunk, Corpus, Encoder, SplitText
+from read_twice.selection.corpus import DEEPEST_CONTEXT, Chunk, Corpus, Encoder, SplitText
 from read_twice.selection.scorers import Fused, Queries, Scorer, progress_bar
-from read_twice.selection.text import Unit, ends_paragraph
+from read_twice.selection.text import NO_PARENT, Unit, ends_paragraph
 from read_twice.support.checks import require
 from read_twice.support.optional import needs
 
 SHORTEST_PARAGRAPH, LONGEST_PARAGRAPH = 10, 192  # tokens. A shorter one, such as a title, joins the next.
+LONGEST_CONTEXT = 56  # tokens of headings before one
 BATCH = 256  # paragraphs that the library sorts by length and embeds in one call
 PROBE, PROBE_WIDTH = "Which embedder wrote this file?", 32  # a text whose vector identifies one, and how much of it
 
@@ -73,27 +74,45 @@ class Embedder(Scorer):
         own, theirs = torch.tensor(self.identity()["probe"]), torch.tensor(saved["probe"])
         return own.shape == theirs.shape and bool((own - theirs).norm() <= 0.03 * theirs.norm())  # for half precision
 
-    def group(self, text: SplitText) -> list[list[Unit]]:
+    def chunks(self, text: SplitText) -> list[Chunk]:
+        """Each paragraph, item or row, under its headings."""
         paragraphs: list[list[Unit]] = []
-        size, is_ended = 0, True
+        size, is_ended, by_start = 0, True, {unit.start: unit for unit in text.units}
+        headers = {unit.start for unit in text.units if not unit.binds and unit.parent != NO_PARENT}
         for unit in text.units:
-            if is_ended or size + unit.size > self.longest:
+            last = paragraphs[-1][-1] if paragraphs else unit
+            is_apart = unit.parent not in (last.parent, last.start) or (unit.parent in headers and not last.runs_on)
+            if is_ended or is_apart or size + unit.size > self.longest:
                 paragraphs.append([])
                 size = 0
             paragraphs[-1].append(unit)
             size += unit.size
             is_ended = size >= SHORTEST_PARAGRAPH and ends_paragraph(text.tokens, unit)
-        return paragraphs
+
+        def context_of(unit: Unit) -> list[Unit]:
+            above: list[Unit] = []
+            while unit.parent in by_start and len(above) < DEEPEST_CONTEXT:
+                above.insert(0, unit := by_start[unit.parent])
+            return above
+
+        contexts = (itertools.chain.from_iterable(text.ids_of(context_of(own[0]))) for own in paragraphs)
+        return [
+            Chunk(text.ids_of(own), tuple(above)[-LONGEST_CONTEXT:])
+            for own, above in zip(paragraphs, contexts, strict=True)
+        ]
+
+    def rows(self, chunk: Chunk) -> int:
+        return len(chunk.units)
 
     def encode(self, chunks: Sequence[Chunk]) -> Iterator[Tensor]:
         """For each paragraph, its vector once for each unit: [units, width], in float16."""
         with progress_bar("Embedding", chunks) as progress:
             for start in range(0, len(chunks), BATCH):
                 batch = chunks[start : start + BATCH]
-                rows = [list(itertools.chain.from_iterable(chunk)) for chunk in batch]
+                rows = [[*chunk.context, *chunk.ids] for chunk in batch]
                 vectors = self._embed(self.model.encode_document, self._texts(rows)).half()
-                progress.update(sum(map(len, rows)))
-                yield from (vector.repeat(len(chunk), 1) for vector, chunk in zip(vectors, batch, strict=True))
+                progress.update(sum(chunk.size for chunk in batch))
+                yield from (vector.repeat(self.rows(chunk), 1) for vector, chunk in zip(vectors, batch, strict=True))
 
     def score(self, queries: Queries, corpus: Corpus) -> Tensor:
         vectors = torch.cat([self._embed(self.model.encode_query, [text]) for text in self._texts(queries)])

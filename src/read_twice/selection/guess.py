@@ -10,20 +10,14 @@ from typing import NamedTuple
 
 from read_twice.configuration.selection import PromptFormat
 from read_twice.selection.budget import Budget
-from read_twice.selection.text import Token, Unit, ends_paragraph, hash_of, split_sentences, stripped, words_of
+from read_twice.selection.questions import ASKING_WORDS, FIRST_PERSON, referred_to, refers_back
+from read_twice.selection.text import Token, Unit, ends_paragraph, hash_of, split_sentences, stripped, wording_of
+from read_twice.selection.words import words_of
 
-ASKING_WORDS = frozenset(
-    hash_of(word)
-    for group in (
-        "what who whom whose when where why how which is are was were do does did can could should",
-        "name list tell give find explain describe summarize summarise question q",
-    )
-    for word in group.split()
-)
-PRONOUNS = frozenset(map(hash_of, ("he", "she", "it", "they", "him", "her", "them", "his", "its", "their")))
 JSON_TYPES_IN_WORDS = ("object", "string", "integer", "number", "boolean", "array", "dict")
 OPENS_PARAMETERS = {(hash_of("parameters"), hash_of(word)) for word in ("type", "properties")}  # pairs of words
 NAMES_A_TYPE = {(hash_of("type"), hash_of(kind)) for kind in JSON_TYPES_IN_WORDS}
+RESULT_MARK = "<tool_response>"  # with which Qwen's template, among others, writes a tool's result as a user's message
 TEMPLATE_TOKENS = 8  # at the edge of a part that is cut, where the template's marks stand
 
 Spans = list[range | None]  # spans of the prompt; None is a separator
@@ -36,13 +30,15 @@ class PromptParts(NamedTuple):
         before: the system message, recent exchanges, and the start of the last message.
         after: the end of that message, and whatever follows it.
         documents: all the rest, in order.
-        questions: what to score the documents against, each made of one span or more.
+        questions: what to score the documents against.
+        earlier: for a follow-up, the questions that it refers to.
     """
 
     before: Spans
     after: Spans
     documents: list[range]
-    questions: list[list[range]]
+    questions: list[range]
+    earlier: list[range]
 
 
 class _Turn(NamedTuple):
@@ -59,7 +55,13 @@ def size_of(kept: Spans, prompt_format: PromptFormat) -> int:
 
 def split_prompt(ids: list[int], tokens: Sequence[Token], prompt_format: PromptFormat, budget: Budget) -> PromptParts:
     *earlier, turn = _find_turns(ids, tokens, prompt_format)
-    message = _split_message(tokens, turn.text, budget)
+    asked = [
+        _split_message(tokens, each.text, budget).questions[-1] for each in earlier if not _is_result(tokens, each)
+    ]
+    if asked and _is_result(tokens, turn):
+        message = _as_result(tokens, turn.text, asked.pop(), budget)
+    else:
+        message = _split_message(tokens, turn.text, budget)
     start: Spans = [turn.announcement, *([message.first, None] if message.first else [])]
     ending, long_ending = _ends_of(tokens, turn.rest, budget.whole_part, first=TEMPLATE_TOKENS, last=budget.cut_part)
     after: Spans = [message.last, *ending]
@@ -75,13 +77,18 @@ def split_prompt(ids: list[int], tokens: Sequence[Token], prompt_format: PromptF
             "start and the parts that the question picks are kept. To keep it whole, use more --slots.",
             stacklevel=2,
         )
-    history_room = min(budget.history, room - size_of(system, prompt_format))
-    recent, older = _recent_exchanges(tokens, earlier, budget, history_room)
+    room -= size_of(system, prompt_format)
+    questions = [span for span in message.questions if span]
+    is_about_the_user = any(FIRST_PERSON.intersection(words_of(tokens[s.start : s.stop])) for s in questions)
+    introduction = _introduction(tokens, earlier, min(budget.cut_part, room // 2)) if is_about_the_user else []
+    recent, older = _recent_exchanges(tokens, earlier, budget, room - size_of(introduction, prompt_format))
+    if introduction and earlier[0].announcement not in recent:
+        start[1:1] = introduction
 
-    questions = [[span] for span in message.questions if span]
-    if earlier and any(refers_back(tokens[span.start : span.stop]) for span in message.questions):
-        previous = _split_message(tokens, earlier[-1].text, budget).questions[-1]
-        questions = [[previous, *spans] for spans in questions]
+    def follows_up(number: int) -> bool:
+        return any(refers_back(tokens[span.start : span.stop]) for span in asked[number : number + 1] or questions)
+
+    leaned_on = [asked[number] for number in referred_to(len(asked), follows_up)]
     documents = [long_system, *older, message.document, long_ending]
     plain = [part for span in documents for part in _between_control_tokens(tokens, span)]
     if _has_pair(tokens, OPENS_PARAMETERS) and any(_has_pair(tokens[s.start : s.stop], NAMES_A_TYPE) for s in plain):
@@ -90,7 +97,39 @@ def split_prompt(ids: list[int], tokens: Sequence[Token], prompt_format: PromptF
             "left out or cut. `read_twice.Toolbox`, and `tools` on the server, choose whole tools.",
             stacklevel=2,
         )
-    return PromptParts(system + recent + start, after, plain, questions)
+    return PromptParts(system + recent + start, after, plain, questions, leaned_on)
+
+
+def _introduction(tokens: Sequence[Token], turns: Sequence[_Turn], limit: int) -> Spans:
+    """A short first message in which users speak of themselves, in words that no later question need share."""
+    text = stripped(tokens, turns[0].text) if turns else range(0)
+    return (
+        [text, None]
+        if len(text) <= limit and FIRST_PERSON.intersection(words_of(tokens[text.start : text.stop]))
+        else []
+    )
+
+
+def _mark_of_result(tokens: Sequence[Token], text: range) -> range:
+    """Empty if the text does not open with it."""
+    start = stripped(tokens, text).start
+    ends = range(start + 1, min(start + len(RESULT_MARK), text.stop) + 1)
+    return range(start, next((end for end in ends if wording_of(tokens[start:end])[0] == hash_of(RESULT_MARK)), start))
+
+
+def _is_result(tokens: Sequence[Token], turn: _Turn) -> bool:
+    return bool(_mark_of_result(tokens, turn.text))
+
+
+def _as_result(tokens: Sequence[Token], text: range, question: range, budget: Budget) -> "_MessageParts":
+    """A document between its marks, for the question that led to the call."""
+    first, text = _mark_of_result(tokens, text), stripped(tokens, text)
+    if len(text) <= budget.question:
+        return _MessageParts(range(text.start, text.start), range(0), text, [question])
+    closing = hash_of(RESULT_MARK.replace("<", "</"))
+    starts = range(text.stop - 1, text.stop - len(RESULT_MARK) - 2, -1)
+    end = next((start for start in starts if wording_of(tokens[start : text.stop])[0] == closing), text.stop)
+    return _MessageParts(first, range(first.stop, end), range(end, text.stop), [question])
 
 
 def _has_pair(tokens: Sequence[Token], pairs: set[tuple[int, int]]) -> bool:
@@ -138,11 +177,12 @@ def _recent_exchanges(
     """The latest questions and replies that fit `room`, and the text of the turns that is not among them."""
     kept: Spans = []
     documents: list[range] = []
+    size = 0
     for turn in reversed(turns):
         message = _split_message(tokens, turn.text, budget)
         question = message.questions[-1]
-        room -= len(turn.announcement) + len(question) + len(turn.rest)
-        if room >= 0:
+        size += len(turn.announcement) + len(question) + len(turn.rest)
+        if size <= min(room, budget.last_exchange if turn is turns[-1] else budget.history):
             kept[:0] = turn.announcement, question, turn.rest
             spans = [range(turn.text.start, question.start), range(question.stop, turn.text.stop)]
         else:
@@ -191,10 +231,6 @@ def _split_message(tokens: Sequence[Token], span: range, budget: Budget) -> _Mes
     questions = [_span_of(tokens, _through_the_question(tokens, opening) or opening)] if may_be_first else []
     questions += [last] if may_be_last else []
     return _MessageParts(first, range(first.stop, last.start), last, questions)
-
-
-def refers_back(question: Sequence[Token]) -> bool:
-    return not PRONOUNS.isdisjoint(words_of(question))
 
 
 def _span_of(tokens: Sequence[Token], sentences: Sequence[Unit]) -> range:

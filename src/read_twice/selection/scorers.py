@@ -8,8 +8,10 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from read_twice.selection.corpus import Chunk, Corpus, Encoder
+from read_twice.selection.words import FUNCTION_WORDS, terms_of
 
 BM25_K1, BM25_B = 1.2, 0.75
+FUNCTION_WEIGHT = 0.3  # of a word such as "how" or "I", which is rare in a manual and still says nothing
 SHOWS_PROGRESS_FROM = 4096  # tokens
 
 Queries = Sequence[list[int]]  # the ids of each
@@ -36,8 +38,10 @@ class BM25(Scorer):
         damping = BM25_K1 * (1 - BM25_B + BM25_B * lengths / lengths.mean().clamp(min=1e-6))
         scores = lengths.new_zeros(len(queries), len(lengths))
         for total, query in zip(scores, queries, strict=True):
-            for counts, rarity in corpus.words.occurrences(corpus.vocabulary.describe(query)):
-                total += rarity * counts * (BM25_K1 + 1) / (counts + damping)
+            terms = sorted(set(terms_of(corpus.vocabulary.describe(query))))
+            counts, rarity = corpus.words.occurrences(terms)
+            rarity *= rarity.new_tensor([FUNCTION_WEIGHT if term in FUNCTION_WORDS else 1 for term in terms])
+            total += corpus.with_context(counts * (BM25_K1 + 1) / (counts + damping[:, None])) @ rarity
         return scores
 
 
@@ -69,6 +73,6 @@ def relative(scores: Tensor) -> Tensor:
 
 def progress_bar(title: str, chunks: Sequence[Chunk]) -> Any:
     """For an encoder to count tokens on. It shows only for a long text, and not if transformers' bars are off."""
-    total = sum(len(unit) for chunk in chunks for unit in chunk)
+    total = sum(chunk.size for chunk in chunks)
     hidden = {"disable": True} if total < SHOWS_PROGRESS_FROM else {}
     return tqdm(desc=title, total=total, unit=" tokens", leave=False, **hidden)

@@ -11,13 +11,16 @@ from torch.nn.utils.rnn import pad_sequence
 from read_twice.selection.budget import LEAST_SLOTS, Budget
 from read_twice.selection.corpus import Corpus, Encode, SplitText, encode_now
 from read_twice.selection.guess import PromptParts, Spans, split_prompt
+from read_twice.selection.outline import split_units
+from read_twice.selection.passages import Excerpt
 from read_twice.selection.select import Frame, Selector, select
 from read_twice.selection.text import (
+    NO_PARENT,
     SKIMMED_CHUNK,
     Token,
     Unit,
+    anchored_starts,
     in_chunks,
-    split_sentences,
     without_repeats,
     wording_of,
 )
@@ -31,11 +34,15 @@ class ShortPrompt(NamedTuple):
         ids: what the model is to read.
         spans: where those come from in the prompt that was given.
         passages: those of the spans that the question picked, or None if the prompt fitted whole.
+        excerpts: the same, each with its context.
+        found: whether they match the question well.
     """
 
     ids: list[int]
     spans: Spans
     passages: list[range] | None
+    excerpts: Sequence[Excerpt] = ()
+    found: bool = True
 
 
 class ShortBatch(NamedTuple):
@@ -78,10 +85,19 @@ def shorten(
         corpus.add([next(iter(group.values())).text])
         selections = select([long.frame for long in group.values()], corpus, selector.scorer, budget)
         for (index, long), selection in zip(group.items(), selections, strict=True):
-            passages = [range(long.offset + span.start, long.offset + span.stop) for span in selection.passages]
+            passages = _moved(selection.shown, long.offset)
+            excerpts = [
+                Excerpt(_moved([span], long.offset)[0], _moved(above, long.offset))
+                for span, above in selection.excerpts
+            ]
             shown = [span for passage in passages for span in (passage, None)]
-            short[index] = ShortPrompt(selection.ids, [*long.parts.before, *shown, *long.parts.after], passages)
+            spans = [*long.parts.before, *shown, *long.parts.after]
+            short[index] = ShortPrompt(selection.ids, spans, passages, excerpts, selection.found)
     return short
+
+
+def _moved(spans: Sequence[range], by: int) -> list[range]:
+    return [range(span.start + by, span.stop + by) for span in spans]
 
 
 def _as_long_prompt(ids: list[int], selector: Selector, budget: Budget) -> _LongPrompt:
@@ -95,10 +111,18 @@ def _as_long_prompt(ids: list[int], selector: Selector, budget: Budget) -> _Long
     def ids_of(spans: Sequence[range | None]) -> list[int]:
         return [token for span in spans for token in (separator if span is None else ids[span.start : span.stop])]
 
-    frame = Frame(ids_of(parts.before), ids_of(parts.after), separator, list(map(ids_of, parts.questions)))
+    queries, earlier = (
+        [ids_of([span]) for span in parts.questions],
+        ids_of([s for own in parts.earlier for s in (own, None)][:-1]),
+    )
+    frame = Frame(ids_of(parts.before), ids_of(parts.after), separator, queries, earlier=earlier)
     chunks = _chunks_of_documents(tokens, parts, budget)
     start, end = (chunks[0][0].start, chunks[-1][-1].end) if chunks else (0, 0)
-    units = [Unit(unit.start - start, unit.end - start, unit.runs_on) for chunk in chunks for unit in chunk]
+    units = [
+        unit.moved(-start) if unit.parent >= start else unit._replace(parent=NO_PARENT).moved(-start)
+        for chunk in chunks
+        for unit in chunk
+    ]
     chunk_starts = frozenset(chunk[0].start - start for chunk in chunks)
     return _LongPrompt(parts, frame, SplitText(ids[start:end], tokens[start:end], units, chunk_starts), start)
 
@@ -111,13 +135,17 @@ def _chunks_of_documents(tokens: list[Token], parts: PromptParts, budget: Budget
     """
 
     def units_of(spans: Sequence[range | None]) -> list[Unit]:
-        return [unit for span in spans if span for unit in split_sentences(tokens, span, budget.longest_unit)]
+        return [unit for span in spans if span for unit in split_units(tokens, span, budget.longest_unit)]
 
     found, shown = units_of(parts.documents), [tokens[u.start : u.end] for u in units_of(parts.before + parts.after)]
     wanted, quoted = set(without_repeats(tokens, found, shown)), set(map(wording_of, shown))
     counted = [unit for unit in found if unit in wanted or wording_of(tokens[unit.start : unit.end]) in quoted]
     starts = {span.start for span in parts.documents if len(span) > SKIMMED_CHUNK}
-    return [own for chunk in in_chunks(counted, starts) if (own := [unit for unit in chunk if unit in wanted])]
+    return [
+        own
+        for chunk in in_chunks(counted, anchored_starts(tokens, counted, starts))
+        if (own := [unit for unit in chunk if unit in wanted])
+    ]
 
 
 @torch.no_grad()

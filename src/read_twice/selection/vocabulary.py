@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 from read_twice.chat.encoding import plain_ids
 from read_twice.chat.frame import Exchange, Framer
 from read_twice.configuration.selection import PromptFormat
-from read_twice.selection.text import HASH_BASE, HASH_PRIME, Token, Vocabulary, hash_of
+from read_twice.selection.text import HASH_BASE, HASH_PRIME, TABLE_COLUMNS, Letters, Token, Vocabulary, hash_of
+from read_twice.selection.words import letters_of
 from read_twice.support.checks import require
 
 CLOSERS = "[\"')\\]\u201d\u2019]*\\s*$"
@@ -32,8 +33,9 @@ def vocabulary_from(tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
 
 
 def token_table(tokenizer: PreTrainedTokenizerBase) -> Tensor:
-    """[tokens, the fields of `Token`], for a converted model to carry."""
-    return torch.tensor(vocabulary_from(tokenizer).describe(range(len(tokenizer))), dtype=torch.int32)
+    """[tokens, the first fields of `Token`], for a converted model to carry."""
+    tokens = vocabulary_from(tokenizer).describe(range(len(tokenizer)))
+    return torch.tensor([token[:TABLE_COLUMNS] for token in tokens], dtype=torch.int32)
 
 
 def _control_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
@@ -59,7 +61,16 @@ def _describe(token_id: int, text: str, is_control: bool) -> Token:
         ends_sentence=bool(STOP.search(text)),
         ends_question=bool(QUESTION_MARK.search(text)),
         ends_clause=bare in (",", ";", ":", "\uff0c"),
+        text=" " if is_control else text,
+        parts=(" ",) if is_control else _parts(text, hashed if is_partial else None),
     )
+
+
+def _parts(text: str, partial: str | None) -> tuple[Letters | str, ...]:
+    """`partial` names a token that holds part of a character."""
+    if partial is not None:
+        return *" " * text[:1].isspace(), letters_of(partial)
+    return tuple(letters_of(part) if part.isalnum() else part for part in re.findall(r"[^\W_]+|[\W_]", text.lower()))
 
 
 def prompt_format(tokenizer: PreTrainedTokenizerBase, finds_turns: bool = True) -> PromptFormat:

@@ -74,11 +74,11 @@ class StoredKeys:
         return min(self._found, default=0)
 
     def encode(self, encoder: Encoder, chunks: Sequence[Chunk]) -> Iterator[Tensor]:
-        rows = [[token for unit in chunk for token in (*unit, END_OF_UNIT)] for chunk in chunks]
+        rows = [[token for unit in (chunk.context, *chunk.units) for token in (*unit, END_OF_UNIT)] for chunk in chunks]
         names = [key_of(row, encoder.name.encode()) for row in rows]
         found = [self.store.get(name) for name in names]  # first, so that new chunks do not push these out unused
         hits = (chunk for chunk, keys in zip(chunks, found, strict=True) if keys is not None)
-        self._found.append(sum(len(unit) for chunk in hits for unit in chunk))
+        self._found.append(sum(chunk.size for chunk in hits))
         for chunk, name, keys in zip(chunks, names, found, strict=True):
             if keys is None:
                 self.pause()

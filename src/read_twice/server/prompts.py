@@ -96,7 +96,11 @@ class Prompter:
             step = self._request(job, list(map(_with_name_in_text, messages)))
             if reader is not None:
                 document = reader.prepare(Request(_last_question(messages), copies=step.copies))
-                step = step._replace(context="\n\n".join(passage.text for passage in document.sources))
+                step = step._replace(
+                    context="\n\n".join(
+                        f"{own.context}\n{own.text}".strip() for own in document.sources if document.found
+                    )
+                )
             if (tools := self.caller.prepare_if_needed(prompter, step)) is not None:
                 return Prepared(tools.ids, prompter.open_reasoning, prompter, tools, document)
         plain = self._plain(job) if reader is None else self._about(reader, job, messages)

@@ -29,7 +29,7 @@ def event(data: Json) -> str:
 
 
 def _ours(result: Result) -> Json:
-    sources = [source._asdict() for source in result.sources]
+    sources = [source._asdict() | {"context": source.context} for source in result.sources]
     return {
         OUR_FIELD: {"sources": sources, "found": result.found, "tools_shown": result.shown, "warnings": result.warnings}
     }

@@ -26,6 +26,7 @@ from read_twice.reader.index import selector_for
 from read_twice.reader.memory import Passage
 from read_twice.reader.reader import Reader
 from read_twice.selection.embedder import load_embedder
+from read_twice.selection.passages import Excerpt
 from read_twice.selection.shorten import shorten
 from read_twice.server.answer import Answer
 from read_twice.server.batch import Batch, Row
@@ -149,11 +150,12 @@ class Service:
         result.prompt_tokens, state = len(ids), {}
         if document is not None:
             result.prompt_tokens, result.cached_tokens = document.reused + len(ids), document.reused
-            result.sources = document.sources
+            result.sources, result.found = document.sources, document.found if document.state is None else None
         elif self.selector is not None and budget is not None and not budget.fits(len(ids)):
             keys = StoredKeys(self.store, pause)
             (short,) = shorten([ids], self.selector, budget, keys.encode)
-            result.sources = [self._cited(ids, span) for span in short.passages or ()]
+            result.sources = [self._cited(ids, excerpt) for excerpt in short.excerpts]
+            result.found = short.found
             ids, result.cached_tokens = short.ids, keys.reused
             if keys.nbytes > self.store.capacity > 0:
                 say(f"This prompt's keys take {keys.nbytes / 2**20:,.1f} MiB. Raise --cache-mib to keep them all.")
@@ -171,12 +173,13 @@ class Service:
         )
         return ids, state
 
-    def _cited(self, ids: list[int], span: range) -> Passage:
+    def _cited(self, ids: list[int], excerpt: Excerpt) -> Passage:
         """Its line counts from the start of the rendered prompt."""
         assert self.selector is not None
-        line = 1 + sum(token.newlines for token in self.selector.vocabulary.describe(ids[: span.start]))
-        text = self.tokenizer.decode(ids[span.start : span.stop], clean_up_tokenization_spaces=False)
-        return Passage(text.strip(), "prompt", line)
+        line = 1 + sum(token.newlines for token in self.selector.vocabulary.describe(ids[: excerpt.span.start]))
+        parts = [ids[span.start : span.stop] for span in (*excerpt.context, excerpt.span)]
+        *context, text = (self.tokenizer.decode(part, clean_up_tokenization_spaces=False).strip() for part in parts)
+        return Passage(text, "prompt", line).under("\n".join(context))
 
     def _longest_answer(self, job: Job, prompt_length: int, prepared: Prepared) -> int:
         usual = max(self.model.generation_config.max_new_tokens or 0, DEFAULT_MAX_TOKENS)
