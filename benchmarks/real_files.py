@@ -1,6 +1,6 @@
 """Evidence kept and right answers for questions as people type them, about real files, beside a usual retriever.
 
-python benchmarks/real_files.py MODEL FOLDER [--embedder NAME] [--split test] [--answer]
+python benchmarks/real_files.py MODEL FOLDER [--embedder NAME] [--split test] [--readers MODEL...]
 
 real_files.jsonl has the questions and their evidence, all model-written.
 docs/results/long-documents.md lists the files.
@@ -12,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from retrieval_peer import ChunkRetriever, add_reader_arguments, open_reader
+from transformers import AutoModelForCausalLM
 
 from read_twice.chat.frame import Exchange
 from read_twice.data.documents import gather
@@ -32,7 +33,9 @@ def main() -> None:
     add_reader_arguments(parser)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--split", choices=("tune", "test"), default="test")
-    parser.add_argument("--answer", action="store_true", help="also have the model answer")
+    parser.add_argument(
+        "--readers", nargs="+", default=[], help="models with that tokenizer, to answer the same prompts"
+    )
     parser.add_argument("--limit", type=int, help="of the questions that have an answer, evenly spaced")
     args = parser.parse_args()
     records = map(json.loads, Path(__file__).with_suffix(".jsonl").read_text("utf-8").splitlines())
@@ -57,13 +60,12 @@ def main() -> None:
         kept = proportion([is_kept for own in by_kind.values() for is_kept in own]).percent()
         kinds = ", ".join(f"{kind} {sum(own)}/{len(own)}" for kind, own in by_kind.items())
         print(f"{name}: kept {kept}, in {sum(map(len, prompts)) // count} tokens. {kinds}", flush=True)
-        if args.answer:
+        for source in args.readers:
+            model = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
             batches = (prompts[start : start + BATCH] for start in range(0, count, BATCH))
-            outputs = [
-                text for rows in batches for text in continuations(reader.model, reader.tokenizer, rows, ANSWER_TOKENS)
-            ]
+            outputs = [text for rows in batches for text in continuations(model, reader.tokenizer, rows, ANSWER_TOKENS)]
             verdicts = [contains(text, record["answers"]) for text, record in zip(outputs, answerable, strict=True)]
-            print(f"{name}: right {proportion(verdicts).percent()}", flush=True)
+            print(f"{name}, read by {source}: right {proportion(verdicts).percent()}", flush=True)
     marked = [not reader.prepare(request_of(record)).found for record in asked if "evidence" not in record]
     print(f"Marked as not found: {proportion(marked).percent()} of {len(marked)} without an answer")
     print(f"False alarms: {proportion([not prompt.found for prompt in ours]).percent()} of {count}")

@@ -1,10 +1,14 @@
-"""Reads a long document once, and answers questions with their sources: ask_a_long_document.py MODEL [FILE QUESTION...]
+"""Reads files once, and answers questions with their sources: ask_a_long_document.py MODEL [PATH QUESTION...]
 
-Without a file, it reads three chapters of the Python language reference, which come with Python.
+Without a path, it reads a folder of a licence, a manual page of ours, a module and a chapter of the Python reference.
 """
 
 import resource
+import sched
+import shutil
 import sys
+import tempfile
+import textwrap
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -13,29 +17,37 @@ from transformers import AutoTokenizer
 
 from read_twice import JRTForCausalLM, Reader
 
-folder, *own = sys.argv[1:]
-if own:
-    documents, questions = {own[0]: Path(own[0]).read_text("utf-8-sig")}, own[1:]
-else:
-    documents = {name: topics[name] for name in ("types", "exceptions", "import")}
-    questions = [
-        "What is the range of the code points in a string?",
-        "Which statement lets a program raise an exception explicitly?",
-        "Where in a module must a future statement appear?",
-        "Which built-in function gives the number of items in a set?",
-    ]
+QUESTIONS = [
+    "What is the range of the code points in a string?",
+    "what does scheduler.cancel raise if the event isn't queued",
+    "What are sinks?",
+    "Which version of the Apache License is this?",
+    "How much does shipping to Germany cost?",
+]
 
-model = JRTForCausalLM.from_pretrained(folder, dtype="float32")
+
+def fill(folder: str) -> Path:
+    root = Path(__file__).parents[1]
+    for file in (root / "LICENSE", root / "docs" / "concepts.md", sched.__file__):
+        shutil.copy(file, folder)
+    Path(folder, "python-types.txt").write_text(topics["types"], "utf-8")
+    return Path(folder)
+
+
+name, *own = sys.argv[1:]
+model = JRTForCausalLM.from_pretrained(name, dtype="float32")
 start = time.perf_counter()
-reader = Reader(model, AutoTokenizer.from_pretrained(folder)).read(list(documents.values()), list(documents))
+with tempfile.TemporaryDirectory() as folder:
+    reader = Reader(model, AutoTokenizer.from_pretrained(name), Path(own[0]) if own else fill(folder))
 print(f"Read {reader.tokens:,} tokens in {time.perf_counter() - start:.0f} s, and kept {reader.nbytes / 1e6:.0f} MB.")
 
-for question in questions:
+for question in own[1:] or QUESTIONS:
     start = time.perf_counter()
-    answer = reader.ask(question, max_new_tokens=48)
-    print(f"\nQ: {question}\nA: {' '.join(answer.text.split())}  ({time.perf_counter() - start:.1f} s)")
+    answer = reader.ask(question, max_new_tokens=48, decline=True)
+    text = " ".join(answer.text.split()) if answer.found else "Nothing in the files matches."
+    print(f"\nQ: {question}\nA: {text}  ({time.perf_counter() - start:.1f} s)")
     for source in answer.sources:
-        print(f"   [{source.document}:{source.line}] {' '.join(source.text.split())}", flush=True)
+        print(f"   [{Path(source.document).name}:{source.line}] {textwrap.shorten(source.text, 100)}", flush=True)
 
 unit = 1 if sys.platform == "darwin" else 1024
 peak, weights = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, model.get_memory_footprint()

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 import torch
-from helpers import FIXTURES, ROOT
+from helpers import FIXTURES, ROOT, byte_tokenizer
 from selection_helpers import document, fact, question, saved_selecting
+from server_helpers import serving, writing
 from training_helpers import PAIRS, saved_text_model, write_jsonl
 from transformers import AutoModelForCausalLM
 
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 def run_example(name, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        patch.syspath_prepend(ROOT / "examples")
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
@@ -30,6 +32,16 @@ def test_the_examples_run(tmp_path, capsys):
     (tmp_path / "codes.txt").write_text(document())
     run_example("ask_a_long_document.py", saved_selecting(tmp_path / "long"), tmp_path / "codes.txt", question("Hana"))
     assert f"codes.txt:31] {fact('Hana')}" in capsys.readouterr().out
+
+
+def test_the_examples_of_tools_run(tmp_path, capsys):
+    model = saved_selecting(tmp_path)
+    run_example("call_tools.py", model)
+    assert "Shown: archive_invoice\n" in capsys.readouterr().out
+    call = '[find_customer(name="Maria Lopez")]<|end|>'
+    with serving(model) as client, writing(byte_tokenizer(chat=True), call):
+        run_example("agent_loop.py", model, client.base_url)
+    assert '-> {"customer_id": 4821}' in capsys.readouterr().out
 
 
 @pytest.mark.slow
