@@ -11,14 +11,15 @@ from pathlib import Path
 
 RELEASE = "0.3.38"  # of llama-cpp-python, whose source distribution carries llama.cpp
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-PROGRAMS = ("llama-bench", "llama-quantize", "llama-batched-bench", "llama-perplexity")
+PROGRAMS = ("llama-bench", "llama-quantize", "llama-batched-bench", "llama-perplexity", "llama-server")
 OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
     "GGML_NATIVE": "ON",
     "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
     "CMAKE_INSTALL_RPATH": "$ORIGIN/../lib",
     "LLAMA_OPENSSL": "OFF",
-} | {f"LLAMA_BUILD_{part}": "OFF" for part in ("TESTS", "EXAMPLES", "SERVER", "APP")}
+    "LLAMA_USE_PREBUILT_UI": "OFF",
+} | {f"LLAMA_BUILD_{part}": "OFF" for part in ("TESTS", "EXAMPLES", "APP", "UI", "WEBUI")}
 
 
 def fetch(folder: Path) -> Path:

@@ -1,5 +1,6 @@
-"""Writes a GatedSSM or a transformers Llama as a float32 GGUF file, without a tokenizer. Needs the `gguf` package."""
+"""Writes a GatedSSM or a transformers Llama as a float32 GGUF file. Needs the `gguf` package."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,8 @@ def _llama(model: Any) -> Contents:
     return "llama", settings, tensors
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
+    """A `tokenizer` must be SmolLM2's."""
     import gguf
 
     config = model.config
@@ -72,6 +74,15 @@ def write_gguf(model: Any, path: Path) -> None:
         "embedding_length": config.hidden_size, "block_count": config.num_hidden_layers,
         "vocab_size": config.vocab_size, "tokenizer_model": "none", "file_type": gguf.LlamaFileType.ALL_F32,
     }  # fmt: skip
+    if tokenizer is not None:
+        tokens, special = tokenizer.convert_ids_to_tokens(range(config.vocab_size)), tokenizer.added_tokens_decoder
+        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        settings |= {
+            "tokenizer_model": "gpt2", "tokenizer_pre": "smollm", "token_list": tokens,
+            "token_types": [gguf.TokenType.CONTROL if n in special else gguf.TokenType.NORMAL for n in range(len(tokens))],
+            "token_merges": list(map(" ".join, merges)), "eos_token_id": tokenizer.eos_token_id, "add_bos_token": False,
+            "chat_template": tokenizer.chat_template,
+        }  # fmt: skip
     tensors = {"token_embd.weight": model.model.embed_tokens.weight, "output_norm.weight": model.model.norm.weight}
     if not config.tie_word_embeddings:
         tensors["output.weight"] = model.lm_head.weight

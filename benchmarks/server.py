@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -46,11 +46,13 @@ def save_random_model(folder: str) -> str:
 
 
 @contextmanager
-def served(model: str) -> Iterator[openai.OpenAI]:
+def served(
+    model: str, program: Sequence[str] = (sys.executable, "-m", "read_twice", "serve")
+) -> Iterator[openai.OpenAI]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "read_twice", "serve", model, "--port", str(port)]
-    server, direct = subprocess.Popen(command, stdout=subprocess.DEVNULL), openai.DefaultHttpxClient(trust_env=False)
+    server = subprocess.Popen([*program, model, "--port", str(port)], stdout=subprocess.DEVNULL)
+    direct = openai.DefaultHttpxClient(trust_env=False)
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", http_client=direct, max_retries=0)
     try:
         while not is_up(client):
@@ -66,7 +68,7 @@ def served(model: str) -> Iterator[openai.OpenAI]:
 def is_up(client: openai.OpenAI) -> bool:
     try:
         return bool(client.models.list().data)
-    except openai.APIConnectionError:
+    except openai.APIError:
         return False
 
 

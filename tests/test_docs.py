@@ -60,7 +60,6 @@ STAND_INS = {
 }
 # Flags that the docs name, of other programs than ours.
 OTHER_FLAGS = {
-    "serve": {"--host", "--device", "--dtype", "--continuous-batching"},
     "lm-eval": {"--model", "--model_args", "--tasks"},
 }
 
@@ -127,8 +126,6 @@ def _parse_the_rest(args, folder):
     """What our parser hands on goes to the parser that it is meant for."""
     if args.command == "lm-eval":
         pytest.importorskip("lm_eval._cli").HarnessCLI()._parser.parse_args(["run", *args.other_flags])
-    elif args.command == "serve":
-        assert set(FLAG.findall(" ".join(args.other_flags))) <= OTHER_FLAGS["serve"]
     else:
         parse_trainer_flags(args, folder)
 

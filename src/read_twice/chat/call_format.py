@@ -207,6 +207,7 @@ def _written_value(value: Any, form: Keywords) -> str:
 def _read_value(text: str, parameter: Any, form: Keywords) -> tuple[Any, str]:
     """The value that the text starts with, and what follows its `end`."""
     opening, closing = form.quote
+    value: Any
     if word := next((word for word in PYTHON_WORDS if text.startswith(word) and not _is_text(parameter)), None):
         value, end = PYTHON_WORDS[word], len(word)
     elif quoted := opening == "'" and re.match(r"'(?:[^'\\]|\\.)*'", text):

@@ -19,7 +19,7 @@ from read_twice.server.settings import DEFAULT_CACHE_MIB, ServerSettings, say
 from read_twice.support.checks import require, require_integer
 from read_twice.support.optional import needs
 
-QUANTIZATIONS = {
+QUANTIZATIONS: dict[str, dict[str, Any]] = {
     "bnb-8bit": {"load_in_8bit": True},
     "bnb-4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
 }

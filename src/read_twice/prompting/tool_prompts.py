@@ -105,7 +105,7 @@ def _parameter_lines(schema: Any, root: dict[str, Any], indent: str) -> list[str
 def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     """With what it refers to, and of several kinds the first, as pydantic writes them. The grammar takes them all."""
     schema = dict(schema) if isinstance(schema, dict) else {}
-    first = next(iter(schema.get("anyOf") or ()), {})
+    first: Any = next(iter(schema.get("anyOf") or ()), {})
     schema = (first if isinstance(first, dict) else {}) | schema
     *_, section, name = ["", "", *str(schema.get("$ref", "")).split("/")]
     referred = root.get(section, {}).get(name) if isinstance(root.get(section), dict) else None

@@ -132,7 +132,7 @@ def _looks(frames: Sequence[Frame], corpus: Corpus, scorer: Scorer) -> list[list
         query for frame, own in zip(frames, parts, strict=True) for query in (*frame.queries, *own, frame.earlier)
     ]
     distinct = list(dict.fromkeys(tuple(query) for query in wanted if query))
-    rows = relative(scorer.score(list(map(list, distinct)), corpus)) if distinct else []
+    rows = relative(scorer.score(list(map(list, distinct)), corpus)) if distinct else torch.empty(0)
     strengths = dict(zip(distinct, rows, strict=True))
 
     def look(frame: Frame, query: list[int], is_whole: bool) -> _Look:

@@ -61,7 +61,8 @@ class Service:
     # Saved documents
 
     def _open(self, path: str) -> tuple[Reader, tuple[int, ...] | None]:
-        stamp, for_an_index = _stamp(path), {"slots": self.settings.slots, "embedder": self.embedder}
+        stamp = _stamp(path)
+        for_an_index: dict[str, Any] = {"slots": self.settings.slots, "embedder": self.embedder}
         try:
             is_index = read_metadata(path).get("format") == INDEX_FORMAT
             return Reader.load(path, self.model, self.tokenizer, **(for_an_index if is_index else {})), stamp

@@ -48,7 +48,7 @@ def decide(body: Json, service: Service, pause: Pause) -> Json:
         raise Refusal(404, "This route needs a newer transformers.") from None
     require(service.selector is None, "This endpoint cannot select. Use /v1/chat/completions.")
     require(service.prompter.guard.hide(body) == body, "The request holds a special token's text. Remove it.")
-    asked = {"assets": {}} | {name: value for name, value in body.items() if name != "model"}
+    asked: Json = {"assets": {}} | {name: value for name, value in body.items() if name != "model"}
     has_fields = asked.keys() == {"state", "questions", "assets"} and isinstance(asked["questions"], dict)
     require(has_fields and 1 <= len(asked["questions"]) <= 64, "Give a `state`, and from 1 to 64 `questions`.")
     require(all(isinstance(each, dict) for each in asked["questions"].values()), "Each question must be an object.")

@@ -114,7 +114,7 @@ class Asker:
         rows = []
         for (entry, pool), prompt, key in zip(batch, prompts, keys, strict=True):
             names, is_retrieved = [tool["name"] for tool in pool], all(tool in prompt.shown for tool in entry.needed)
-            row = {"id": entry.id} | self._answers[key] | {"pool": names, "retrieved": is_retrieved}
+            row: Row = {"id": entry.id} | self._answers[key] | {"pool": names, "retrieved": is_retrieved}
             row |= {"shown": [tool["name"] for tool in prompt.shown]} if self.serving.select else {}
             rows.append(row | score(entry, row["output"], names))
         return rows
