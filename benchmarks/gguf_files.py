@@ -76,10 +76,11 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
     }  # fmt: skip
     if tokenizer is not None:
         tokens, special = tokenizer.convert_ids_to_tokens(range(config.vocab_size)), tokenizer.added_tokens_decoder
+        kinds = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
         merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
         settings |= {
             "tokenizer_model": "gpt2", "tokenizer_pre": "smollm", "token_list": tokens,
-            "token_types": [gguf.TokenType.CONTROL if n in special else gguf.TokenType.NORMAL for n in range(len(tokens))],
+            "token_types": [kinds[number in special] for number in range(len(tokens))],
             "token_merges": list(map(" ".join, merges)), "eos_token_id": tokenizer.eos_token_id, "add_bos_token": False,
             "chat_template": tokenizer.chat_template,
         }  # fmt: skip

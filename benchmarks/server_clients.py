@@ -72,9 +72,8 @@ def main() -> None:
     for (name, clients), own in rates.items():
         print(f"{name}, {clients} at once: {spread(own[1:], 0)} tokens a second")
     for first, second in ((("ours", CLIENTS), ("ours", 1)), *((("ours", n), ("llama.cpp", n)) for n in (1, CLIENTS))):
-        print(
-            f"{first} over {second}: {spread([a / b for a, b in zip(rates[first][1:], rates[second][1:], strict=True)], 2)}"
-        )
+        ratios = [a / b for a, b in zip(rates[first][1:], rates[second][1:], strict=True)]
+        print(f"{first} over {second}: {spread(ratios, 2)}")
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def _scaled_adapter(folder):
 # By the name that a snippet gives in quotation marks, what writes a stand-in to a path.
 STAND_INS = {
     "smol": saved_selecting,
-    "smol-int8": lambda path: convert(saved_selecting(path.with_name("original")), path, quantization="int8"),
+    "smol-int8": lambda path: convert(saved_selecting(path.with_name("original")), path, quantize="int8"),
     "smol-faithful": lambda path: saved_text_model("hybrid", path),
     "hazyresearch/JRT-360M-30B": lambda path: shutil.copytree(FIXTURES / "jrt-tiny", path),
     "state-spaces/mamba2-130m": lambda path: to_mamba2(text_model("ssm")).save_pretrained(path),

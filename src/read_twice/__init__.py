@@ -15,9 +15,11 @@ from read_twice.chat.tool_names import ToolNameLogitsProcessor
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
-from read_twice.conversion.convert import to_mamba2
+from read_twice.conversion import peft_hooks
+from read_twice.conversion.convert import convert, to_mamba2
 from read_twice.conversion.foreign import read_foreign, translate_config
 from read_twice.core.pretrained import RecurrentPreTrainedModel
+from read_twice.core.quantization import register_quantization
 from read_twice.gates.memory import memory_lengths
 from read_twice.gates.scaling import scale_decay
 from read_twice.hybrids.switch import use_fast_kernels
@@ -71,6 +73,7 @@ __all__ = [
     "ToolNameLogitsProcessor",
     "ToolReply",
     "Toolbox",
+    "convert",
     "jrt_prompt",
     "memory_lengths",
     "scale_decay",
@@ -80,6 +83,8 @@ __all__ = [
 
 RecurrentConfig.foreign_translator = staticmethod(translate_config)
 RecurrentPreTrainedModel.foreign_reader = staticmethod(read_foreign)
+register_quantization()  # for programs, such as lm-eval, that read a config before they load its model
+peft_hooks.install()
 _AUTO = (AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification)
 for _config, *_models in (
     (JRTConfig, JRTModel, JRTForCausalLM, JRTForSequenceClassification, JRTForTokenClassification),

@@ -9,10 +9,21 @@ from read_twice.chat.messages import Message, read_messages
 from read_twice.chat.tags import lists_tools, split_calls, split_results, split_tools
 from read_twice.chat.tools import Tool, as_declared, read_calls, read_tools
 from read_twice.data.cells import decoded, require_object, require_writable
+from read_twice.data.questions import read_question
 from read_twice.support.checks import require
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-COLUMNS = ("prompt", "completion", *CHAT_COLUMNS, "instruction", "query", "chat", "api_name")  # a header has one
+COLUMNS = (
+    "prompt",
+    "completion",
+    *CHAT_COLUMNS,
+    "instruction",
+    "query",
+    "question",
+    "chat",
+    "api_name",
+)  # a header has one
+QUESTION_FIELDS = ("context", "question", "answers", "answer")
 MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 MAX_MESSAGES = 2000  # each answer repeats the conversation before it, so the work grows with the square
 NO_COLUMNS = (
@@ -69,6 +80,13 @@ def is_tool_record(record: Mapping[str, Any]) -> bool:
     return bool(record.get("api_name")) and not any(_is_given(record.get(name)) for name in COLUMNS[:-1])
 
 
+def is_question_record(record: Mapping[str, Any]) -> bool:
+    """One of `read-twice recall`'s, unless it is in a format of conversations too."""
+    is_asked = all(_is_given(record.get(name)) for name in ("context", "question"))
+    has_another = any(_is_given(record.get(name)) for name in (*CHAT_COLUMNS, "completion", "instruction", "query"))
+    return is_asked and not has_another and any(_is_given(record.get(name)) for name in ("answers", "answer"))
+
+
 def read_conversation(record: Mapping[str, Any]) -> Conversation:
     """The record's keys are in lower case. A null or blank field counts as absent, as it must in a table."""
     fields = {name: value for name, value in record.items() if _is_given(value)}
@@ -113,6 +131,10 @@ def _in_its_format(fields: Fields, record: Mapping[str, Any]) -> Conversation:
         calls = read_calls(fields.pop(name), f"`{name}`")
         reply = _said("assistant", "", name) | ({"tool_calls": calls} if calls else {})
         return Conversation([_said("user", fields.pop("query"), "query"), reply])
+    if is_question_record(fields):
+        asked = read_question({name: fields.pop(name) for name in QUESTION_FIELDS if name in fields}, "It")
+        message = f"{asked.context}\n\n{asked.question}"
+        return Conversation([_said("user", message, "question"), _said("assistant", asked.answers[0], "answers")])
     answer = next((name for name in ("output", "response") if record.get(name) is not None), None)
     if answer and ("instruction" in fields or ("instruction" in record and "input" in fields)):
         asked = [_text(fields.pop(name), name) for name in ("instruction", "input", "context") if name in fields]

@@ -2,7 +2,7 @@
 
 import argparse
 
-from read_twice.cli.options import DTYPES, positive
+from read_twice.cli.options import DTYPES, keep_abbreviations, positive
 from read_twice.conversion.convert import TARGETS, convert
 from read_twice.conversion.quantize import BITS
 from read_twice.conversion.teacher import PRESETS
@@ -23,8 +23,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--preset", choices=PRESETS, help="for SmolLM2-135M-Instruct without --slots (default: faithful)"
     )
+    parser.add_argument(
+        "--decay-scale", type=float, metavar="S", help="scale the gates' decay; below 1 forgets more slowly"
+    )
+    keep_abbreviations(parser, {"--dtype": "--d"})
 
 
 def run(args: argparse.Namespace) -> None:
-    convert(args.source, args.destination, args.to, args.tokenizer, args.dtype, args.preset, args.slots, args.quantize)
+    convert(
+        args.source,
+        args.destination,
+        args.to,
+        args.tokenizer,
+        args.dtype,
+        args.preset,
+        args.slots,
+        args.quantize,
+        args.decay_scale,
+    )
     print(f"Wrote {args.destination}")

@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
+from read_twice.cli.options import keep_abbreviations
+from read_twice.cli.preset_flags import add_preset_arguments, presets_of
 from read_twice.studies.experiments import (
     associative_recall,
     gate_schedule,
@@ -14,8 +16,10 @@ from read_twice.studies.experiments import (
     toy_gating,
 )
 from read_twice.studies.experiments.experiment import Experiment
+from read_twice.studies.presets import described
 from read_twice.studies.runner import processes
 from read_twice.support.checks import require
+from read_twice.support.files import write_text
 from read_twice.support.optional import needs
 from read_twice.support.settings import require_claimable
 
@@ -37,14 +41,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or one to resume")
     parser.add_argument("--seed", type=int, default=0, help="the first of the runs' seeds (default: 0)")
+    add_preset_arguments(parser)
+    keep_abbreviations(parser, {"--seed": "--s"})
 
 
 def run(args: argparse.Namespace) -> None:
-    require_claimable(args.out)
     presets = EXPERIMENTS[args.name]
     require(args.preset in presets, f"{args.name} has no preset {args.preset!r}; choose from {', '.join(presets)}.")
+    runs = presets_of(args, presets[args.preset])
+    if args.show:
+        return print(*described(next(iter(runs.values()))), sep="\n")
+    for folder in runs:
+        require_claimable(folder)
     needs("matplotlib")
-    state = processes()
-    report = presets[args.preset].conduct(args.out, args.seed)
+    state, reports = processes(), {}
+    for folder, experiment in runs.items():
+        reports[folder.name] = experiment.conduct(folder, args.seed)
     if state.is_main_process:
+        report = "\n".join(f"## {name}\n\n{own}" if args.sweep else own for name, own in reports.items())
+        if args.sweep:
+            write_text(args.out / "sweep.md", report)
         print(f"\n{report}\nWrote {args.out}")

@@ -31,6 +31,14 @@ def json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f'must be a JSON object, such as {{"name": true}}, not {text!r}') from None
 
 
+def setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} must be FIELD=VALUE in JSON, like feature_dim=8") from None
+
+
 def _device(text: str) -> torch.device:
     try:
         return torch.empty(0, device=text).device

@@ -1,28 +1,20 @@
-"""Pretrain a JRT, Based or GatedSSM model on plain text."""
+"""Pretrain a JRT, Based, GatedSSM or Transformer on plain text."""
 
 import argparse
-import json
 from dataclasses import replace
-from typing import Any
 
-from read_twice.cli.options import positive
+from read_twice.cli.options import positive, setting
 from read_twice.cli.training import add_training_arguments, training_job
 from read_twice.configuration.base import has_encoder
-from read_twice.conversion.loading import load_recurrent_model, load_tokenizer
+from read_twice.conversion.adapters import lineage
+from read_twice.conversion.loading import load_model, load_recurrent_model, load_tokenizer
 from read_twice.support.checks import require
 from read_twice.training.corpus import documents_in
 from read_twice.training.pretraining import ARCHITECTURES, new_model, new_tokenizer, pretrain
+from read_twice.training.provenance import decisive_flags
 from read_twice.training.resuming import recorded_settings
 
 SHARE_FLAG, DEFAULT_SHARE = "--prefix-share", 0.125
-
-
-def _setting(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} must be FIELD=VALUE in JSON, like feature_dim=8") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tokenizer.add_argument("--tokenizer", help="a folder or hub id (default: the checkpoint's, or GPT-2's)")
     tokenizer.add_argument("--train-tokenizer", type=positive, metavar="SIZE", help="train a BPE on the data instead")
     parser.add_argument(
-        "--set", type=_setting, nargs="+", action="extend", default=[], metavar="FIELD=VALUE",
+        "--set", type=setting, nargs="+", action="extend", default=[], metavar="FIELD=VALUE",
         help="config fields of a new model (default: hidden_size=256 num_hidden_layers=6)",
     )  # fmt: skip
     parser.add_argument("--prefix-length", type=positive, help="JRT: a fixed prefix (default: drawn for each block)")
@@ -43,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         SHARE_FLAG, type=float, metavar="SHARE",
         help=f"JRT: the share of blocks that have a prefix (default: {DEFAULT_SHARE}, or 1 with --prefix-length)",
     )  # fmt: skip
+    parser.add_argument(
+        "--muon", action="store_true", help="train the hidden matrices with Muon, and the rest with AdamW"
+    )
 
 
 def _prefix_share(args: argparse.Namespace, checkpoint: str | None) -> float:
@@ -67,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
         args, learning_rate=2e-3, lr_scheduler_type="cosine", warmup_steps=0.05, weight_decay=0.1, adam_beta2=0.95,
         num_train_epochs=1,
     )  # fmt: skip
+    own = {"optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon"} & decisive_flags(args.other_flags).keys()
+    require(not (args.muon and own), f"--muon has settings of its own. Drop --{min(own, default='')}.")
     prefix_share = _prefix_share(args, job.checkpoint)
     job = replace(job, flags={**(job.flags or {}), SHARE_FLAG: prefix_share})
     if args.model in ARCHITECTURES:
@@ -74,7 +71,8 @@ def run(args: argparse.Namespace) -> None:
         model = new_model(args.model, tokenizer, args.block_size, dict(args.set))
     else:
         require(not args.set and not args.train_tokenizer, "--set and --train-tokenizer are for a new model only.")
-        model = load_recurrent_model(args.model, dtype="float32")
+        is_a_llama = (lineage(args.model)[-1].read_json("config.json") or {}).get("model_type") == "llama"
+        model = (load_model if is_a_llama else load_recurrent_model)(args.model, dtype="float32")
         tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
     has_prefixes = has_encoder(model.config) or args.prefix_length
     require(
@@ -89,4 +87,5 @@ def run(args: argparse.Namespace) -> None:
         prefix_length=args.prefix_length,
         mlm_probability=args.mlm_probability,
         prefix_share=prefix_share,
+        uses_muon=args.muon,
     )

@@ -1,11 +1,16 @@
-"""Fine-tune on prompts with their completions, or on conversations, in full or with LoRA."""
+"""Fine-tune on conversations, on prompts with their completions, or on questions about texts."""
 
 import argparse
+from collections.abc import Sequence
 
 from read_twice.cli.options import positive
 from read_twice.cli.training import add_training_arguments, training_job
 from read_twice.conversion.loading import load_tokenizer, load_tunable_model
+from read_twice.data.questions import Question
+from read_twice.reader.training_prompts import question_prompts
+from read_twice.support.checks import require
 from read_twice.training.fine_tuning import fine_tune
+from read_twice.training.reading import Reading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
     parser.add_argument("--max-length", type=positive, default=4096, help="longer ones are left out (default: 4096)")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train a LoRA adapter on every projection")
-    parser.add_argument("--train-gates", action="store_true", help="GatedSSM: train the gates beside the adapter")
+    parser.add_argument("--train-gates", action="store_true", help="train the gates beside the adapter")
     parser.add_argument("--left-pad", action="store_true", help="JRT: pad short prompts as the official models do")
     parser.add_argument(
         "--chat-template",
@@ -22,12 +27,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with-tools (the tokenizer's own, taught to show tools and calls), plain (a simple one), or a Jinja file",
     )
     parser.add_argument("--skip-bad-records", action="store_true", help="count them instead of stopping at the first")
+    parser.add_argument("--keep-lost", action="store_true", help="also train on answers that selection did not keep")
+    questions = parser.add_argument_group("for records of context, question and answers")
+    questions.add_argument("--repeats", type=positive, help="times the context and question are read (default: 1)")
+    questions.add_argument("--joined", action="store_true", help="select each prompt from all the contexts together")
 
 
 def run(args: argparse.Namespace) -> None:
     job = training_job(args, **{"learning_rate": 2e-4} if args.lora else {})
     model = load_tunable_model(args.model, keep_adapter=bool(args.lora), dtype="float32")
     tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
+
+    def prompts(questions: Sequence[Question]) -> list[tuple[list[int], list[str]]]:
+        require(
+            questions or not (args.repeats or args.joined),
+            "--repeats and --joined are for records of context, question and answers, and the data has none.",
+        )
+        return question_prompts(model, tokenizer, args.repeats or 1, args.joined, questions)
+
     fine_tune(
         model,
         tokenizer,
@@ -38,4 +55,5 @@ def run(args: argparse.Namespace) -> None:
         left_pad=args.left_pad,
         chat_template=args.chat_template,
         skip_bad_records=args.skip_bad_records,
+        reading=Reading(model, prompts, args.keep_lost),
     )

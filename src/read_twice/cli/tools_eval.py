@@ -17,6 +17,7 @@ from read_twice.cli.options import (
 )
 from read_twice.cli.serving_flags import add_serving_arguments, serving_of
 from read_twice.data.records import Sources
+from read_twice.gates.scaling import scale_decay
 from read_twice.prompting.tool_prompts import STYLES, Prompting, tuned_style, usual_style
 from read_twice.studies.runner import processes
 from read_twice.studies.tools.bfcl import CATEGORIES, UNPINNED, Entry, read_entries
@@ -49,8 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, metavar="N", help="evenly spaced questions of each category")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
     parser.add_argument("--max-new-tokens", type=positive, default=256, help="default: 256")
+    parser.add_argument("--decay-scale", type=float, metavar="S", help="scale the gates' decay first")
     add_serving_arguments(parser)
-    keep_abbreviations(parser, {"--seed": "--se", "--tokenizer": "--t", "--help": "--h"})
+    keep_abbreviations(parser, {"--seed": "--se", "--tokenizer": "--t", "--help": "--h", "--device": "--de"})
 
 
 def _splits(args: argparse.Namespace) -> dict[str, list[Entry]]:
@@ -74,6 +76,8 @@ def run(args: argparse.Namespace) -> None:
         needs(module)
     splits = _splits(args)
     model, tokenizer = open_study_model(args)
+    if args.decay_scale is not None:
+        scale_decay(model, args.decay_scale)
     untuned = STYLES[0] if serving is None else usual_style(tokenizer).style
     style = args.style or recorded_style(args.out) or default_style(model, tokenizer, args.model, untuned)
     repeats = args.repeats or recorded_repeats(args.out) or (tuned_style(tokenizer) or Prompting()).repeats

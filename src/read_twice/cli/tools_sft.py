@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-length", type=positive, default=8192, help="longer ones are left out (default: 8192)")
     parser.add_argument("--max-records", type=positive, metavar="N", help="read only the first of the data")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train a LoRA adapter on every projection")
-    parser.add_argument("--train-gates", action="store_true", help="GatedSSM: train the gates beside the adapter")
+    parser.add_argument("--train-gates", action="store_true", help="train the gates beside the adapter")
     parser.add_argument("--chat-template", metavar="CHOICE", help="with-tools, plain or a Jinja file, as in `sft`")
     parser.add_argument("--skip-bad-records", action="store_true", help="as it does anyway; it counts them")
 
@@ -45,7 +45,6 @@ def run(args: argparse.Namespace) -> None:
     require(0 <= args.renamed <= 1, f"--renamed must be a share from 0 to 1, not {args.renamed}.")
     args.style, args.repeats = args.style or _resumed_style(args), args.repeats or 1
     del args.skip_bad_records
-    args.train_gates = args.train_gates or None  # as runs that were begun without this flag have it
     job = training_job(args, **{"learning_rate": 2e-4} if args.lora else {})
     overlap = Overlap([entry for category in CATEGORIES for entry in read_entries(category, args.bfcl)])
     model = load_model(args.model, keep_adapter=bool(args.lora), dtype="float32")
@@ -66,5 +65,5 @@ def run(args: argparse.Namespace) -> None:
         overlap=overlap,
         max_records=args.max_records,
         lora_rank=args.lora,
-        train_gates=bool(args.train_gates),
+        train_gates=args.train_gates,
     )

@@ -5,9 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from read_twice.cli.options import add_bfcl_argument, add_encoding_argument, positive
+from read_twice.cli.preset_flags import add_preset_arguments, presets_of
 from read_twice.cli.serving_flags import add_serving_arguments, serving_of
 from read_twice.cli.training import parse_trainer_flags, take_trainer_flags
 from read_twice.prompting.tool_prompts import STYLES
+from read_twice.studies.presets import described
 from read_twice.studies.tools.changes import Changes, chosen_parts
 from read_twice.studies.tools.recipes import RECIPES
 from read_twice.studies.tools.study import run_parts
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--only", nargs="+", metavar="ARM", help="do these arms and no report, to share out the work")
     add_serving_arguments(parser)
+    add_preset_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -61,20 +64,27 @@ def run(args: argparse.Namespace) -> None:
     )
     wanted = args.part or ("gates" if args.model else None)
     parts = chosen_parts(args.recipe, wanted, changes, has_text=bool(args.text))
-    arms = [arm.name for part in parts.values() for arm in part.arms]
+    by_part = {name: presets_of(args, part) for name, part in parts.items()}
+    runs = {folder: {name: own[folder] for name, own in by_part.items()} for folder in next(iter(by_part.values()))}
+    if args.show:
+        for name, part in next(iter(runs.values())).items():
+            print(f"# --part {name}", *described(part), sep="\n")
+        return
+    arms = [arm.name for own in runs.values() for part in own.values() for arm in part.arms]
     require(set(args.only or ()) <= set(arms), f"--only takes these arms: {', '.join(arms)}.")
     for module in ("bm25s", "matplotlib"):
         needs(module)
     training = parse_trainer_flags(args, args.out)  # refuses unknown flags before any work
     require(not training.resume_from_checkpoint, "A study resumes by itself; drop --resume_from_checkpoint.")
-    run_parts(
-        args.out,
-        parts,
-        bfcl_folder=args.bfcl,
-        text_sources=args.text,
-        encoding=args.encoding,
-        arguments=partial(parse_trainer_flags, args),
-        flags=args.other_flags,
-        only=args.only,
-        serving=serving_of(args),
-    )
+    for folder, own in runs.items():
+        run_parts(
+            folder,
+            own,
+            bfcl_folder=args.bfcl,
+            text_sources=args.text,
+            encoding=args.encoding,
+            arguments=partial(parse_trainer_flags, args),
+            flags=args.other_flags,
+            only=args.only,
+            serving=serving_of(args),
+        )

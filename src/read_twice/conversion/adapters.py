@@ -13,8 +13,6 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from read_twice.conversion.source import WEIGHT_FILES, Source
 from read_twice.core.quantized_layers import QuantizedLinear
-from read_twice.gates.finder import find_gates, has_gates
-from read_twice.gates.scaling import keeper_of
 from read_twice.support.checks import require
 
 CONFIG = "adapter_config.json"
@@ -101,8 +99,6 @@ def _attached(model: PreTrainedModel, adapter: Source, is_trainable: bool) -> Pe
     config = _mergeable_config(adapter)
     config.base_model_name_or_path, config.inference_mode = model.name_or_path, not is_trainable
     _take_generation_config(model, adapter)  # first, so that the adapter's own record of left padding has the last word
-    if has_gates(model):
-        keeper_of(find_gates(model))  # which takes up the adapter's decay scale
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
@@ -128,7 +124,7 @@ def _take_generation_config(model: PreTrainedModel, adapter: Source) -> None:
 
 
 def _merged(adapted: PeftModel, adapter: Source) -> Any:
-    _untie_if_adapted(adapted.get_base_model())
+    untie_if_adapted(adapted.get_base_model())
     try:
         model = adapted.merge_and_unload()
     except (NotImplementedError, AttributeError, ValueError) as error:
@@ -139,7 +135,7 @@ def _merged(adapted: PeftModel, adapter: Source) -> Any:
     return model
 
 
-def _untie_if_adapted(model: PreTrainedModel) -> None:
+def untie_if_adapted(model: PreTrainedModel) -> None:
     """An update to the embeddings or to the head would otherwise be merged into both."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_adapted = hasattr(embeddings, "base_layer") or hasattr(head, "base_layer")

@@ -20,10 +20,13 @@ from read_twice.conversion.branch_file import (
     teacher_digest,
     was_trained_for,
 )
+from read_twice.conversion.foreign import model_type_of
 from read_twice.conversion.loading import load_model, load_recurrent_model, load_tokenizer
-from read_twice.conversion.quantize import quantize
+from read_twice.conversion.quantize import BITS
+from read_twice.conversion.quantize import quantize as quantized
 from read_twice.conversion.selection.build import selecting_model
 from read_twice.conversion.teacher import ARCHITECTURES, load_teacher, teacher_fields
+from read_twice.gates.scaling import scale_decay
 from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
 from read_twice.modeling_jrt.model import JRTForCausalLM
 from read_twice.support.checks import require, require_integer
@@ -70,19 +73,33 @@ def to_mamba2(model: GatedSSMForCausalLM) -> Mamba2ForCausalLM:
 
 
 def convert(
-    source: str,
+    source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     to: str = "read-twice",
     tokenizer: str | None = None,
     dtype: str = "auto",
     preset: str | None = None,
     slots: int | None = None,
-    quantization: str | None = None,
+    quantize: str | None = None,
+    decay_scale: float | None = None,
 ) -> None:
-    """Writes `source`, a folder or hub id in any supported format, to a new safetensors folder with its tokenizer.
+    """Writes a model to a new safetensors folder with its tokenizer, as `read-twice convert` does.
 
     An adapter is merged. Its base keeps its architecture unless `to`, `preset` or `slots` asks for another.
+
+    Args:
+        source: a folder or hub id: a Llama, Mistral or Qwen, one of our models, an official one, or an adapter.
+        destination: a folder that is new or empty. It appears whole or not at all.
+        to: "read-twice", or "mamba2" for transformers' own format.
+        tokenizer: a folder or hub id. By default the source's, or the one that its format uses.
+        dtype: "float32", "bfloat16" or "float16". By default as stored, or float32 for an adapter or `quantize`.
+        preset: "faithful" or "compact", the ready distilled models of SmolLM2-135M-Instruct.
+        slots: the tokens that a converted Transformer's state holds; 1,024 by default.
+        quantize: "int8" or "int4".
+        decay_scale: multiplies the decay of a model with gates, as `scale_decay` does.
     """
+    source, quantization = os.fspath(source), quantize
+    require(quantization in (None, *BITS), f"--quantize must be one of {', '.join(BITS)}, not {quantization!r}.")
     require(to in TARGETS, f"`to` must be one of {', '.join(TARGETS)}, not {to!r}.")
     require_output_folder(destination)
     require_free(destination, "remove it first")
@@ -100,9 +117,12 @@ def convert(
         dtype = "float32"  # half precision would round a small update away, and saves nothing beside integers
     is_teacher = (whole.read_json("config.json") or {}).get("model_type") in ARCHITECTURES
     require(to != "mamba2" or not is_teacher, "Only a GatedSSM model can be exported as Mamba-2.")
+    is_scaled_hybrid = (
+        decay_scale is not None and not is_teacher and model_type_of(whole.read_json("config.json") or {}) is None
+    )
     if preset is not None:
         model = load_joined(source, ready_branches(preset), dtype)
-    elif adapters and slots is None:
+    elif (adapters or is_scaled_hybrid) and slots is None:
         model = load_model(source, dtype=dtype)
     elif is_teacher or slots is not None:
         model = _from_teacher(source, tokenizer, dtype, slots)
@@ -115,12 +135,14 @@ def convert(
             raise
         warnings.warn(f"Converting without a tokenizer: {error}", stacklevel=2)
         found = None
-    is_plain_merge = bool(adapters) and slots is None and preset is None
+    is_plain_merge = (bool(adapters) or is_scaled_hybrid) and slots is None and preset is None
     has_spare_rows = found is not None and len(found) < model.config.vocab_size
     if has_spare_rows and not is_plain_merge and model.config.unpadded_vocab_size is None:
         model.config.unpadded_vocab_size = len(found)
+    if decay_scale is not None:
+        scale_decay(model, decay_scale)
     if quantization is not None:
-        model = quantize(model, quantization)
+        model = quantized(model, quantization)
     with staged(destination) as draft:
         (to_mamba2(model) if to == "mamba2" else model).save_pretrained(draft)
         if found is not None:

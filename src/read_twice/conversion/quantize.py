@@ -32,6 +32,7 @@ def quantize(model: PreTrainedModel, kind: str) -> PreTrainedModel:
         generation_config=copy.deepcopy(model.generation_config),
         quantization_config=IntegerWeightsConfig(BITS[kind]),
     )
+    quantized.name_or_path = quantized.config.name_or_path = model.name_or_path
     for tensor in (*quantized.parameters(), *quantized.buffers()):
         if tensor.dtype != torch.uint8:
             tensor.data = tensor.data.clone()

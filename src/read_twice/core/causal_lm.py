@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -13,6 +14,7 @@ from read_twice.core.labels import checked_labels, next_token_targets
 from read_twice.core.layers import project
 from read_twice.core.layout import Layout
 from read_twice.core.pretrained import RecurrentPreTrainedModel
+from read_twice.core.prompts import rearranging_arguments
 from read_twice.core.trl import is_trls_forward, naming_prompts
 from read_twice.generation.mixin import RecurrentGenerationMixin
 from read_twice.generation.plan import ReadingPlan
@@ -89,6 +91,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
 
         A JRT's encoder reads a prefix of each document non-causally, so no loss may be taken inside it. With `labels`
         and no named prefix, it ends before the first supervised token. With neither, the model reads causally.
+        A converted model with `labels` selects from a long prompt, as its `generate` does.
 
         Args:
             input_ids: [batch, length].
@@ -120,13 +123,15 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         if reading_plan is not None:  # assisted decoding appends drafts to the prompt, and wants logits for each
             reading_plan = replace(reading_plan, drafts=max(0, int(logits_to_keep) - 1))
 
-        prefix, targets = {"prefix_lengths": prefix_lengths, "prefix_mask": prefix_mask}, None
-        layout = None
+        prefix: dict[str, Any] = {"prefix_lengths": prefix_lengths, "prefix_mask": prefix_mask}
+        layout = targets = None
         if labels is not None or mlm_targets is not None:
             layout = self.model.lay_out(tokens, attention_mask, position_ids, cache, kwargs)
             labels = checked_labels(layout, labels, kwargs.get("shift_labels"), position_ids)
             prefix = self._prefix_for_loss(layout, cache, input_ids, labels, mlm_targets, **prefix)
             targets = next_token_targets(layout, labels, kwargs.get("shift_labels"))
+            if self.config.slots is not None and cache is None and not torch.compiler.is_compiling():
+                prefix |= rearranging_arguments(self, layout, labels)
         output = self.model(
             input_ids,
             attention_mask,
@@ -137,7 +142,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             official_mask=official_mask,
             output_hidden_states=output_hidden_states,
             return_dict=True,
-            reading_plan=reading_plan,
+            reading_plan=prefix.pop("reading_plan", reading_plan),
             layout=layout,
             **prefix,
             **kwargs,

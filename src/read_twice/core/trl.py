@@ -14,11 +14,10 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from read_twice.core.backbone import the_input
-from read_twice.core.labels import IGNORE, checked_labels
+from read_twice.core.labels import checked_labels
 from read_twice.core.layout import Layout
+from read_twice.core.prompts import prompt_lengths, rearranging_arguments
 from read_twice.core.quantized_layers import QuantizedLinear
-from read_twice.generation.plan import ReadingPlan, plan_reading
-from read_twice.selection.budget import Budget
 from read_twice.support.checks import require
 
 SKIPS_THE_HEAD = "fused_lm_head"  # the argument by which TRL asks its replacement to do so
@@ -73,31 +72,10 @@ def _prompt_arguments(model: PreTrainedModel, call: dict[str, Any]) -> dict[str,
 
 def _prefix_arguments(model: PreTrainedModel, call: dict[str, Any], layout: Layout, labels: Any) -> dict[str, Any]:
     named = {name: call.get(name) for name in ("prefix_lengths", "prefix_mask")}
-    if any(value is not None for value in named.values()):  # by one of our collators
+    if model.config.slots is None and any(value is not None for value in named.values()):  # by one of our collators
         return model._prefix_for_loss(layout, None, call.get("input_ids"), labels, None, **named)
-
-    lengths = layout.count_leading(layout.compact(labels == IGNORE))  # [documents]
-    longest = int(lengths.max())
-    if longest <= layout.packed:  # packing hides each document's first token
+    lengths = prompt_lengths(layout, labels)
+    if int(lengths.max()) <= layout.packed:  # packing hides each document's first token
         require(not model.config.has_encoder, NO_PROMPT)
         return {}
-    plan = plan_reading(model)
-    if not _is_read_as_it_stands(model, plan, layout, longest):
-        return {"prefix_mask": layout.leading_flags(lengths.clamp(min=1)), "reading_plan": plan}
-    return {"prefix_mask": layout.leading_flags(lengths)}
-
-
-def _is_read_as_it_stands(model: PreTrainedModel, plan: ReadingPlan, layout: Layout, longest_prompt: int) -> bool:
-    require(
-        not plan.iterative,
-        "Under `prefix_strategy='iterative'` every token has a prefix of its own, which one pass cannot score. Set "
-        "`model.generation_config.prefix_strategy = 'none'`.",
-    )
-    selects = model.config.slots is not None and not Budget(model.config.slots, plan.repeats).fits(longest_prompt)
-    is_rearranged = plan.left_pad or plan.repeats > 1 or selects
-    require(
-        not (is_rearranged and layout.packed),
-        "This model pads, repeats or shortens its prompts when it generates, which packed rows do not allow. Turn "
-        "`packing` and `padding_free` off.",
-    )
-    return not is_rearranged
+    return rearranging_arguments(model, layout, labels) or {"prefix_mask": layout.leading_flags(lengths)}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from read_twice.data.cells import decoded
@@ -37,22 +37,33 @@ def _is_absent(value: Any) -> bool:
     return value in (None, "") or (isinstance(value, float) and math.isnan(value))
 
 
+def read_question(record: Mapping[str, Any], place: str, is_cell: bool = False, number: str = "") -> Question:
+    """`number` is its id if it has none. With `is_cell`, the record is a table's row."""
+    record = {**record, "answers": record.get("answer") if _is_absent(record.get("answers")) else record["answers"]}
+    missing = [name for name in COLUMNS if _is_absent(record.get(name))]
+    require(not missing, f"{place}: no `{'`, `'.join(missing)}`. A record needs {', '.join(COLUMNS)}.")
+    texts = [
+        record["context"],
+        record["question"],
+        *_answers(record["answers"], place, str(record["context"]), is_cell),
+    ]
+    require(
+        len(texts) > 2 and all(isinstance(text, str) and text.strip() for text in texts),
+        f"{place}: `context` and `question` must be text, and `answers` a text or a list of texts, none empty.",
+    )
+    require_encodable("".join(texts), place)
+    context, question, *answers = (text.strip() for text in texts)
+    return Question(number if _is_absent(record.get("id")) else str(record["id"]), context, question, answers)
+
+
 def read_questions(source: str, encoding: str = "utf-8-sig") -> list[Question]:
     questions: dict[str, Question] = {}
     for place, record in _records(source, COLUMNS, encoding):
-        missing = [name for name in COLUMNS if _is_absent(record.get(name))]
-        require(not missing, f"{place}: no `{'`, `'.join(missing)}`. A record needs {', '.join(COLUMNS)}.")
-        given = _answers(record["answers"], place, str(record["context"]), is_table(source))
-        texts = [record["context"], record["question"], *given]
+        question = read_question(record, place, is_table(source), str(len(questions) + 1))
         require(
-            len(texts) > 2 and all(isinstance(text, str) and text.strip() for text in texts),
-            f"{place}: `context` and `question` must be text, and `answers` a text or a list of texts, none empty.",
+            question.id not in questions, f"{place}: the id {question.id!r} is used twice; give each question its own."
         )
-        require_encodable("".join(texts), place)
-        name = str(len(questions) + 1 if _is_absent(record.get("id")) else record["id"])
-        require(name not in questions, f"{place}: the id {name!r} is used twice; give each question its own.")
-        context, question, *answers = (text.strip() for text in texts)
-        questions[name] = Question(name, context, question, answers)
+        questions[question.id] = question
     require(questions, f"{source} holds no questions.")
     return list(questions.values())
 

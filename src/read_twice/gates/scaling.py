@@ -23,8 +23,7 @@ def scale_decay(model: nn.Module, scale: float, layers: Indices = None, heads: I
     """Multiplies the decay rate of the chosen layers and heads by `scale`, in place: A_log += log(scale).
 
     Calls compound, and `config.decay_scales` records the product, with a row for each layer that has gates. Under PEFT
-    it scales the base and the active adapter, and an adapter is saved with its scale. To load such an adapter onto one
-    of transformers' own classes, call `scale_decay(base, 1.0)` first, which changes no weight.
+    it scales the base and the active adapter, and an adapter is saved with its scale.
 
     Args:
         model: a GatedSSM, or any transformers model with Mamba-2 or Gated DeltaNet layers, or a wrapper around one.
@@ -73,11 +72,7 @@ def keeper_of(gates: Gates) -> SettingsKeeper:
         "This adapter has a decay scale, which was lost in loading it. Load the base again, call "
         "`read_twice.scale_decay(base, 1.0)`, and then load the adapter.",
     )
-    keeper = ScaleKeeper(gates)
-    gates.model.add_module(KEEPER, keeper.train(gates.model.training))
-    gates.model.load_adapter = keeper.load_adapter
-    gates.holders()[0][0].register_forward_pre_hook(keeper.check_batch)
-    return keeper
+    return ScaleKeeper.attach(gates)
 
 
 class ScaleKeeper(SettingsKeeper):
@@ -88,6 +83,14 @@ class ScaleKeeper(SettingsKeeper):
         self.gates = gates
         self.stored_scales = getattr(gates.config, "decay_scales", None)  # those of an adapter's base checkpoint
         self._hold_records()
+
+    @classmethod
+    def attach(cls, gates: Gates) -> "ScaleKeeper":
+        keeper = cls(gates)
+        gates.model.add_module(KEEPER, keeper.train(gates.model.training))
+        gates.model.load_adapter = keeper.load_adapter
+        gates.holders()[0][0].register_forward_pre_hook(keeper.check_batch)
+        return keeper
 
     def _adapted_model(self) -> Any:
         return self.gates.model

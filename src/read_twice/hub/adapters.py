@@ -90,6 +90,10 @@ class SettingsKeeper(UntypedModule):
     def _adapter_configs(self) -> dict[str, Any]:
         return getattr(self._adapted_model(), "peft_config", {})
 
+    def has_changed_settings(self) -> bool:
+        """Whether an adapter that was saved now would need a record. For the package's own code, and may change."""
+        return self._needs_settings_carried(self._new_settings().read())
+
     def _carry_settings(self) -> None:
         """Gives a record to each adapter that needs one. Not on attaching, since PEFT would look for it in a file."""
         if adapters := list(self._adapter_configs()):

@@ -1,5 +1,6 @@
 """Writes a model card, which names the model that the weights came from, and passes its licence on."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from yaml import YAMLError
 
 CARD_FILE = "README.md"
+NO_NAME = "None"  # of a model that transformers made from a state dict
 LICENCE_FIELDS = ("license", "license_name", "license_link")
 NOT_THE_PAPERS = "It is not the architecture of [Just Read Twice](https://arxiv.org/abs/2407.05483), whose idea it uses"
 DESCRIPTIONS = {
@@ -51,13 +53,17 @@ installed, run `import read_twice` first: that adds native CPU kernels, and make
 
 def note_origin(config: PreTrainedConfig, source: str) -> None:
     """Keeps in the config what a folder or hub id says of its weights, so that a card can say it after many saves."""
-    known = getattr(config, "model_origin", None) or {}
+    known = _recorded_origin(config)
     if source and Path(source).is_dir():
         known = known | _card_fields(Path(source) / CARD_FILE)
-    elif _is_hub_id(source):
+    elif source != NO_NAME and _is_hub_id(source):
         known = known | {"base_model": source}
     if known:
         config.model_origin = known
+
+
+def _recorded_origin(config: PreTrainedConfig) -> dict[str, str]:
+    return {name: value for name, value in (getattr(config, "model_origin", None) or {}).items() if value != NO_NAME}
 
 
 def _is_hub_id(name: str) -> bool:
@@ -80,7 +86,7 @@ def _card_fields(path: Path) -> dict[str, str]:
 
 def _origin_fields(config: PreTrainedConfig, repo_id: str, token: Any) -> dict[str, str]:
     """The Hub refuses a card whose `base_model` it does not have, so that is looked up."""
-    fields = dict(getattr(config, "model_origin", None) or {})
+    fields = _recorded_origin(config)
     base, theirs = fields.pop("base_model", repo_id), {}
     if base == repo_id:
         return fields
@@ -95,6 +101,16 @@ def _origin_fields(config: PreTrainedConfig, repo_id: str, token: Any) -> dict[s
     if "://" not in fields.get("license_link", "://"):  # a file of that repository
         fields["license_link"] = f"https://huggingface.co/{base}/blob/main/{fields['license_link']}"
     return fields | {"base_model": base}
+
+
+def add_licence(card_path: Path, config: PreTrainedConfig, base: str, token: Any) -> None:
+    """Gives an adapter's card the licence of its base, unless it has one."""
+    card, described = ModelCard.load(card_path), copy.copy(config)
+    note_origin(described, base)
+    if card.data.license is None:
+        for name, value in _origin_fields(described, "", token).items():
+            card.data[name] = value
+        card.save(card_path)
 
 
 def _description(config: PreTrainedConfig) -> str:

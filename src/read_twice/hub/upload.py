@@ -80,7 +80,7 @@ class SelfContained(PreTrainedModel):
 
         tokenizer, tags = self.__dict__.get("_to_push", (None, []))
         if tokenizer is None and not in_repository(TOKENIZER_FILE):
-            tokenizer = _find_tokenizer(folder, self.name_or_path, self.config.tokenizer_id)
+            tokenizer = find_tokenizer(folder, self.name_or_path, self.config.tokenizer_id)
         written = {Path(path).name for path in tokenizer.save_pretrained(folder)} if tokenizer is not None else set()
         # transformers has written the main branch's card, or an empty one.
         if in_repository(CARD_FILE):
@@ -102,7 +102,7 @@ def _add_tags(path: Path, tags: list[str]) -> None:
         card.save(path)
 
 
-def _find_tokenizer(folder: Path, origin: str, tokenizer_id: str | None) -> Any:
+def find_tokenizer(folder: Path, origin: str, tokenizer_id: str | None) -> Any:
     for source in filter(None, (str(folder), origin, tokenizer_id)):
         try:
             if source == tokenizer_id or cached_file(source, TOKENIZER_FILE):

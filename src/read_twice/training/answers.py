@@ -3,33 +3,67 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from read_twice.chat.conversations import Conversation, is_tool_record, read_conversation
+from read_twice.chat.conversations import (
+    QUESTION_FIELDS,
+    Conversation,
+    is_question_record,
+    is_tool_record,
+    read_conversation,
+)
 from read_twice.chat.tools import Tool, read_tool
 from read_twice.data.cells import require_writable
+from read_twice.data.questions import Question, read_question
 from read_twice.support.checks import require
-from read_twice.training.chats import AnswerEncoder, Encoded
+from read_twice.training.chats import AnswerEncoder
 from read_twice.training.corpus import Records, TokenizedSet
+from read_twice.training.reading import LOST, Reading
 from read_twice.training.tally import Tally
 
 
 def answers(
-    records: Records, encode: AnswerEncoder, max_length: int, tally: Tally, base_stops: Sequence[int] = ()
+    records: Records,
+    encode: AnswerEncoder,
+    max_length: int,
+    tally: Tally,
+    base_stops: Sequence[int] = (),
+    reading: Reading | None = None,
 ) -> TokenizedSet:
     """The examples that fit in `max_length`. An answer that holds none of `base_stops` gets the first of them."""
-    result = TokenizedSet()
+    result, questions = TokenizedSet(), list[tuple[str, Question]]()
     too_long = f"an answer that --max-length {max_length} would cut off; those answers are left out"
-    for place, conversation in _conversations(records, tally):
-        examples, remarks = Encoded([], [])
+
+    def add(prompt: list[int], answer: list[int], is_lost: bool) -> list[str]:
+        """Returns the remarks."""
+        answer = answer + [*base_stops[:1]] * set(base_stops).isdisjoint(answer)
+        if is_lost and reading is not None and not reading.keeps_lost:
+            return [f"{LOST}; they are left out, unless you pass --keep-lost"]
+        if len(prompt) + len(answer) > max_length:
+            return [too_long]
+        result.add(prompt + answer, len(prompt))
+        return [LOST] * is_lost
+
+    def without_questions() -> Records:
+        for place, record in records:
+            if reading is None or not is_question_record(record):
+                yield place, record
+                continue
+            with tally.reading(place):
+                questions.append((place, read_question(record, "It")))
+                tally.count(place, [], record.keys() - {"id", *QUESTION_FIELDS})
+
+    for place, conversation in _conversations(without_questions(), tally):
+        remarks = []
         with tally.reading(place):
             examples, remarks = encode(conversation)
-        for example in examples:
-            ids = example.input_ids.tolist()
-            ids += base_stops[:1] if set(base_stops).isdisjoint(ids[example.prefix :]) else []
-            if len(ids) <= max_length:
-                result.add(ids, example.prefix)
-            else:
-                remarks.append(too_long)
+            for example in examples:
+                prompt, answer = (part.tolist() for part in example.input_ids.tensor_split([example.prefix]))
+                prompt, is_lost = (prompt, False) if reading is None else reading.selected(prompt, answer)
+                remarks += add(prompt, answer, is_lost)
         tally.count(place, remarks, conversation.unread)
+    if reading is not None:
+        prompts = reading.questions([question for _, question in questions])
+        for (place, question), (prompt, kept) in zip(questions, prompts, strict=True):
+            tally.count(place, add(prompt, encode.reply((kept or question.answers)[0]), not kept))
     require(
         len(result) or too_long not in tally.remarks,
         f"Every answer ends after {max_length} tokens; raise --max-length.",

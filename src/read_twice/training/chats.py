@@ -48,6 +48,13 @@ class AnswerEncoder:
         start = [] if before[: len(self.guard.start_tokens)] == self.guard.start_tokens else self.guard.start_tokens
         return Encoded([_example(start + before, answer)], [])
 
+    def reply(self, text: str) -> list[int]:
+        """The ids of an answer to a prompt that was made elsewhere, with the token that ends it."""
+        if not self.tokenizer.chat_template:
+            return self._with_stop(self.guard.plain(f" {text}"))
+        end = self.renderer.turn_end
+        return self._with_stop(self.guard.plain(text) + ([] if end is None else [end]))
+
     def _chat(self, conversation: Conversation) -> Encoded:
         require(self.tokenizer.chat_template, f"The tokenizer has no chat template for this record. {cure('plain')}")
         conversation = self._with_one_notation(conversation)

@@ -113,7 +113,8 @@ class DataCollatorForSFT:
     """Supervises answers only, and makes each answer's prompt its prefix.
 
     Records hold `prompt` and `completion` (texts or lists of messages), or a conversation in OpenAI's, ShareGPT's,
-    Alpaca's or xLAM's format, or `input_ids` with `labels`, `completion_mask` or `assistant_masks`. A chat gives one
+    Alpaca's or xLAM's format, or `context`, `question` and `answers`, or
+    `input_ids` with `labels`, `completion_mask` or `assistant_masks`. A chat gives one
     example for each answer, except those with a `weight` of 0. Nothing is truncated.
 
     Args:
@@ -164,7 +165,14 @@ class DataCollatorForSFT:
         examples, remarks = self.encode(read_conversation(with_plain_keys(from_arrow(feature))))
         for remark in remarks:
             warnings.warn(f"Some records have {remark}.", stacklevel=1)
-        return examples
+        return [self._with_end_of_text(example) for example in examples]
+
+    def _with_end_of_text(self, example: Example) -> Example:
+        """A model may stop only at that, and not at its template's end of a turn, and a collator cannot tell it to."""
+        end = self.tokenizer.eos_token_id
+        if end is None or end in example.input_ids[example.prefix :]:
+            return example
+        return Example.supervised_from(F.pad(example.input_ids, (0, 1), value=end), example.prefix)
 
 
 def _left_padded(example: Example, config: JRTConfig) -> Example:

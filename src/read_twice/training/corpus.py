@@ -87,6 +87,20 @@ def train_tokenizer(documents: Iterable[str], size: int) -> PreTrainedTokenizerF
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT)
 
 
+def cut_into_blocks(
+    documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, size: int, flag: str
+) -> Iterator[list[int]]:
+    """The documents joined by end-of-text tokens and cut into blocks, as in the paper. A shorter rest is dropped."""
+    end, waiting, is_empty = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], [], True
+    for ids in (ids for pieces in TextGuard(tokenizer).each(documents) for ids in itertools.chain(pieces, [end])):
+        waiting += ids
+        whole = len(waiting) // size * size
+        yield from (waiting[start : start + size] for start in range(0, whole, size))
+        is_empty = is_empty and not whole
+        del waiting[:whole]
+    require(not is_empty, f"The text has {len(waiting)} tokens, less than one block of {size}. Lower {flag}.")
+
+
 def blocks(
     documents: Iterable[str],
     tokenizer: PreTrainedTokenizerBase,
@@ -94,14 +108,8 @@ def blocks(
     supervised_from: int = 0,
     flag: str = "--block-size",
 ) -> TokenizedSet:
-    """The documents joined by end-of-text tokens and cut into blocks, as in the paper. A shorter rest is dropped."""
+    """`cut_into_blocks`, held in memory."""
     result = TokenizedSet()
-    end, waiting = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], []
-    for ids in (ids for pieces in TextGuard(tokenizer).each(documents) for ids in itertools.chain(pieces, [end])):
-        waiting += ids
-        whole = len(waiting) // size * size
-        for start in range(0, whole, size):
-            result.add(waiting[start : start + size], supervised_from)
-        del waiting[:whole]
-    require(len(result), f"The text has {len(waiting)} tokens, less than one block of {size}. Lower {flag}.")
+    for block in cut_into_blocks(documents, tokenizer, size, flag):
+        result.add(block, supervised_from)
     return result

@@ -3,16 +3,17 @@
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.chat.conversations import COLUMNS
-from read_twice.configuration.base import RecurrentConfig
 from read_twice.data.records import Sources
 from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
 from read_twice.support.checks import require
+from read_twice.training.adapting import adapted, require_trainable_gates
 from read_twice.training.answers import answers
 from read_twice.training.collators import DataCollatorForSFT
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import Job
 from read_twice.training.preview import print_example
-from read_twice.training.run import gates_to_train, train, with_lora, with_lora_on_projections
+from read_twice.training.reading import Reading
+from read_twice.training.run import train
 from read_twice.training.stops import SaveStopsCallback, add_stops, stops_of
 from read_twice.training.tally import Tally
 
@@ -28,6 +29,7 @@ def fine_tune(
     left_pad: bool = False,
     chat_template: str | None = None,
     skip_bad_records: bool = False,
+    reading: Reading | None = None,
 ) -> None:
     """Trains on the records' answers, and saves the model or its adapter.
 
@@ -37,12 +39,14 @@ def fine_tune(
         job: the data and Trainer's arguments.
         max_length: answers that end after this many tokens are left out, with a warning.
         lora_rank: trains an adapter of this rank instead of all weights.
-        train_gates: trains a GatedSSM's gates beside the adapter.
+        train_gates: trains the gates beside the adapter.
         left_pad: pads a JRT's short prompts as the official models do, in training and afterwards.
         chat_template: as `DataCollatorForSFT` takes it.
         skip_bad_records: counts the records that cannot be used, instead of refusing the first.
+        reading: how prompts are selected from, and how questions are put.
     """
-    beside_the_adapter = gates_to_train(model, lora_rank) if train_gates else None
+    if train_gates:
+        require_trainable_gates(model, job, lora_rank)
     require(keeps_documents_apart(model) or not job.packing, PACKING_NEEDS)
 
     collator = DataCollatorForSFT(tokenizer, job.packing, model.config if left_pad else None, chat_template)
@@ -51,7 +55,7 @@ def fine_tune(
 
     def examples(sources: Sources) -> TokenizedSet:
         tally = Tally(skip_bad_records, "(--skip-bad-records leaves such records out.)")
-        kept = answers(sources.records(COLUMNS, tally.refuse), collator.encode, max_length, tally, base_stops)
+        kept = answers(sources.records(COLUMNS, tally.refuse), collator.encode, max_length, tally, base_stops, reading)
         if job.training.should_log:
             tally.report()
         return kept
@@ -63,12 +67,12 @@ def fine_tune(
     if left_pad:
         model.generation_config.prefix_strategy = "left_pad"
     callbacks = job.prepare_gates(model) + ([SaveStopsCallback()] if lora_rank else [])
-    adapt = with_lora if isinstance(model.config, RecurrentConfig) else with_lora_on_projections
+    trained, more = adapted(model, lora_rank, train_gates)
     train(
         job.training,
         job.checkpoint,
-        callbacks,
-        model=adapt(model, lora_rank, modules_to_save=beside_the_adapter),
+        [*more, *callbacks],
+        model=trained,
         flags=job.flags,
         processing_class=tokenizer,
         data_collator=collator,

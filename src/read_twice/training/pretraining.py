@@ -4,18 +4,23 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.support.checks import require
+from read_twice.training.block_file import stored_blocks
 from read_twice.training.callbacks import JRTCallback
-from read_twice.training.collators import DataCollatorForJRT
+from read_twice.training.collators import DataCollatorForJRT, Features
 from read_twice.training.corpus import blocks, documents_in, train_tokenizer
 from read_twice.training.job import Job
+from read_twice.training.muon import Muon
 from read_twice.training.run import train
 
-ARCHITECTURES = ("jrt", "based", "gated-ssm")
+ARCHITECTURES = ("jrt", "based", "gated-ssm", "transformer")
+CONFIGS = {"gated-ssm": GatedSSMConfig, "transformer": LlamaConfig}
 DEFAULT_TOKENIZER = "openai-community/gpt2"
 
 
@@ -33,7 +38,11 @@ def new_model(
     rows = (len(tokenizer) // 8 + 1) * 8  # a multiple of 8 that leaves a row for the mask token
     fields = {"hidden_size": 256, "num_hidden_layers": 6, "vocab_size": rows, "unpadded_vocab_size": len(tokenizer)}
     fields |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config_class = GatedSSMConfig if architecture == "gated-ssm" else JRTConfig
+    config_class = CONFIGS.get(architecture, JRTConfig)
+    if config_class is LlamaConfig:  # the JRT paper's baseline has Llama's rotary positions, RMSNorm and SwiGLU
+        del fields["unpadded_vocab_size"]
+        fields |= {"vocab_size": len(tokenizer), "num_attention_heads": 4, "max_position_embeddings": block_size}
+        fields |= {"intermediate_size": 2 * overrides.get("hidden_size", 256), "tie_word_embeddings": True}
     if config_class is JRTConfig:
         fields |= {"num_attention_heads": 4, "use_encoder": architecture == "jrt", "encoder_length": block_size}
     if architecture == "jrt":
@@ -55,8 +64,9 @@ def pretrain(
     prefix_length: int | None,
     mlm_probability: float,
     prefix_share: float = 1.0,
+    uses_muon: bool = False,
 ) -> None:
-    """Trains on blocks of `block_size` tokens, and saves the model. The last three arguments go to the collator."""
+    """Trains on blocks of `block_size` tokens, and saves the model. The prefix's arguments go to the collator."""
     collator = DataCollatorForJRT(
         model.config, prefix_length, mlm_probability, job.packing, job.training.seed, prefix_share
     )
@@ -64,14 +74,22 @@ def pretrain(
     if job.held_out is not None:
         # Every architecture is scored on the second half of each block, which no encoder has seen.
         held_out = blocks(documents_in(job.held_out, text_column), tokenizer, block_size, block_size // 2)
-    train(
-        job.training,
-        job.checkpoint,
-        [JRTCallback(collator), *job.prepare_gates(model)],
-        model=model,
-        flags=job.flags,
-        processing_class=tokenizer,
-        data_collator=collator,
-        train_dataset=blocks(documents_in(job.data, text_column), tokenizer, block_size),
-        eval_dataset=held_out,
-    )
+    training, callbacks = job.training, [JRTCallback(collator), *job.prepare_gates(model)]
+    optimizer = Muon(model.to(training.device), training.learning_rate, training.weight_decay) if uses_muon else None
+
+    def for_a_transformer(features: Features) -> dict[str, Tensor]:
+        return {name: value for name, value in collator(features).items() if name != "prefix_mask"}
+
+    with stored_blocks(job, tokenizer, text_column, block_size) as training_set:
+        train(
+            training,
+            job.checkpoint,
+            callbacks,
+            model=model,
+            flags=job.flags,
+            processing_class=tokenizer,
+            data_collator=collator if isinstance(model.config, RecurrentConfig) else for_a_transformer,
+            train_dataset=training_set,
+            eval_dataset=held_out,
+            optimizers=(optimizer, None),
+        )

@@ -81,7 +81,7 @@ class Recorder(TrainerCallback):
     ) -> None:
         self.folder, self.tokenizer, self.speaks = Path(training.output_dir), tokenizer, training.should_log
         content = {
-            "data": examples_digest(examples),
+            "data": getattr(examples, "digest", None) or examples_digest(examples),
             "tokenizer": tokenizer_digest(tokenizer),
             "model": weights_digest(model),
         }

@@ -20,17 +20,20 @@ def with_lora(model: PreTrainedModel, rank: int | None, **options: Any) -> PreTr
     if rank is None:
         return model
     if isinstance(model, PeftModel):
-        _require_trainable_as(model.active_peft_config, rank, options.get("modules_to_save") or ())
+        _require_trainable_as(model.active_peft_config, rank, options)
         return model
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, **options))
 
 
-def _require_trainable_as(config: Any, rank: int, saved: Sequence[str]) -> None:
+def _require_trainable_as(config: Any, rank: int, options: Mapping[str, Any]) -> None:
     cure = "For a new adapter, merge this one first: `read-twice convert ADAPTER DST`."
     require(isinstance(config, LoraConfig), f"--lora trains an adapter further only if it is a LoRA. {cure}")
     require(config.r == rank, f"The adapter has rank {config.r}; pass --lora {config.r} to train it further. {cure}")
-    lacking = set(saved) - set(config.modules_to_save or ())
-    require(not lacking, f"The adapter has no gates of its own to train; drop --train-gates. {cure}")
+    lacking = set(options.get("modules_to_save") or ()) - set(config.modules_to_save or ())
+    require(
+        not lacking and options.get("bias", config.bias) == config.bias,
+        f"The adapter has no gates of its own to train; drop --train-gates. {cure}",
+    )
 
 
 class _NoStepsLeft(Exception):
@@ -98,12 +101,3 @@ def with_lora_on_projections(model: PreTrainedModel, rank: int | None, **options
     """The model under an adapter on every projection that can have one, or as it is for None."""
     left_out = LEFT_OUT.get(model.config.model_type)
     return with_lora(model, rank, target_modules="all-linear", exclude_modules=left_out, **options)
-
-
-def gates_to_train(model: PreTrainedModel, lora_rank: int | None) -> list[str]:
-    """The modules that --train-gates saves beside an adapter."""
-    require(
-        lora_rank and model.config.model_type == "gated_ssm",
-        "--train-gates needs --lora and a GatedSSM model; without --lora, everything trains.",
-    )
-    return ["gate_bias"]

@@ -8,10 +8,11 @@ from read_twice.prompting.tool_prompts import record_style
 from read_twice.studies.tools.conversations import usable_turns
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator, answer_ends
+from read_twice.training.adapting import adapted, require_trainable_gates
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import Job
 from read_twice.training.preview import print_example
-from read_twice.training.run import gates_to_train, train, with_lora_on_projections
+from read_twice.training.run import train
 from read_twice.training.stops import SaveStopsCallback, add_stops
 
 
@@ -36,7 +37,8 @@ def fine_tune_on_calls(
             print(dropped, end="")
         return kept
 
-    beside_the_adapter = gates_to_train(model, lora_rank) if train_gates else None
+    if train_gates:
+        require_trainable_gates(model, job, lora_rank)
     record_style(tokenizer, sampling.prompting)
     collator = answer_collator(model, tokenizer, job.packing)
     callbacks = job.prepare_gates(model) + ([SaveStopsCallback()] if lora_rank else [])
@@ -44,11 +46,12 @@ def fine_tune_on_calls(
     if job.training.should_log:
         print_example(training_set[0], tokenizer)
     add_stops(model, answer_ends(tokenizer))
+    trained, more = adapted(model, lora_rank, train_gates, names_targets=True)
     train(
         job.training,
         job.checkpoint,
-        callbacks,
-        model=with_lora_on_projections(model, lora_rank, modules_to_save=beside_the_adapter),
+        [*more, *callbacks],
+        model=trained,
         flags=job.flags,
         processing_class=tokenizer,
         data_collator=collator,

@@ -20,8 +20,8 @@ from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import convert
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.data.records import Sources
-from read_twice.gates.finder import SUPPORTED, find_gates, has_gates
-from read_twice.gates.scaling import keeper_of, scale_decay
+from read_twice.gates.finder import SUPPORTED, has_gates
+from read_twice.gates.scaling import scale_decay
 from read_twice.prompting.tool_prompts import TEMPLATE, Prompting, describe, record_style
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.runner import digest, processes
@@ -183,8 +183,6 @@ class Study:
         dtype = "bfloat16" if part.training.get("bf16") and device.type != "cpu" else "float32"
         tuned = load_model(base if part.lora else str(folder / "model"), dtype=dtype)
         if part.lora:
-            if is_gated:
-                keeper_of(find_gates(tuned))  # which takes up the adapter's decay scale
             tuned = PeftModel.from_pretrained(tuned, folder / "model").merge_and_unload()
         return tuned.to(device), tokenizer, sampling.prompting
 

@@ -1,0 +1,43 @@
+"""The prompts that `Reader` would build for questions, to train on."""
+
+from collections.abc import Sequence
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from read_twice.data.questions import Question, contains
+from read_twice.generation.plan import copies_of_prompt
+from read_twice.prompting.prompt import LAYOUTS
+from read_twice.reader.memory import Request
+from read_twice.reader.reader import Reader, rereader
+from read_twice.support.checks import require
+
+
+def question_prompts(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    repeats: int,
+    is_joined: bool,
+    questions: Sequence[Question],
+) -> list[tuple[list[int], list[str]]]:
+    """Each question's prompt, and those of its answers that selection has not taken out of it.
+
+    With `is_joined`, all their contexts are one document, so that prompts hold other passages too, as they will in use.
+    """
+    contexts, found = list(dict.fromkeys(question.context for question in questions)), {}
+    by_document: dict[str, list[int]] = {}
+    for number, question in enumerate(questions):
+        by_document.setdefault("" if is_joined else question.context, []).append(number)
+    for document, numbers in by_document.items():
+        reader = Reader(model, tokenizer)
+        require(reader.slots or not is_joined, "--joined needs a converted model, which can select. Drop the flag.")
+        (reader if reader.slots else rereader(reader, LAYOUTS[0], None)).read(document or "\n\n".join(contexts))
+        for number in numbers:
+            _, context, asked, answers = questions[number]
+            prompt = reader.prepare(Request(asked, repeats=repeats, copies=copies_of_prompt(model, {})))
+            shown = "\n".join(f"{own.context}\n{own.text}" for own in prompt.sources) if reader.slots else context
+            quoted = [answer for answer in answers if contains(context, [answer])]
+            found[number] = (
+                list(prompt.ids),
+                [answer for answer in quoted if contains(shown, [answer])] if quoted else answers,
+            )
+    return [found[number] for number in range(len(questions))]
