@@ -9,6 +9,7 @@ from helpers import tiny
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, TrainingArguments
+from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 import read_twice
 from read_twice.core.trl import is_trls_forward
@@ -49,6 +50,12 @@ def test_transformers_still_calls_the_method_that_we_override(name):
     assert list(inspect.signature(getattr(owner, name)).parameters)[1 : len(arguments) + 1] == arguments
 
 
+def test_transformers_still_samples_through_the_method_that_we_override():
+    assert GENERATION_MODES_MAPPING["greedy_search"] == GENERATION_MODES_MAPPING["sample"] == "_sample"
+    theirs, ours = (inspect.signature(cls._sample).parameters for cls in (GenerationMixin, read_twice.JRTForCausalLM))
+    assert list(theirs) == list(ours)
+
+
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_transformers_still_uses_the_attribute(name):
     assert re.search(rf"\b{name}\b", inspect.getsource(inspect.getmodule(ATTRIBUTES[name])))
@@ -60,7 +67,7 @@ def test_every_private_override_is_listed_here():
     private = {name for cls in ours for name in vars(cls) if re.match(r"_[a-z]", name)}
     theirs = {name for cls in (PreTrainedModel, GenerationMixin, PreTrainedConfig, Cache) for name in dir(cls)}
     generated = {"_abc_impl", "_can_record_outputs"}
-    assert (private & theirs) - generated <= OVERRIDDEN.keys() | ATTRIBUTES.keys()
+    assert (private & theirs) - generated <= OVERRIDDEN.keys() | ATTRIBUTES.keys() | {"_sample"}
 
 
 @pytest.mark.parametrize("name", [*TOGGLES, "update"])

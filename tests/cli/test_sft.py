@@ -43,7 +43,7 @@ def test_sft_reports_cut_answers_and_writes_what_ask_loads(kind, extra, tmp_path
         ("a.jsonl", "\n", "no records"),
         ("a.json", '[\n{"prompt": "a",\n"completion": "b"},\n{"messages": []}]', "a.json:4: `messages` must"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "a.csv:4: more cells"),
-        ("a.csv", "question,answer\na,b\n", "header naming prompt"),
+        ("a.csv", "ask,reply\na,b\n", "header naming prompt"),
         ("a.jsonl.gz", "plain", "not gzip"),
         ("a.xlsx", "PK", "not a known kind"),
     ],

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from read_twice import to_mamba2
 from read_twice.cli.main import main
+from read_twice.cli.options import fastest_device
 from read_twice.conversion.quantize import quantize
+from read_twice.kernels.extension import builds
+from read_twice.kernels.quantized import op
 
 pytestmark = pytest.mark.compat
 
@@ -34,7 +38,8 @@ def gentle(kind, **options):
 def test_convert_writes_what_from_pretrained_loads(kind, width, tied, tmp_path):
     model = gentle(kind, tie_word_embeddings=tied)
     model.save_pretrained(tmp_path / "whole")
-    assert main(["convert", str(tmp_path / "whole"), str(tmp_path / "small"), "--quantize", width]) == 0
+    flags = ["--quantize", width, *["--calibration", "none"] * (width == "int4")]
+    assert main(["convert", str(tmp_path / "whole"), str(tmp_path / "small"), *flags]) == 0
     config = json.loads((tmp_path / "small" / "config.json").read_text())
     assert config["quantization_config"]["bits"] == int(width[3])
     assert config["format_version"] == 2
@@ -111,3 +116,64 @@ def test_what_cannot_be_done_is_named():
     for token in (70, -1):
         with pytest.raises(IndexError):
             model(torch.tensor([[token]]))
+
+
+@pytest.mark.parametrize("kind", ["jrt", "ssm"])
+def test_calibration_brings_four_bits_closer_on_other_text(kind):
+    model, ids = gentle(kind, hidden_size=48), tokens(8, 40, seed=7)
+    nearest, calibrated = (quantize(model, "int4", samples) for samples in ((), list(tokens(16, 40))))
+    with torch.no_grad():
+        exact, *rounded = (each(ids, prefix_lengths=[20] * 8).logits for each in (model, nearest, calibrated))
+    assert (rounded[1] - exact).norm() < 0.9 * (rounded[0] - exact).norm()
+
+
+def test_int4_is_calibrated_on_the_models_text_or_on_a_file(tmp_path, capsys):
+    whole = saved_text_model("ssm", tmp_path / "whole")
+    (tmp_path / "a.txt").write_text("Some words to round on. " * 30)
+
+    def weights(name, *flags):
+        assert main(["convert", whole, str(tmp_path / name), "--quantize", "int4", *flags]) == 0
+        return (tmp_path / name / "model.safetensors").read_bytes()
+
+    own = weights("own")
+    assert weights("again") == own
+    assert (
+        len({own, weights("none", "--calibration", "none"), weights("file", "--calibration", str(tmp_path / "a.txt"))})
+        == 3
+    )
+    assert main(["convert", whole, str(tmp_path / "x"), "--quantize", "int8", "--calibration", "none"]) == 1
+    assert main(["convert", whole, str(tmp_path / "x"), "--window-dtype", "bfloat16"]) == 1
+    assert "--window-dtype is for a converted model" in capsys.readouterr().err
+
+
+def test_away_from_the_native_kernels_each_matrix_is_unpacked_once(monkeypatch):
+    model, unpack = quantize(gentle("ssm"), "int8"), mock.Mock(wraps=op.unpack_weight)
+    monkeypatch.setenv("READ_TWICE_BACKEND", "torch")
+    monkeypatch.setattr(op, "unpack_weight", unpack)
+    model.generate(IDS, max_new_tokens=4)
+    assert unpack.call_count == 5
+    assert copy.deepcopy(model).lm_head.float_copy.kept is None
+    model.load_state_dict((other := quantize(gentle("ssm", seed=1), "int8")).state_dict())
+    assert torch.equal(logits(model), logits(other))
+    assert model.to("cpu").lm_head.float_copy.kept is None
+
+
+def test_commands_keep_integer_weights_off_apples_gpu(tmp_path, monkeypatch):
+    tiny("ssm").save_pretrained(tmp_path / "floats")
+    quantize(tiny("ssm"), "int8").save_pretrained(tmp_path / "integers")
+    for accelerator, for_integers in (("mps", "cpu" if builds() else "mps"), ("cuda", "cuda")):
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", mock.Mock(return_value=torch.device(accelerator)))
+        assert [fastest_device(str(tmp_path / name)).type for name in ("floats", "integers")] == [
+            accelerator,
+            for_integers,
+        ]
+
+
+def test_adapters_that_need_floats_say_so():
+    model = quantize(gentle("ssm"), "int8")
+    with pytest.raises(ValueError, match="DoRA needs float weights"):
+        get_peft_model(copy.deepcopy(model), LoraConfig(use_dora=True))
+    adapted = get_peft_model(model, LoraConfig(init_lora_weights=False))
+    expected = logits(adapted)
+    with pytest.warns(UserWarning, match="merged model has float weights"):
+        close(logits(adapted.merge_and_unload()), expected, ROUNDED)

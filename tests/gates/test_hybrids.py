@@ -90,11 +90,9 @@ def test_an_adapter_carries_its_scale(family, scale_first, tmp_path):
     close(logits(merged), expected)
     assert merged.state_dict().keys() == tiny_hybrid(family).state_dict().keys()
 
-    with pytest.warns(UserWarning, match="unexpected adapter keys.*read_twice"):
-        unprepared = PeftModel.from_pretrained(tiny_hybrid(family), tmp_path)
-    assert torch.equal(logs(unprepared), logs(tiny_hybrid(family)))
-    with pytest.raises(ValueError, match="lost in loading"):
-        scale_decay(unprepared, 2.0)
+    close(logits(PeftModel.from_pretrained(tiny_hybrid(family), tmp_path)), expected)
+    with pytest.warns(UserWarning, match="decay scale, which transformers' own loading drops"):
+        tiny_hybrid(family).load_adapter(str(tmp_path))
 
 
 def test_a_released_adapter_still_brings_its_scale():

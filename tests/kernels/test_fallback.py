@@ -1,14 +1,16 @@
 """A fast kernel that fails is replaced by the torch path; an error that is not the kernel's disables nothing."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
-from helpers import close
+from helpers import close, tiny, tokens
 from kernel_cases import attention_inputs, scan_inputs
 
 from read_twice.cli.main import main
 from read_twice.kernels import dispatch, extension
+from read_twice.kernels.layer_ops.op import LAYER_STEPS
 from read_twice.kernels.prefix_attention import op as attention
 from read_twice.kernels.ssd_scan import op as ssd
 
@@ -154,3 +156,20 @@ def test_info_reports_a_failure(sabotage, capsys):
     sabotage(RuntimeError("no C\ncompiler"))
     assert main(["info"]) == 0
     assert "scan on cpu: torch (the cpu kernel failed with RuntimeError: no C compiler)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kernel", ["norm", "conv", "linear"])
+def test_a_layers_small_step_falls_back_with_one_warning(kernel, monkeypatch):
+    model, ids = tiny("jrt"), tokens(1, 5)
+
+    def run():
+        with torch.no_grad():
+            return model(ids, prefix_lengths=[3]).logits
+
+    expected = run()
+    for name in ("_faults", "_warnings"):
+        monkeypatch.setattr(LAYER_STEPS, name, dict(getattr(LAYER_STEPS, name)))
+    monkeypatch.setattr(extension.load(), kernel, broken := mock.Mock(side_effect=SystemError("broken")))
+    with pytest.warns(UserWarning, match="slower torch path.*broken") as warned:
+        close(run(), expected)
+    assert len(warned) == broken.call_count == 1

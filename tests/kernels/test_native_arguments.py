@@ -1,26 +1,23 @@
-"""Python and C++ agree on the native layers' arguments."""
-
-import re
+"""Native kernels take their arguments by name."""
 
 import pytest
-from helpers import ROOT
 
-from read_twice.kernels import extension, native_arguments
+from read_twice.kernels import extension
 
-SOURCE = (ROOT / "src/read_twice/kernels/csrc/module.cpp").read_text()
-LISTS = [" ".join(re.findall(r"\.(\w+)", found)) for found in re.findall(r"(?:nested|\.read)\(([^()]*)\)", SOURCE)]
-TUPLES = [value for value in vars(native_arguments).values() if hasattr(value, "_fields")]
+pytestmark = pytest.mark.skipif(not extension.builds(), reason="the native extension is not built")
+NO_ROWS = {"x": 0, "dense": ((0, 0), None, 1, 1), "out": 0, "rows": 0, "threads": 1}
 
 
-@pytest.mark.parametrize("kind", TUPLES, ids=lambda kind: kind.__name__)
-def test_the_extension_reads_these_fields_in_this_order(kind):
-    names = " ".join(name.rstrip("_") for name in kind._fields)
-    assert any(f"{found} ".startswith(f"{names} ") for found in LISTS)
-
-
-@pytest.mark.parametrize(("arguments", "error"), [((), IndexError), ((1, 2), TypeError)])
-def test_too_few_or_too_many_are_refused(arguments, error):
-    if not extension.builds():
-        pytest.skip("the native extension is not built")
-    with pytest.raises(error):
-        extension.load().team_size(*arguments)
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (NO_ROWS | {"width": 1}, "an unknown argument"),
+        ({name: value for name, value in NO_ROWS.items() if name != "rows"}, "no rows"),
+        (NO_ROWS | {"dense": ((0, 0), None, 1)}, "a tuple of another length"),
+        ({}, "without names|no x"),
+    ],
+)
+def test_a_missing_or_unknown_argument_is_refused(arguments, words):
+    extension.load().linear(**dict(reversed(NO_ROWS.items())))
+    with pytest.raises(TypeError, match=words):
+        extension.load().linear(**arguments)

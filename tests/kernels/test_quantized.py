@@ -40,7 +40,15 @@ def test_the_bytes_lie_as_described():
 
 @both_widths
 def test_the_integer_product(bits, build):
-    for rows, inputs, outputs in ((1, 576, 131), (1, 5, 3), (7, 70, 48), (9, 96, 200), (261, 33, 17)):
+    for rows, inputs, outputs in (
+        (1, 576, 131),
+        (1, 5, 3),
+        (7, 70, 48),
+        (9, 96, 200),
+        (15, 70, 35),
+        (261, 33, 17),
+        (99, 1700, 5),
+    ):
         (_, stored, packing), bias = packed(bits, inputs, outputs), torch.randn(outputs)
         x = torch.randint(-127, 128, (rows, inputs)).float()
         x[:, ::32] = 127  # so that rounding changes nothing
@@ -84,3 +92,14 @@ def test_the_largest_products_do_not_saturate(bits, build):
     stored[:, packing.scale_bytes :] = 255
     x = torch.tensor([[1.0], [-1.0]]).repeat(3, 64)
     close(dense_native(x, quantized_dense(stored, None, packing)), F.linear(x, unpack_weight(stored, packing)), 1e-5)
+
+
+@both_widths
+def test_a_nan_weight_stays_one(bits):
+    weight = torch.randn(3, 64)
+    weight[1, 40] = torch.nan
+    assert unpack_weight(pack_weight(weight, bits), Packing(bits, 64, 3)).isnan().any(1).tolist() == [
+        False,
+        True,
+        False,
+    ]

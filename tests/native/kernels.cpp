@@ -99,7 +99,7 @@ void ssm_step() {
                   weights(c, channels), weights(c, heads), weights(c, heads), weights(c, heads), weights(c, inner),
                   heads, head_dim, groups, size, kernel, 1e-5, 1e-5, 0, 100, c.floats(BATCH * width), c.floats(tails),
                   c.floats(states), c.output("out", BATCH * width), c.output("tail", tails), c.output("state", states),
-                  BATCH, THREADS});
+                  BATCH, 1, THREADS});
 }
 
 void quantized(const char* name, Index rows, Index kind) {

@@ -102,12 +102,15 @@ def json_reply(grammar: Grammar, schema: Any) -> str:
 class GrammarLogitsProcessor(LogitsProcessor):
     """`grammars` has one for each prompt, or None to leave it free. It serves one call of `generate`."""
 
+    _may_be_skipped = True
+
     def __init__(self, lexicon: Lexicon, grammars: Sequence[str | None], prompt_length: int | None = None) -> None:
         from llguidance import LLMatcher
 
         self.lexicon, self.prompt_length = lexicon, prompt_length
         self._starts = [text and _checked(LLMatcher(lexicon.backend, text, log_level=0)) for text in grammars]
         self._latest: dict[tuple[int, tuple[int, ...]], Any] = {}  # the last step's matchers, by prompt and tokens
+        self._asked: tuple[list[list[int]], Tensor] | None = None  # the last step's tokens and mask
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """Rules out every next token that the grammar does.
@@ -119,24 +122,32 @@ class GrammarLogitsProcessor(LogitsProcessor):
         Returns:
             A copy of `scores`, with -inf for the tokens that are ruled out.
         """
+        allowed = self._allowed_tokens(input_ids, scores.shape[1]).to(scores.device)
+        masked = scores.masked_fill(~allowed, -torch.inf)
+        # An option such as `min_new_tokens` or `no_repeat_ngram_size` may have ruled out all that the grammar allows.
+        is_stuck = masked.amax(1, keepdim=True) == -torch.inf
+        return masked.masked_fill(is_stuck & allowed, 0) if is_stuck.any() else masked
+
+    def _allowed_tokens(self, input_ids: Tensor, size: int) -> Tensor:
+        """[rows, size] flags, on the CPU."""
         if self.prompt_length is None:
             self.prompt_length = input_ids.shape[1]
-        copies, matchers = len(input_ids) // len(self._starts), {}
-        allowed = torch.ones(scores.shape, dtype=torch.bool)
-        for row, written in enumerate(map(tuple, input_ids[:, self.prompt_length :].tolist())):
+        rows = input_ids[:, self.prompt_length :].tolist()
+        if self._asked is not None and self._asked[0] == rows:
+            return self._asked[1]
+        copies, matchers = len(rows) // len(self._starts), {}
+        allowed = torch.ones(len(rows), size, dtype=torch.bool, device="cpu")
+        for row, written in enumerate(map(tuple, rows)):
             prompt = row // copies
             if not self._starts[prompt] or any(token in self.lexicon.ends for token in written):
                 continue
             if (matcher := self._matcher(prompt, written)) is not None:
                 matchers[prompt, written] = matcher
-                mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)[: scores.shape[1]]
+                mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)[:size]
                 _checked(matcher)
-                allowed[row, : len(mask)], allowed[row, len(mask) :] = mask != 0, False
-        self._latest = matchers
-        masked = scores.masked_fill(~allowed.to(scores.device), -torch.inf)
-        # An option such as `min_new_tokens` or `no_repeat_ngram_size` may have ruled out all that the grammar allows.
-        is_stuck = masked.amax(1, keepdim=True) == -torch.inf
-        return masked.masked_fill(is_stuck & allowed.to(scores.device), 0)
+                allowed[row, : len(mask)], allowed[row, len(mask) :] = mask, False
+        self._latest, self._asked = matchers, (rows, allowed)
+        return allowed
 
     def _matcher(self, prompt: int, written: tuple[int, ...]) -> Any:
         """None for a row that has left the grammar, as a beam that was ruled out or an assistant's draft may."""

@@ -112,6 +112,8 @@ class Grounding:
 class KeepCalling(LogitsProcessor):
     """Lowers the end of a reply after a call, while its row's grounding wants more. It serves one `generate`."""
 
+    _may_be_skipped = True
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,

@@ -26,6 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--decay-scale", type=float, metavar="S", help="scale the gates' decay; below 1 forgets more slowly"
     )
+    parser.add_argument(
+        "--calibration", nargs="+", metavar="PATH", help="text to round int4 on, or none (default: the model's own)"
+    )
+    parser.add_argument("--window-dtype", choices=["bfloat16"], help="halves a converted model's state")
     keep_abbreviations(parser, {"--dtype": "--d"})
 
 
@@ -40,5 +44,7 @@ def run(args: argparse.Namespace) -> None:
         args.slots,
         args.quantize,
         args.decay_scale,
+        args.calibration,
+        args.window_dtype,
     )
     print(f"Wrote {args.destination}")

@@ -46,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if not (args.show or args.sweep):
+        require_claimable(args.out)
     presets = EXPERIMENTS[args.name]
     require(args.preset in presets, f"{args.name} has no preset {args.preset!r}; choose from {', '.join(presets)}.")
     runs = presets_of(args, presets[args.preset])

@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.conversion.adapters import lineage
 from read_twice.conversion.loading import load_model, load_tokenizer
+from read_twice.core.quantization import QUANT_METHOD
 from read_twice.data.documents import read_file, read_standard_input
+from read_twice.kernels.extension import builds
 from read_twice.prompting.tool_prompts import STYLES
 from read_twice.studies.runner import processes
 
@@ -91,7 +94,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> argparse.Action:
     """Returns the argument that names the model."""
     model = parser.add_argument("model", help="a model or an adapter, as a folder or hub id")
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
-    parser.add_argument("--device", type=_device, help="default: the accelerator, if there is one")
+    parser.add_argument("--device", type=_device, help="default: the fastest for the model")
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, otherwise as stored")
     return model
 
@@ -127,8 +130,18 @@ def add_tool_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def fastest_device(name: str) -> torch.device:
+    """The accelerator, unless it is Apple's and the weights are integers, which only the CPU's kernels read as such."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and accelerator.type == "mps" and builds():
+        config = lineage(name)[0].read_json("config.json") or {}  # an adapter is merged into floats
+        if (config.get("quantization_config") or {}).get("quant_method") == QUANT_METHOD:
+            return torch.device("cpu")
+    return accelerator or torch.device("cpu")
+
+
 def open_model(args: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    device = args.device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = args.device or fastest_device(args.model)
     model = load_model(args.model, dtype=args.dtype or ("float32" if device.type == "cpu" else "auto"))
     return model.to(device), load_tokenizer(args.model, model.config, args.tokenizer)
 
@@ -136,7 +149,7 @@ def open_model(args: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTok
 def open_study_model(args: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """On this process's device, under `accelerate launch`."""
     state = processes(args.device)
-    args.device = args.device or state.device
+    args.device = args.device or (state.device if state.num_processes > 1 else None)
     return open_model(args)
 
 

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import BitsAndBytesConfig
 
-from read_twice.cli.options import add_selection_arguments, json_object, pass_on_flags, positive
+from read_twice.cli.options import add_selection_arguments, fastest_device, json_object, pass_on_flags, positive
 from read_twice.conversion.adapters import is_adapter, lineage
 from read_twice.conversion.foreign import MODELS
 from read_twice.reader.index import EMBEDDER_NEEDS_SLOTS
@@ -58,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_transformers_arguments(group: Any) -> None:
-    group.add_argument("--device", help="default: the accelerator, if there is one")
+    group.add_argument("--device", help="default: the fastest for the model")
     group.add_argument("--dtype", help="default: float32 on a CPU, otherwise as stored")
     group.add_argument("--attn-implementation", metavar="NAME", help="such as flash_attention_2")
     group.add_argument("--quantization", choices=QUANTIZATIONS, help="by bitsandbytes")
@@ -92,7 +91,8 @@ def run(args: argparse.Namespace) -> None:
         raise FileNotFoundError(
             f"{args.model} has no config.json; give a checkpoint's or an adapter's folder or hub id."
         )
-    args.dtype = args.dtype or ("auto" if torch.accelerator.is_available() and args.device != "cpu" else "float32")
+    args.device = args.device or ("cpu" if fastest_device(args.model).type == "cpu" else "auto")
+    args.dtype = args.dtype or ("float32" if args.device == "cpu" else "auto")
     require(
         not (args.continuous_batching and config.get("model_type") in MODELS),
         "--continuous-batching needs a key-value cache, which this model lacks. Drop the flag.",
@@ -124,10 +124,9 @@ def _by_name(files: Sequence[str], model: str) -> dict[str, str]:
 
 
 def _settings(args: argparse.Namespace, documents: dict[str, str]) -> ServerSettings:
-    device = args.device or ("auto" if torch.accelerator.is_available() else "cpu")
     loading = {
         "dtype": args.dtype,
-        "device_map": None if device == "cpu" else device,
+        "device_map": None if args.device == "cpu" else args.device,
         "trust_remote_code": args.trust_remote_code,
         "attn_implementation": args.attn_implementation,
         "quantization_config": args.quantization and BitsAndBytesConfig(**QUANTIZATIONS[args.quantization]),

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from read_twice.support.checks import require, require_flag, require_integer, require_positive
 
-FORMAT_VERSION = 2  # the newest. A checkpoint has the oldest that describes it, so that earlier releases open it too.
+FORMAT_VERSION = 3  # the newest. A checkpoint has the oldest that describes it, so that earlier releases open it too.
 MAX_LAYERS = 4096
 
 

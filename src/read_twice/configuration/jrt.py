@@ -90,6 +90,7 @@ class JRTConfig(RecurrentConfig):
         rope_frequencies: hybrid attention: one rate for each rotary pair, in place of `rope_theta`'s.
         use_linear_branch: * hybrid attention: false leaves only the window and the sinks.
         use_qk_norm: hybrid attention: whether each head's queries and keys are normalised, as in Qwen3.
+        window_dtype: hybrid attention: "bfloat16" halves the window's memory. By default it is float32.
         slots: the tokens that the state holds, in a model that selects them from a longer prompt. It and the next two
             are set by `read-twice convert --slots`.
         selection_heads: the [layer, head] pairs that skim such a prompt.
@@ -133,6 +134,7 @@ class JRTConfig(RecurrentConfig):
     rope_frequencies: list[float] | None = None
     use_linear_branch: bool = True
     use_qk_norm: bool = False
+    window_dtype: str | None = None
 
     slots: int | None = None
     selection_heads: list[list[int]] | None = None
@@ -161,7 +163,8 @@ class JRTConfig(RecurrentConfig):
         """The fields in a saved state's fingerprint. A new one may count only in models that use it."""
         shape = "layer_types", "layer_overrides", "num_attention_heads", "rope_theta", "partial_rotary_factor"
         hybrid = HYBRID_FIELDS if "hybrid_attention" in (self.layer_types or ()) else ()
-        newer = [name for name in ("use_qk_norm", "slots", "selection_heads", "prompt_format") if getattr(self, name)]
+        optional = "use_qk_norm", "slots", "selection_heads", "prompt_format", "window_dtype"
+        newer = [name for name in optional if getattr(self, name)]
         return *shape, "rms_norm_eps", "encoder_length", *MIXER_FIELDS, *hybrid, *newer
 
     def for_layer(self, index: int) -> LayerSettings:
@@ -224,6 +227,12 @@ class JRTConfig(RecurrentConfig):
             self._check_selection()
         if self.slots is not None or self.use_qk_norm:
             self.format_version = max(self.format_version, 2)
+        if self.window_dtype is not None:
+            require(
+                self.window_dtype == "bfloat16", f'`window_dtype` is "bfloat16" or None, not {self.window_dtype!r}.'
+            )
+            require(self.exact_span, "`window_dtype` is for a converted model: `hybrid_attention` in every layer.")
+            self.format_version = max(self.format_version, 3)
 
     def _check_selection(self) -> None:
         require_integer("slots", self.slots, MIN_SLOTS)

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,12 +20,14 @@ from read_twice.conversion.branch_file import (
     teacher_digest,
     was_trained_for,
 )
+from read_twice.conversion.calibration import samples_from, written_samples
 from read_twice.conversion.foreign import model_type_of
 from read_twice.conversion.loading import load_model, load_recurrent_model, load_tokenizer
 from read_twice.conversion.quantize import BITS
 from read_twice.conversion.quantize import quantize as quantized
 from read_twice.conversion.selection.build import selecting_model
 from read_twice.conversion.teacher import ARCHITECTURES, load_teacher, teacher_fields
+from read_twice.data.documents import gather
 from read_twice.gates.scaling import scale_decay
 from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
 from read_twice.modeling_jrt.model import JRTForCausalLM
@@ -33,6 +35,7 @@ from read_twice.support.checks import require, require_integer
 from read_twice.support.files import require_free, require_output_folder, require_writable, scratch_folder, staged
 
 TARGETS = ("read-twice", "mamba2")
+UNCALIBRATED = "none"
 
 
 def to_mamba2(model: GatedSSMForCausalLM) -> Mamba2ForCausalLM:
@@ -82,6 +85,8 @@ def convert(
     slots: int | None = None,
     quantize: str | None = None,
     decay_scale: float | None = None,
+    calibration: str | Sequence[str | os.PathLike[str]] | None = None,
+    window_dtype: str | None = None,
 ) -> None:
     """Writes a model to a new safetensors folder with its tokenizer, as `read-twice convert` does.
 
@@ -97,6 +102,8 @@ def convert(
         slots: the tokens that a converted Transformer's state holds; 1,024 by default.
         quantize: "int8" or "int4".
         decay_scale: multiplies the decay of a model with gates, as `scale_decay` does.
+        calibration: files or folders of text on which int4 is rounded, or "none". By default the model writes its own.
+        window_dtype: "bfloat16" halves a converted model's state.
     """
     source, quantization = os.fspath(source), quantize
     require(quantization in (None, *BITS), f"--quantize must be one of {', '.join(BITS)}, not {quantization!r}.")
@@ -105,6 +112,9 @@ def convert(
     require_free(destination, "remove it first")
     require_writable(destination)
     require(preset is None or slots is None, "A --preset has windows of its own; drop it, or drop --slots.")
+    require(calibration is None or quantization == "int4", "--calibration is for --quantize int4. Drop it.")
+    named = [calibration] if isinstance(calibration, str | os.PathLike) else list(calibration or ())
+    texts = [] if named in ([], [UNCALIBRATED]) else gather(map(Path, named), "utf-8-sig")
     *adapters, whole = lineage(source)
     require(
         not whole.find("adapter_config.json"),
@@ -141,7 +151,17 @@ def convert(
         model.config.unpadded_vocab_size = len(found)
     if decay_scale is not None:
         scale_decay(model, decay_scale)
-    if quantization is not None:
+    if window_dtype is not None:
+        require(isinstance(model, JRTForCausalLM), "--window-dtype is for a converted model. Drop it.")
+        model.config.window_dtype = window_dtype
+        model.config.check()
+    if texts:
+        require(found is not None, "--calibration needs the model's tokenizer. Name it with --tokenizer.")
+        ids = [found.encode(each.text, add_special_tokens=False, verbose=False) for each in texts]
+        model = quantized(model, "int4", samples_from(ids))
+    elif quantization == "int4" and not named:
+        model = quantized(model, "int4", written_samples(quantized(model, "int8")))
+    elif quantization is not None:
         model = quantized(model, quantization)
     with staged(destination) as draft:
         (to_mamba2(model) if to == "mamba2" else model).save_pretrained(draft)

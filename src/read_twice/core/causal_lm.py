@@ -11,14 +11,17 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.core.backbone import RecurrentBackbone, the_input
 from read_twice.core.labels import checked_labels, next_token_targets
-from read_twice.core.layers import project
+from read_twice.core.layers import is_stock, project
 from read_twice.core.layout import Layout
+from read_twice.core.native_layers import NativeLayers
+from read_twice.core.native_steps import STEPS_AT_ONCE, NativeSteps
 from read_twice.core.pretrained import RecurrentPreTrainedModel
 from read_twice.core.prompts import rearranging_arguments
 from read_twice.core.trl import is_trls_forward, naming_prompts
 from read_twice.generation.mixin import RecurrentGenerationMixin
 from read_twice.generation.plan import ReadingPlan
 from read_twice.hub.adapters import CarriesSettings
+from read_twice.kernels.layer_ops.native import UnreadableError
 from read_twice.state.cache import RecurrentCache
 from read_twice.support.versions import CACHE_NAME, either_cache
 
@@ -155,6 +158,28 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         state = {CACHE_NAME: output.get(CACHE_NAME)}
         result = RecurrentLMOutput(logits=logits, hidden_states=output.hidden_states, **losses, **state)
         return result if return_dict else result.to_tuple()
+
+    def _calls_only_its_layers(self) -> bool:
+        """Whether `forward` is ours alone: not overridden, hooked, compiled or sharded."""
+        pairs = (self, RecurrentCausalLM), (self.model, RecurrentBackbone)
+        return all(
+            type(module).forward is owner.forward
+            and is_stock(module, type(module))
+            and module._compiled_call_impl is None
+            for module, owner in pairs
+        )
+
+    def _native_steps(self, cache: RecurrentCache, length: int) -> NativeSteps | None:
+        """Steps that continue `cache` by at least `length` tokens, or None where `forward` must."""
+        if (before := cache.snapshot) is None or cache.is_croppable or not self._calls_only_its_layers():
+            return None
+        runner = self.model._layer_runner(before.last_hidden, Layout(cache.batch_size, 1, before.positions), cache)
+        if not isinstance(runner, NativeLayers):
+            return None
+        try:
+            return NativeSteps(self, runner, before, max(length, STEPS_AT_ONCE))
+        except UnreadableError:
+            return None
 
     def _prefix_for_loss(
         self,

@@ -1,7 +1,7 @@
 """Runs a whole layer as one native call, wherever that would skip nothing: no adapter, hook, offloading or gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +12,14 @@ from read_twice.core.layers import RMSNorm, is_stock
 from read_twice.core.layout import Layout
 from read_twice.core.quantized_layers import QuantizedLinear
 from read_twice.kernels.dispatch import Operator
-from read_twice.kernels.layer_ops.native import NativeDense, UnreadableError, native_weights
-from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively
+from read_twice.kernels.extension import load, packed
+from read_twice.kernels.layer_ops.native import MAX_NATIVE_ROWS, NativeDense, UnreadableError, native_weights
+from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively, torch_is_quick
 from read_twice.kernels.quantized.format import Packing
 from read_twice.kernels.quantized.op import integer_products_agree, quantized_dense
 from read_twice.state.layers import LayerState
 
-# From (hidden, layout, state) to the layer's result, or to None for a call that it leaves to the modules.
-NativeLayer = Callable[[Tensor, Layout, Any], Mixed | None]
+Arguments = dict[str, Any]  # of a native kernel, by the names of its fields
 
 
 class CallQueue:
@@ -29,16 +29,16 @@ class CallQueue:
     """
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Callable[..., None], tuple[Any, ...], object]] = []
+        self.calls: list[tuple[Callable[..., None], Arguments, object]] = []
 
-    def add(self, kernel: Callable[..., None], arguments: tuple[Any, ...], memory: object) -> None:
+    def add(self, kernel: Callable[..., None], arguments: Arguments, memory: object) -> None:
         """`memory` holds whatever the arguments point to."""
         self.calls.append((kernel, arguments, memory))
 
     def flush(self) -> None:
         calls, self.calls = self.calls, []
         for kernel, arguments, _ in calls:
-            kernel(*arguments)
+            kernel(**arguments)
 
     def as_residual(self, output: Tensor, dtype: torch.dtype) -> Tensor:
         """The float32 output of the last call, in `dtype`."""
@@ -97,6 +97,59 @@ class NativeParts:
         return weight, bias, inputs, outputs
 
 
+class StateCall(NamedTuple):
+    """The arguments that describe a layer's state, and what gives that state after some tokens.
+
+    The latter holds on to the arguments' memory.
+    """
+
+    arguments: Arguments
+    state_after: Callable[[int], LayerState]
+
+
+class NativeLayer:
+    """A block as one native call. Subclasses describe its weights and its state.
+
+    Attributes:
+        kernel: the name of the native function.
+        takes_prompts: whether that reads several tokens a row, and from a fresh start.
+        takes_padding: whether rows may then differ in length.
+        rates: those of its rotary positions, if it has any.
+    """
+
+    kernel: str
+    takes_prompts: bool
+    takes_padding: ClassVar[bool]
+    rates: Sequence[float] = ()
+
+    def __init__(self, block: Any, parts: NativeParts) -> None:
+        self.parts, self.width, self.residual_in_fp32 = parts, block.width, block.residual_in_fp32
+
+    def begin(self, layout: Layout, state: Any, in_place: bool) -> StateCall:
+        """With `in_place`, on a state of its own, which many calls advance by up to `layout.length` tokens in all."""
+        raise NotImplementedError
+
+    def suits(self, rows: int) -> bool:
+        return rows <= MAX_NATIVE_ROWS or not any(map(torch_is_quick, self.parts.float_types))
+
+    def __call__(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed | None:
+        """None for a call that it leaves to the modules."""
+        batch, length = layout.batch, layout.length
+        is_step = length == 1 and state is not None and layout.lengths is None
+        is_taken = is_step or (self.takes_prompts and (self.takes_padding or layout.lengths is None))
+        if not (is_taken and hidden.shape == (batch, length, self.width) and self.suits(batch * length)):
+            return None
+        rows, queue = packed(hidden), self.parts.queue
+        output, call = torch.empty_like(rows), self.begin(layout, state, in_place=False)
+        sizes = {"batch": batch, "length": length, "threads": torch.get_num_threads()}
+        arguments = call.arguments | sizes | {"hidden": rows.data_ptr(), "out": output.data_ptr()}
+        queue.add(getattr(load(), self.kernel), arguments, (rows, output, call))
+        if not is_step:  # its results may be copied
+            queue.flush()
+        output = queue.as_residual(output, torch.float32 if self.residual_in_fp32 else hidden.dtype)
+        return Mixed(output, call.state_after(length), None)
+
+
 class LayerRunner:
     """Takes a call through layers. No result may be read until `finish`."""
 
@@ -127,10 +180,13 @@ class NativeLayers(LayerRunner):
             self.layers, self.hooks_made = {}, RemovableHandle.next_id
         return True
 
-    def run(self, block: RecurrentBlock, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
+    def form_of(self, block: RecurrentBlock) -> NativeLayer | None:
         if block not in self.layers:
             self.layers[block] = _native_form(block, NativeParts(self.queue))
-        native = self.layers[block]
+        return self.layers[block]
+
+    def run(self, block: RecurrentBlock, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
+        native = self.form_of(block)
         mixed = native(hidden, layout, state) if native is not None and hidden.is_cpu else None
         if mixed is not None:
             return mixed
@@ -150,24 +206,24 @@ def _native_form(block: RecurrentBlock, parts: NativeParts) -> NativeLayer | Non
         return None
 
 
-def require_state_shape(tensor: Tensor, batch: int, shape: tuple[int, ...]) -> None:
-    if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.shape == (batch, *shape)):
+def require_state_shape(tensor: Tensor, batch: int, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+    if not (tensor.is_cpu and tensor.dtype == dtype and tensor.shape == (batch, *shape)):
         raise ValueError(f"A state of shape {tuple(tensor.shape)} on {tensor.device} does not fit this layer.")
 
 
 class SteppedState:
-    """A state's tensors, and new ones for native code to fill."""
+    """A state's tensors, and new ones for native code to fill. In place, both are one copy."""
 
-    def __init__(self, tensors: Sequence[Tensor], batch: int, shapes: Shapes) -> None:
+    def __init__(self, tensors: Sequence[Tensor], batch: int, shapes: Shapes, in_place: bool) -> None:
         for tensor, shape in zip(tensors, shapes, strict=True):
             require_state_shape(tensor, batch, shape)
-        self.old = [tensor.contiguous() for tensor in tensors]
-        self.new = [torch.empty_like(tensor) for tensor in self.old]
+        if in_place:
+            self.old = self.new = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        else:
+            self.old = [tensor.contiguous() for tensor in tensors]
+            self.new = [torch.empty_like(tensor) for tensor in self.old]
 
-    @property
-    def addresses(self) -> tuple[int, ...]:
-        """Of the old tensors, and then of the new."""
-        return tuple([tensor.data_ptr() for tensor in self.old + self.new])
-
-    def addresses_of(self, *indices: int) -> tuple[int, ...]:
-        return tuple([tensors[index].data_ptr() for tensors in (self.old, self.new) for index in indices])
+    def addresses(self, *names: str, first: int = 0) -> Arguments:
+        """Of the old tensors from `first` on under these names, and of the new ones under "new_" and the same."""
+        old = {name: self.old[index].data_ptr() for index, name in enumerate(names, first)}
+        return old | {f"new_{name}": self.new[index].data_ptr() for index, name in enumerate(names, first)}

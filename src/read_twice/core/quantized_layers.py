@@ -1,23 +1,35 @@
 """A projection and an embedding whose `weight` is the bytes of a quantised matrix."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from read_twice.kernels.quantized.format import Packing, unpack_rows, unpack_weight
-from read_twice.kernels.quantized.op import quantized_linear
+from read_twice.kernels.quantized.op import FloatCopy, quantized_linear
 
 
 class QuantizedLinear(nn.Linear):
     """It is an `nn.Linear` so that PEFT adapts it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"float_copy": FloatCopy()} | state)  # an earlier release's pickle has none
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, packing: Packing) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features, self.packing = packing.inputs, packing.outputs, packing
         self.weight = weight
         self.register_parameter("bias", bias)
+        self.float_copy = FloatCopy()
 
     def forward(self, x: Tensor) -> Tensor:
-        return quantized_linear(x, self.weight, self.bias, self.packing)
+        is_offloaded = getattr(getattr(self, "_hf_hook", None), "offload", False)  # a copy would undo the saving
+        copy = None if is_offloaded or self.training else self.float_copy
+        return quantized_linear(x, self.weight, self.bias, self.packing, copy)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.float_copy = FloatCopy()  # or a move would leave the old one on its device
+        return super()._apply(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.packing.bits}"

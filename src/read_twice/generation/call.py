@@ -27,6 +27,7 @@ class GenerateCall:
         cache: the state that the call advances.
         is_callers: whether the caller passed that cache in.
         encoder_length: the model's cap on a prefix.
+        is_kept: whether the caller will see it afterwards.
         watches_stops: whether the padding that stopped rows are fed must be kept out of the cache.
         prompt_width: the caller's columns, once the first step has been prepared.
         stopped: [rows], those that have stopped.
@@ -38,6 +39,7 @@ class GenerateCall:
     cache: RecurrentCache
     is_callers: bool
     encoder_length: int | None
+    is_kept: bool = False
     watches_stops: bool = False
     prompt_width: int | None = None
     stopped: Tensor | None = None

@@ -1,4 +1,4 @@
-"""`generate` for recurrent models: transformers' own loops, around a prompt that reading.py reads."""
+"""`generate` for recurrent models: transformers' loops or ours, around a prompt that reading.py reads."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,20 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import UnbatchedClassifierFreeGuidanceLogitsProcessor
+from transformers.generation import GenerateDecoderOnlyOutput, UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.utils import ModelOutput
 
 from read_twice.generation.call import GenerateCall, NegativePromptModel, WatchedCriteria
+from read_twice.generation.choosing import Chooser
 from read_twice.generation.crowding import follow_the_kernels, yielding_to_neighbours
+from read_twice.generation.decoder import Decoder
+from read_twice.generation.loop import write_tokens
 from read_twice.generation.plan import ReadingPlan, first_given, plan_for_options, with_prompt_arguments
 from read_twice.generation.reading import with_selection
+from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively
 from read_twice.state.cache import RecurrentCache
 from read_twice.support.checks import require
 from read_twice.support.versions import CACHE_NAME, either_cache
 
+# Our loop leaves to transformers' any call with another model argument, or with one of these options.
+PLAIN_ARGUMENTS = {CACHE_NAME, "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}
+FURTHER_OUTPUTS = ("output_scores", "output_logits", "output_hidden_states", "output_attentions")
+
 
 class RealTokensOnly(LogitsProcessor):
     """Rules out the ids that only pad the vocabulary, and the mask token."""
+
+    _may_be_skipped = True
 
     def __init__(self, unpadded_size: int | None, mask_token_id: int | None) -> None:
         self.unpadded_size, self.mask_token_id = unpadded_size, mask_token_id
@@ -150,9 +160,9 @@ class RecurrentGenerationMixin(GenerationMixin):
         )
         call.plan = replace(call.plan, copies=max(generation_config.num_beams, generation_config.num_return_sequences))
         is_returned = generation_config.return_dict_in_generate and generation_config.use_cache is not False
-        is_kept = call.is_callers or is_returned
+        call.is_kept = bool(call.is_callers or is_returned)
         pads_rows = generation_mode in ("greedy_search", "sample") and generation_config.eos_token_id is not None
-        call.watches_stops = bool(is_kept and pads_rows)
+        call.watches_stops = call.is_kept and pads_rows
 
         # The state has one fixed size, so it already is what every `cache_implementation` asks for.
         generation_config.prefill_chunk_size = generation_config.cache_implementation = None
@@ -160,6 +170,45 @@ class RecurrentGenerationMixin(GenerationMixin):
         model_kwargs.pop("position_ids", None)
         if generation_config.is_assistant:
             call.cache.activate_past_recording()
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        """Greedy search and sampling, by our own loop where the options allow."""
+        call, config = GenerateCall.current(), generation_config
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+        is_plain = (
+            model_kwargs.keys() <= PLAIN_ARGUMENTS
+            and not (synced_gpus or any(getattr(config, name) for name in FURTHER_OUTPUTS))
+            and pads == (config.eos_token_id is not None)
+        )
+        if call is None or not (is_plain and self._may_take_own_loop(call, input_ids)):
+            return super()._sample(
+                input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs
+            )
+        logits = self._prefill(input_ids, config, model_kwargs).logits[:, -1].float()
+        decoder, chooser = Decoder(self, call.cache, call.is_kept), Chooser(logits_processor, bool(config.do_sample))
+        pad = int(config._pad_token_tensor) if pads else None
+        ids = write_tokens(decoder, input_ids, logits, chooser, stopping_criteria, pad, streamer)
+        return GenerateDecoderOnlyOutput(ids, **{CACHE_NAME: call.cache}) if config.return_dict_in_generate else ids
+
+    def _may_take_own_loop(self, call: GenerateCall, input_ids: Tensor) -> bool:
+        own = RecurrentGenerationMixin.prepare_inputs_for_generation
+        return (
+            not (call.plan.iterative or call.plan.is_draft or call.cache.is_croppable)
+            and getattr(self.prepare_inputs_for_generation, "__func__", None) is own  # PEFT replaces it for a prompt
+            and self._calls_only_its_layers()
+            and self.device.type == "cpu"
+            and is_plain_inference()
+            and runs_natively(input_ids)
+        )
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
         processors, call = super()._get_logits_processor(*args, **kwargs), GenerateCall.current()

@@ -9,7 +9,7 @@ from torch import Tensor
 from read_twice.core.layers import is_stock
 from read_twice.hybrids.layers import HybridParts, gated, may_run
 from read_twice.hybrids.subclass import Fast
-from read_twice.kernels.extension import load, new_floats, packed
+from read_twice.kernels.extension import addresses, load, new_floats, packed
 from read_twice.kernels.layer_ops.native import (
     MAX_NATIVE_ROWS,
     NativeDense,
@@ -51,11 +51,13 @@ class FastMLP(Fast):
 
     def _in_one_call(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
-        projections = self._described(width)
+        gate, up, down = self._described(width)
         rows, output, fields = packed(x), new_floats(x.shape), vars(self)
-        multipliers = fields.get("gate_multiplier", 1.0), fields.get("down_multiplier", 1.0)
-        addresses = rows.data_ptr(), output.data_ptr()
-        load().gated_mlp(*projections, *multipliers, *addresses, x.numel() // width, torch.get_num_threads())
+        load().gated_mlp(
+            **addresses(x=rows, out=output), gate=gate, up=up, down=down,
+            gate_multiplier=fields.get("gate_multiplier", 1.0), down_multiplier=fields.get("down_multiplier", 1.0),
+            rows=x.numel() // width, threads=torch.get_num_threads(),
+        )  # fmt: skip
         return output.to(x.dtype)
 
     def _described(self, width: int) -> tuple[NativeDense, NativeDense, NativeDense]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from read_twice.hybrids.layers import HybridParts, may_run
 from read_twice.hybrids.subclass import Fast
-from read_twice.kernels.extension import address, load, new_floats, packed
+from read_twice.kernels.extension import addresses, load, new_floats, packed
 from read_twice.kernels.layer_ops.native import MAX_STREAMED_ROWS, NativeDense, UnreadableError, native_weights
 from read_twice.kernels.spans import check_shapes
 
@@ -51,10 +51,12 @@ class FastAttention(Fast):
         if turned > width or any(projection[-1] % width for projection in projections):
             raise ValueError(f"This layer's projections or rotary tables do not fit heads of width {width}.")
         cos, sin = [native_weights(table, turned * (1 if is_shared else batch)) for table in tables] or (None, None)
+        q, k, v = projections
         load().attention_inputs(
-            *(*projections, cos, sin, turned, 0 if is_shared else turned, width, vars(self).get("key_multiplier", 1.0)),
-            *(rows.data_ptr(), *map(address, heads), batch, torch.get_num_threads()),
-        )
+            **addresses(x=rows, queries=heads[0], keys=heads[1], values=heads[2]),
+            q=q, k=k, v=v, cos=cos, sin=sin, turned=turned, table_stride=0 if is_shared else turned, head_dim=width,
+            key_multiplier=vars(self).get("key_multiplier", 1.0), batch=batch, threads=torch.get_num_threads(),
+        )  # fmt: skip
         return heads[0], heads[1].to(hidden.dtype), heads[2].to(hidden.dtype)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dense: NativeDense) -> Tensor:
@@ -65,8 +67,9 @@ class FastAttention(Fast):
         keys, values, mask = keys.contiguous(), values.contiguous(), None if mask is None else mask.cpu().contiguous()
         output = new_floats((batch, 1, dense[-1]))
         load().attention_step(
-            *(dense, native_weights(keys, keys.numel()), native_weights(values, keys.numel()), address(mask)),
-            *(groups, length, width, vars(self)["scaling"], queries.data_ptr(), output.data_ptr()),
-            *(batch, torch.get_num_threads()),
-        )
+            **addresses(visible=mask, queries=queries, out=output), out_projection=dense,
+            keys=native_weights(keys, keys.numel()), values=native_weights(values, keys.numel()),
+            groups=groups, length=length, head_dim=width, scaling=vars(self)["scaling"],
+            batch=batch, threads=torch.get_num_threads(),
+        )  # fmt: skip
         return output

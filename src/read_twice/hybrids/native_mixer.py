@@ -8,13 +8,12 @@ from torch import Tensor
 
 from read_twice.core.layers import is_stock
 from read_twice.hybrids.layers import FastNorm, HybridParts, may_run, norm_groups, norms_before_gate
-from read_twice.kernels.extension import load, new_floats, packed
+from read_twice.kernels.extension import addresses, load, new_floats, packed
 from read_twice.kernels.layer_ops.native import (
     MAX_STREAMED_ROWS,
     UnreadableError,
     native_weights,
 )
-from read_twice.kernels.native_arguments import MixerWeights
 
 
 def mixer_step(mixer: Any, hidden: Tensor, cache: Any) -> Tensor | None:
@@ -34,15 +33,15 @@ def mixer_step(mixer: Any, hidden: Tensor, cache: Any) -> Tensor | None:
     except UnreadableError:
         return None
     rows, window, output = packed(hidden), packed(inputs), new_floats(hidden.shape)
-    addresses = rows.data_ptr(), output.data_ptr(), window.data_ptr(), state.data_ptr()
-    load().mixer_step(*described, *addresses, batch, torch.get_num_threads())
+    places = addresses(hidden=rows, out=output, inputs=window, state=state)
+    load().mixer_step(**described, **places, batch=batch, threads=torch.get_num_threads())
     if window is not inputs:
         inputs.copy_(window)
     cache.increase_count(layer, 0)
     return output.to(hidden.dtype)
 
 
-def _described_mixer(mixer: Any, width: int) -> MixerWeights:
+def _described_mixer(mixer: Any, width: int) -> dict[str, Any]:
     heads, groups, size, kernel = mixer.num_heads, mixer.n_groups, mixer.ssm_state_size, mixer.conv_kernel_size
     inner, conv, norm = heads * mixer.head_dim, mixer._modules["conv1d"], mixer._modules["norm"]
     channels = inner + 2 * groups * size
@@ -50,7 +49,7 @@ def _described_mixer(mixer: Any, width: int) -> MixerWeights:
     if has_norm and not (isinstance(norm, FastNorm) and is_stock(norm, type(norm))):
         raise UnreadableError("norm has an adapter, a hook or another class.")
     parts, (min_step, max_step) = HybridParts(), mixer.time_step_limit or (0.0, math.inf)
-    return MixerWeights(
+    return dict(
         in_=parts.dense(mixer, "in_proj", width, inner + channels + heads),
         out_projection=parts.dense(mixer, "out_proj", inner, width),
         conv_weight=parts.weights(conv, "weight", channels * kernel),

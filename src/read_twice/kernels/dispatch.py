@@ -71,6 +71,9 @@ class KernelUse(NamedTuple):
         return f"the {self.backend} {'backward kernel' if self.is_backward else 'kernel'}"
 
 
+SMALL_STEPS = KernelUse("cpu", torch.device("cpu"), torch.float32, 0, ())
+
+
 @dataclass(eq=False)
 class Operator:
     """One operator in all its forms. Every kernel has the same signature and returns a tuple of tensors.
@@ -123,10 +126,14 @@ class Operator:
 
     def passes_on_cpu(self) -> bool:
         """For small steps that call their native kernels themselves: whether those pass the check on first use."""
-        if fault := self._fault(KernelUse("cpu", torch.device("cpu"), torch.float32, 0, ())):
+        if fault := self._fault(SMALL_STEPS):
             self._refuse_if_forced(fault)
             self._warn(fault)
         return not fault
+
+    def run_on_cpu(self, fast: Callable[[], Any], plain: Callable[[], Any], args: Sequence[Tensor | None]) -> Any:
+        """For those steps: if `fast` fails, `plain` runs, and they no longer pass."""
+        return self._run_or_fall_back(SMALL_STEPS, args, fast, plain)
 
     def __call__(self, values: Tensor, width: int, *args: Tensor | None) -> tuple[Tensor, ...]:
         sizes = () if self.sizes is None else self.sizes(*args)

@@ -53,6 +53,14 @@ def describe(tensor: Tensor | None) -> tuple[int, int, int, int]:
     return tensor.data_ptr(), strides[0], strides[1], strides[2]
 
 
+def described(**tensors: Tensor | None) -> dict[str, tuple[int, int, int, int]]:
+    return {name: describe(tensor) for name, tensor in tensors.items()}
+
+
+def addresses(**tensors: Tensor | None) -> dict[str, int]:
+    return {name: address(tensor) for name, tensor in tensors.items()}
+
+
 def checked_spans(spans: Tensor | None, batch: int, length: int) -> Tensor | None:
     if spans is None:
         return None

@@ -39,7 +39,7 @@ class HybridAttention(nn.Module):
     def __init__(self, config: JRTConfig, layer: LayerSettings) -> None:
         super().__init__()
         self.window, self.sinks, self.head_dim = layer.sliding_window, config.num_sink_tokens, layer.head_dim
-        self.rotary = Rotary(config)
+        self.rotary, self.window_dtype = Rotary(config), getattr(torch, config.window_dtype or "float32")
         heads, groups = config.num_attention_heads, layer.key_value_heads
         self.query_heads = heads
         self.q_proj = nn.Linear(config.hidden_size, heads * self.head_dim, bias=config.attention_bias)
@@ -67,16 +67,17 @@ class HybridAttention(nn.Module):
         rotation = self.rotary.table(layout, device)
         # A sink is seen from no further than just behind the window, so no distance is new to the teacher's weights.
         sink_rotation = self.rotary.table(layout, device, limit=window + self.sinks - 1)
-        new = Window(rotate(heads.k, rotation).float(), heads.v.float())  # [batch, length, groups, width]
-        before = state or _empty_hybrid_state(new, layout, window, self.sinks)
+        as_stored = (part.to(self.window_dtype).float() for part in (rotate(heads.k, rotation), heads.v))
+        new = Window(*as_stored)  # [batch, length, groups, width]
+        before = state or _empty_hybrid_state(new, layout, window, self.sinks, self.window_dtype)
 
         joined, after = joined_and_after(before.window, new, layout)
         sinks = _fill_sinks(before.sinks, new, layout)
         documents = None if layout.documents is None else layout.documents.to(device)
         output, sink_share = attend_window(
             rotate(heads.q, rotation),
-            joined.keys,
-            joined.values,
+            joined.keys.float(),
+            joined.values.float(),
             layout.positions.to(device),
             SinkInputs(rotate(heads.q, sink_rotation), sinks.keys, sinks.values, documents),
         )
@@ -106,10 +107,10 @@ class HybridAttention(nn.Module):
         return project(self.o_proj, output.flatten(2).to(heads.v.dtype))
 
 
-def _empty_hybrid_state(new: Window, layout: Layout, window: int, sinks: int) -> HybridState:
+def _empty_hybrid_state(new: Window, layout: Layout, window: int, sinks: int, dtype: torch.dtype) -> HybridState:
     size = new.keys.shape[2:]
     no_sinks = Sinks(*(part.new_zeros(layout.sequences, sinks, *size) for part in new))
-    return HybridState(blank_window(new.keys, layout.batch, (window - 1, *size)), no_sinks, None)
+    return HybridState(blank_window(new.keys.device, layout.batch, (window - 1, *size), dtype), no_sinks, None)
 
 
 def _fill_sinks(before: Sinks, new: Window, layout: Layout) -> Sinks:

@@ -76,7 +76,7 @@ class SlidingAttention(nn.Module):
         q, k, v = (project(p, x).unflatten(-1, (self.query_heads, -1)) for p in (self.q_proj, self.k_proj, self.v_proj))
         rotation = self.rotary.table(layout, x.device)
         q, k = rotate(q, rotation), rotate(k, rotation)
-        before = state or blank_window(k, layout.batch, self.state_shapes[0])
+        before = state or blank_window(k.device, layout.batch, self.state_shapes[0])
         joined, after = joined_and_after(before, Window(k, v), layout)
         output, _ = attend_window(q, joined.keys, joined.values, layout.positions.to(x.device))
         return Mixed(project(self.o_proj, output.flatten(2)), after, lambda part: window_after(joined, part))

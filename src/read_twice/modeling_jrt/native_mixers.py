@@ -1,16 +1,13 @@
 """Describes each JRT mixer and its state to csrc/jrt_layer.h."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from read_twice.core.layers import ShortConv
 from read_twice.core.layout import Layout
-from read_twice.core.native_layers import NativeParts, SteppedState, require_state_shape
-from read_twice.kernels.extension import address, describe, new_floats
-from read_twice.kernels.native_arguments import Branch, ConvWeights, LinearWeights, WindowCall, WindowWeights
+from read_twice.core.native_layers import Arguments, NativeParts, StateCall, SteppedState, require_state_shape
+from read_twice.kernels.extension import address, described, new_floats
 from read_twice.modeling_jrt.branch import GATE_OFFSET, MAX_GAIN, SHARPNESS, LinearBranch, PerHead, Writer
 from read_twice.modeling_jrt.hybrid import HybridAttention
 from read_twice.modeling_jrt.window import blank_window, grown
@@ -20,38 +17,31 @@ from read_twice.state.windows import GrowingWindow
 CPU = torch.device("cpu")
 
 
-class MixerCall(NamedTuple):
-    """One call's arguments, and what gives the state after it. That holds on to the arguments' memory."""
-
-    arguments: tuple[Any, ...] | None
-    state_after: Callable[[], LayerState]
-
-
 class NativeConv:
-    kernel, takes_prompts = "conv_layer", False
+    kernel, takes_prompts, rates = "conv_layer", False, ()
 
     def __init__(self, mixer: Any, parts: NativeParts, width: int) -> None:
         ((memory, channels),) = self.shapes = mixer.state_shapes
-        self.fixed = ConvWeights(
+        self.fixed = dict(
             in_=parts.dense(mixer, "in_proj", width, 2 * channels),
             out=parts.dense(mixer, "out_proj", channels, width),
             taps=parts.weights(parts.child(mixer, "conv", ShortConv), "weight", channels * (memory + 1)),
             kernel=memory + 1,
         )
 
-    def begin(self, rows: Tensor, layout: Layout, state: ConvState) -> MixerCall:
-        step = SteppedState(state, layout.batch, self.shapes)
-        return MixerCall(step.addresses, lambda: ConvState(*step.new))
+    def begin(self, layout: Layout, state: ConvState, in_place: bool) -> StateCall:
+        step = SteppedState(state, layout.batch, self.shapes, in_place)
+        return StateCall(step.addresses("tail"), lambda _: ConvState(*step.new))
 
 
 class NativeLinearAttention:
-    kernel, takes_prompts = "linear_layer", False
+    kernel, takes_prompts, rates = "linear_layer", False, ()
 
     def __init__(self, mixer: Any, parts: NativeParts, width: int) -> None:
         self.shapes, heads = mixer.state_shapes, mixer.heads
         keys, values = heads * mixer.feature_dim, heads * self.shapes[0][2]
         self.log_decay = None if mixer.log_decay is None else mixer.log_decay.on(CPU)
-        self.fixed = LinearWeights(
+        self.fixed = dict(
             q=parts.dense(mixer, "q_proj", width, keys),
             k=parts.dense(mixer, "k_proj", width, keys),
             v=parts.dense(mixer, "v_proj", width, values),
@@ -61,9 +51,9 @@ class NativeLinearAttention:
             heads=heads,
         )
 
-    def begin(self, rows: Tensor, layout: Layout, state: LinearState) -> MixerCall:
-        step = SteppedState(state, layout.batch, self.shapes)
-        return MixerCall(step.addresses, lambda: LinearState(*step.new))
+    def begin(self, layout: Layout, state: LinearState, in_place: bool) -> StateCall:
+        step = SteppedState(state, layout.batch, self.shapes, in_place)
+        return StateCall({"state": step.addresses("sums", "norms")}, lambda _: LinearState(*step.new))
 
 
 class NativeWindow:
@@ -76,8 +66,9 @@ class NativeWindow:
         self.memory, groups, size = self.shapes[0]
         self.heads, self.sinks = mixer.query_heads, self.shapes[2][0] if self.is_hybrid else 0
         has_norms, self.has_branch = self.is_hybrid and mixer.use_qk_norm, len(self.shapes) > 4
-        self.takes_prompts = not self.has_branch
-        self.fixed = WindowWeights(
+        self.takes_prompts, self.rates = not self.has_branch, self.rotary.rates.values
+        self.dtype = mixer.window_dtype if self.is_hybrid else torch.float32
+        self.fixed = dict(
             q=parts.dense(mixer, "q_proj", width, self.heads * size),
             k=parts.dense(mixer, "k_proj", width, groups * size),
             v=parts.dense(mixer, "v_proj", width, groups * size),
@@ -86,19 +77,18 @@ class NativeWindow:
             k_norm=parts.norm(mixer, "k_norm", size) if has_norms else None,
             branch=self._branch(parts.child(mixer, "branch", LinearBranch), parts, width) if self.has_branch else None,
             width=size, turned=2 * len(self.rotary.rates.values), memory=self.memory, sinks=self.sinks,
-            eps=mixer.q_norm.eps if has_norms else 0.0,
+            eps=mixer.q_norm.eps if has_norms else 0.0, is_narrow=self.dtype == torch.bfloat16,
         )  # fmt: skip
 
-    def _branch(self, branch: Any, parts: NativeParts, width: int) -> Branch:
+    def _branch(self, branch: Any, parts: NativeParts, width: int) -> Arguments:
         (_, groups, size), dim, writer = self.shapes[0], branch.feature_dim, parts.child(branch, "decoder", Writer)
 
-        def per_head(parent: Any, name: str, heads: int, inputs: int, outputs: int) -> tuple[Any, ...]:
+        def per_head(parent: Any, name: str, heads: int, inputs: int, outputs: int) -> Arguments:
             module = parts.child(parent, name, PerHead)
-            return parts.weights(module, "weight", heads * inputs * outputs), parts.weights(
-                module, "bias", heads * outputs
-            )
+            weight = parts.weights(module, "weight", heads * inputs * outputs)
+            return {"weight": weight, "bias": parts.weights(module, "bias", heads * outputs)}
 
-        return Branch(
+        return dict(
             strength=parts.dense(writer, "strength", width, groups),
             gates=parts.dense(branch, "gates", width, 2 * self.heads),
             queries=per_head(branch, "queries", self.heads, size, dim),
@@ -109,31 +99,32 @@ class NativeWindow:
             dim=dim, covered=branch.covered, sharpness=SHARPNESS, max_gain=MAX_GAIN, gate_offset=GATE_OFFSET,
         )  # fmt: skip
 
-    def begin(self, rows: Tensor, layout: Layout, state: Any) -> MixerCall:
-        window = GrowingWindow(self._window(rows, layout, state), layout.length)
-        sinks = self._sinks(rows, layout, state) if self.is_hybrid else None
+    def begin(self, layout: Layout, state: Any, in_place: bool) -> StateCall:
+        window = GrowingWindow(self._window(layout, state), layout.length)
+        sinks = self._sinks(layout, state) if self.is_hybrid else None
         branch = None
         if self.has_branch:
-            branch = SteppedState((*state.branch.keyed, *state.branch.plain), layout.batch, self.shapes[4:])
-        keys, values = map(describe, window.before if self.memory else window.joined())  # an empty one has no address
-        sink_keys, sink_values = map(describe, sinks or (None, None))
-        (rotation, sink_rotation), (noted_q, noted_k) = self._rotations(layout), self._noted(layout)
-        arguments = WindowCall(
-            keys=keys, values=values, sink_keys=sink_keys, sink_values=sink_values,
+            branch = SteppedState((*state.branch.keyed, *state.branch.plain), layout.batch, self.shapes[4:], in_place)
+        keys, values = window.before if self.memory else window.joined()  # an empty one has no address
+        sink_keys, sink_values = sinks or (None, None)
+        rotation, sink_rotation = (None, None) if in_place else self._rotations(layout)  # a decoder makes its own
+        noted_q, noted_k = self._noted(layout)
+        arguments = dict(
+            described(keys=keys, values=values, sink_keys=sink_keys, sink_values=sink_values),
             rotation=rotation, sink_rotation=sink_rotation,
             positions=layout.positions.data_ptr(), lengths=address(layout.lengths), noted_q=noted_q, noted_k=noted_k,
-            keyed=branch and branch.addresses_of(0, 1), plain=branch and branch.addresses_of(2, 3),
+            keyed=branch and branch.addresses("sums", "norms"),
+            plain=branch and branch.addresses("sums", "norms", first=2),
         )  # fmt: skip
 
-        def state_after() -> LayerState:
+        def state_after(tokens: int) -> LayerState:
+            after = window.after(tokens) if in_place else grown(window, layout)
             if sinks is None:
-                return grown(window, layout)
-            if branch is None:
-                return HybridState(grown(window, layout), sinks, None)
-            linear = BranchState(LinearState(*branch.new[:2]), LinearState(*branch.new[2:]))
-            return HybridState(grown(window, layout), sinks, linear)
+                return after
+            linear = branch and BranchState(LinearState(*branch.new[:2]), LinearState(*branch.new[2:]))
+            return HybridState(after, sinks, linear)
 
-        return MixerCall(arguments, state_after)
+        return StateCall(arguments, state_after)
 
     def _rotations(self, layout: Layout) -> tuple[tuple[int, int], ...]:
         """For the window and for the sinks. The layout holds the tables."""
@@ -143,18 +134,18 @@ class NativeWindow:
             layout.rotation_addresses[limit] = tuple((cos.data_ptr(), sin.data_ptr()) for cos, sin in tables)
         return layout.rotation_addresses[limit]
 
-    def _window(self, rows: Tensor, layout: Layout, state: Any) -> Window:
+    def _window(self, layout: Layout, state: Any) -> Window:
         if state is None:
-            return blank_window(rows, layout.batch, self.shapes[0])
+            return blank_window(CPU, layout.batch, self.shapes[0], self.dtype)
         window: Window = state.window if self.is_hybrid else state
-        require_state_shape(window.keys, layout.batch, self.shapes[0])
-        require_state_shape(window.values, layout.batch, self.shapes[0])
+        require_state_shape(window.keys, layout.batch, self.shapes[0], self.dtype)
+        require_state_shape(window.values, layout.batch, self.shapes[0], self.dtype)
         return window
 
-    def _sinks(self, rows: Tensor, layout: Layout, state: HybridState | None) -> Sinks:
+    def _sinks(self, layout: Layout, state: HybridState | None) -> Sinks:
         """The kernel writes to them while some row has read fewer tokens than there are sinks."""
         if state is None:
-            return Sinks(*(rows.new_zeros(layout.batch, *self.shapes[2]) for _ in range(2)))
+            return Sinks(*(new_floats((layout.batch, *self.shapes[2]), zeroed=True) for _ in range(2)))
         keys, values = state.sinks
         require_state_shape(keys, layout.batch, self.shapes[2])
         require_state_shape(values, layout.batch, self.shapes[2])

@@ -29,6 +29,8 @@ class SchemaLogitsProcessor(LogitsProcessor):
         parallel: whether it may hold several calls.
     """
 
+    _may_be_skipped = True
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -59,13 +61,19 @@ class SchemaLogitsProcessor(LogitsProcessor):
         Returns:
             A copy of `scores`, with -inf for those tokens.
         """
+        return self._for(input_ids)(input_ids, scores)
+
+    def _allowed_tokens(self, input_ids: Tensor, size: int) -> Tensor:
+        return self._for(input_ids)._allowed_tokens(input_ids, size)
+
+    def _for(self, input_ids: Tensor) -> GrammarLogitsProcessor:
         if self._inner is None or self._prompts is None:
             endings = self._tokenizer.batch_decode(input_ids[:, -PROMPT_END:])
             grammars = [self._grammar.finish(self._reply, open_block(ending)) for ending in endings]
             self._inner, self._prompts = GrammarLogitsProcessor(self._grammar.lexicon, grammars), input_ids
         is_same_call = input_ids[:, : self._prompts.shape[1]].equal(self._prompts)
         require(is_same_call, "This processor has served another prompt. Make a new one for each call of `generate`.")
-        return self._inner(input_ids, scores)
+        return self._inner
 
     def calls(self, reply: str) -> list[Call]:
         """The calls that a reply has finished.

@@ -12,20 +12,16 @@ import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.chat.calls import Call
-from read_twice.chat.encoding import shared_start
 from read_twice.chat.grammar import ANY_TEXT, Grammar, GrammarLogitsProcessor, json_reply, lexicon_of
 from read_twice.chat.grounding import Grounding, KeepCalling
 from read_twice.chat.messages import Message
 from read_twice.chat.reasoning import split_reasoning
 from read_twice.chat.schemas import Schema, arguments_schema
 from read_twice.chat.tools import Tool, read_tools
-from read_twice.configuration.base import RecurrentConfig
 from read_twice.data.cells import require_writable
-from read_twice.generation.plan import copies_of_prompt
-from read_twice.generation.prefill import prefill
 from read_twice.prompting.tool_prompts import PRIMED, ToolPrompter, calls_of
 from read_twice.reader.answers import continuation_ids, end_tokens
-from read_twice.reader.continuing import State
+from read_twice.reader.opening import OpeningState
 from read_twice.reader.tool_fitting import Fitter, Groups, exchanges_of, in_order
 from read_twice.selection.budget import Budget
 from read_twice.selection.catalogue import MAX_TOOLS, Catalogues
@@ -34,6 +30,7 @@ from read_twice.selection.select import Selector
 from read_twice.support.checks import require
 
 AUTO, REQUIRED, NONE = "auto", "required", "none"
+ANOTHER_TOOL = {"name": "_", "description": "", "parameters": {"type": "object", "properties": {}}}
 FOLLOW_UP = re.compile(r"\W*(and|also|again|now|same|then|(what|how) about)\b", re.IGNORECASE)
 
 
@@ -95,12 +92,16 @@ class ToolRequest(NamedTuple):
 
 
 class ToolPrompt(NamedTuple):
-    """`ids` for the model to read, the tools that they show, and any grammar and checks for the reply."""
+    """`ids` for the model to read, the tools that they show, and any grammar and checks for the reply.
+
+    `system` is the system message that they begin with, if there is one.
+    """
 
     ids: list[int]
     shown: list[Tool]
     grammar: str | None
     grounding: Grounding | None = None
+    system: Sequence[Message] = ()
 
     def checked(self, calls: list[Call]) -> list[Call]:
         return calls if self.grounding is None else self.grounding.kept(calls)
@@ -133,6 +134,7 @@ class ToolCaller:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, selector: Selector | None) -> None:
         self.model, self.tokenizer, self.selector, self._lock = model, tokenizer, selector, threading.Lock()
+        self._opening = OpeningState(model)
         if selector is not None:
             embedders = (encoder for encoder in selector.scorer.encoders if isinstance(encoder, Embedder))
             self.catalogues = Catalogues(tokenizer, selector.vocabulary, next(embedders, None))
@@ -168,7 +170,8 @@ class ToolCaller:
         if shown and prompter.style == PRIMED:
             said = "\n".join([request.context, *(message["content"] for message in request.messages)])
             grounding = Grounding(said, exchanges_of(request.messages)[-1][0]["content"], shown)
-        return ToolPrompt(ids, shown, self.grammar(prompter, request, shown, prompter.open_reasoning), grounding)
+        grammar = self.grammar(prompter, request, shown, prompter.open_reasoning)
+        return ToolPrompt(ids, shown, grammar, grounding, [m for m in request.messages[:1] if m["role"] == "system"])
 
     def _groups(self, prompter: ToolPrompter, request: ToolRequest, offered: list[Tool]) -> Groups:
         """For each part of the request that this step may serve, the best tool and its close rivals."""
@@ -239,6 +242,11 @@ class ToolCaller:
             calls, words, [tool["name"] for tool in prompt.shown], is_finished, reasoning and reasoning.strip()
         )
 
+    def _opening_of(self, prompter: ToolPrompter, prompt: ToolPrompt) -> list[int]:
+        """Another request's prompt, with which this one shares all that is fixed. Unselected tools are part of that."""
+        tools = prompt.shown if self.selector is None or not prompt.shown else [ANOTHER_TOOL]
+        return prompter.prompt(tools, [*prompt.system, {"role": "user", "content": "~"}])
+
     @torch.no_grad()
     def answer(
         self, prompter: ToolPrompter, prompts: Sequence[ToolPrompt], max_new_tokens: int, **options: Any
@@ -247,21 +255,12 @@ class ToolCaller:
         rows, ends = [prompt.ids for prompt in prompts], self.ends(prompter)
         processors = LogitsProcessorList([*options.pop("logits_processor", ()), *self.processors(prompter, prompts)])
         stops = {"eos_token_id": ends, "logits_processor": processors}
-        states, rows = ((), rows) if options else _after_shared_start(self.model, rows)
-        written = continuation_ids(self.model, self.tokenizer, rows, max_new_tokens, states, **options | stops)
+        states, rests = self._opening.split(self._opening_of(prompter, prompts[0]), rows, options)
+        written = continuation_ids(self.model, self.tokenizer, rests, max_new_tokens, states, **options | stops)
         return [
             self.read_reply(prompter, p, ids, len(ids) < max_new_tokens)
             for p, ids in zip(prompts, written, strict=True)
         ]
-
-
-def _after_shared_start(model: PreTrainedModel, rows: list[list[int]]) -> tuple[Sequence[State], list[list[int]]]:
-    """Our causal models read only once what a batch begins with, such as the example. That state, and the rest."""
-    is_causal = isinstance(model.config, RecurrentConfig) and not model.config.has_encoder
-    shared = min(shared_start(rows[0], row[:-1]) for row in rows)
-    if len(rows) == 1 or not shared or not is_causal or copies_of_prompt(model, {}) > 1:
-        return (), rows
-    return [prefill(model, torch.tensor([rows[0][:shared]]))[0]], [row[shared:] for row in rows]
 
 
 def has_used_tools(messages: Sequence[Message]) -> bool:

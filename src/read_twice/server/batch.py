@@ -2,17 +2,18 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import PreTrainedModel, StoppingCriteriaList
 
-from read_twice.generation.crowding import follow_the_kernels, yielding_to_neighbours
+from read_twice.generation.choosing import Chooser
+from read_twice.generation.crowding import yielding_to_neighbours
+from read_twice.generation.decoder import Decoder
 from read_twice.server.answer import Answer
 from read_twice.server.failures import failing_alone
 from read_twice.state.cache import RecurrentCache
-from read_twice.state.snapshot import Snapshot
+from read_twice.state.snapshot import Snapshot, stacked
 
 
 @dataclass
@@ -21,15 +22,13 @@ class Row:
 
     Attributes:
         ids: [1, length], its prompt and what was written since.
-        processors, criteria: as `generate` made them from its options.
-        generator: its own source of random numbers, or None if it is greedy.
+        chooser, criteria: as `generate` made them from its options, with random numbers of its own.
     """
 
     answer: Answer
     ids: Tensor
-    processors: LogitsProcessorList
+    chooser: Chooser
     criteria: StoppingCriteriaList
-    generator: torch.Generator | None
 
     @property
     def is_done(self) -> bool:
@@ -38,14 +37,10 @@ class Row:
     def write(self, logits: Tensor) -> None:
         """Chooses the next token from its logits, [1, vocabulary]."""
         with failing_alone(self.answer.channel, self.answer.job):
-            scores = self.processors(self.ids, logits)
-            if self.generator is None:
-                token = scores.argmax(-1, keepdim=True)
-            else:
-                token = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)
+            token = self.chooser.choose(self.ids, logits)[:, None]
             self.ids = torch.cat([self.ids, token], dim=1)
             self.answer.add(int(token))
-            if self.answer.has_ended or self.criteria(self.ids, scores).item():
+            if self.answer.has_ended or self.criteria(self.ids, None).item():
                 self.answer.finish()
 
 
@@ -57,6 +52,7 @@ class Batch:
         self._rows: list[Row] = []  # those of the cache
         self._joining: list[tuple[Row, Snapshot]] = []
         self._running = ExitStack()
+        self._decoder: Decoder | None = None
 
     @property
     def rows(self) -> list[Row]:
@@ -72,33 +68,31 @@ class Batch:
         # Regrouping copies every state, so a few finished rows may ride along.
         if self._joining or 2 * len(self.rows) <= len(self._rows):
             self._regroup()
-        if not self._rows:
+        if self._decoder is None:
             return
         with yielding_to_neighbours():
-            follow_the_kernels()
             ids = torch.cat([row.ids[:, -1:] for row in self._rows])
-            logits = self.model(input_ids=ids, cache=self.cache, return_dict=True).logits[:, -1].float()
+            logits = self._decoder.read(ids)
             for row, own in zip(self._rows, logits, strict=True):
                 if not row.is_done:
                     row.write(own[None].to(row.ids.device))
 
     def clear(self) -> None:
         self._running.close()
-        self._rows, self._joining, self.cache = [], [], self.model.cache_class()
+        self._rows, self._joining, self.cache, self._decoder = [], [], self.model.cache_class(), None
 
     def _regroup(self) -> None:
-        held = [(row, self.cache.snapshot, place) for place, row in enumerate(self._rows)]
-        members: list[tuple[Row, Any, int]] = [*held, *((row, snapshot, 0) for row, snapshot in self._joining)]
-        members = [member for member in members if not member[0].is_done]
-        if not members:
+        joining = [pair for pair in self._joining if not pair[0].is_done]  # asked once: a client may leave at any time
+        rows, parts = [row for row, _ in joining], [snapshot for _, snapshot in joining]
+        if self._decoder is not None and (places := [n for n, row in enumerate(self._rows) if not row.is_done]):
+            self._decoder.commit()
+            held = self.cache.snapshot
+            assert held is not None
+            parts.insert(0, held if len(places) == len(self._rows) else held.rows(places))
+            rows[:0] = [self._rows[place] for place in places]
+        if not rows:
             return self.clear()
         if not self.cache.in_transaction:
             self._running.enter_context(self.cache.transaction(self.model.get_decoder(), is_callers=False))
-        parts = [(snapshot.named_tensors(), place) for _, snapshot, place in members]
-        joined = {name: _joined([named[name][place : place + 1] for named, place in parts]) for name in parts[0][0]}
-        self.cache.commit(Snapshot.from_named(joined, members[0][1].structure))
-        self._rows, self._joining = [row for row, _, _ in members], []
-
-
-def _joined(rows: list[Tensor]) -> Tensor:
-    return rows[0] if len(rows) == 1 else torch.cat(rows)
+        self.cache.commit(stacked(parts))
+        self._rows, self._joining, self._decoder = rows, [], Decoder(self.model, self.cache)

@@ -16,6 +16,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from read_twice.chat.templates import set_chat_template
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.conversion.loading import load_model, load_tokenizer
+from read_twice.generation.choosing import Chooser
 from read_twice.generation.limits import warn_if_outrun
 from read_twice.generation.plan import copies_of_prompt, plan_for_options, plan_reading
 from read_twice.generation.prefill import prefill
@@ -104,7 +105,7 @@ class Service:
     def _notices_of_states(self, states: StoredStates, cap: str) -> Iterator[str]:
         plan = plan_reading(self.model)
         shapes = [shape for block in states.backbone.layers for shape in block.state_shapes]
-        size = 4 * sum(map(math.prod, shapes))  # in float32
+        size = (2 if getattr(self.model.config, "window_dtype", None) else 4) * sum(map(math.prod, shapes))
         if obstacle := states.obstacle(plan, length=math.inf):
             yield f"States are never reused, because {obstacle}."
         elif size > self.store.capacity:
@@ -224,16 +225,11 @@ class Service:
             generation_config: GenerationConfig,
             **_: Any,
         ) -> None:
-            if generation_config.get_generation_mode() in STEPWISE_MODES and generation_config.guidance_scale in (
-                None,
-                1,
-            ):
-                generator = (
-                    torch.Generator(input_ids.device).manual_seed(answer.job.seed or 0)
-                    if generation_config.do_sample
-                    else None
-                )
-                rows.append(Row(answer, input_ids, logits_processor, stopping_criteria, generator))
+            is_guided = generation_config.guidance_scale not in (None, 1)
+            if generation_config.get_generation_mode() in STEPWISE_MODES and not is_guided:
+                generator = torch.Generator(input_ids.device).manual_seed(answer.job.seed or 0)
+                chooser = Chooser(logits_processor, bool(generation_config.do_sample), generator)
+                rows.append(Row(answer, input_ids, chooser, stopping_criteria))
 
         fresh = {name: value for name, value in arguments.items() if name not in ("cache", "reading_plan")}
         self.model.generate(**fresh, custom_generate=keep)

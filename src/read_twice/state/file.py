@@ -5,7 +5,7 @@ import json
 import torch
 from torch import Tensor
 
-from read_twice.state.layers import kind_of_unnamed
+from read_twice.state.layers import HybridState, kind_of_unnamed
 from read_twice.state.snapshot import Snapshot, Structure, layer_tensors
 from read_twice.support.tensor_files import (
     FilePath,
@@ -16,13 +16,14 @@ from read_twice.support.tensor_files import (
 )
 
 STATE_FORMAT = "read-twice-state"
-STATE_VERSION = 2  # version 1 has neither `checksum` nor `state_kinds`
+STATE_VERSION = 3  # only a state with 16-bit windows needs it. Version 1 has neither `checksum` nor `state_kinds`.
 
 
 def state_metadata(snapshot: Snapshot, model_type: str, fingerprint: str) -> dict[str, str]:
+    is_narrow = any(tensor.dtype == torch.bfloat16 for tensor in snapshot.named_tensors().values())
     return {
         "format": STATE_FORMAT,
-        "version": str(STATE_VERSION),
+        "version": str(STATE_VERSION if is_narrow else 2),
         "model_type": model_type,
         "fingerprint": fingerprint,
         "state_kinds": json.dumps([kind for kind, _ in snapshot.structure]),
@@ -49,7 +50,7 @@ def read_state(path: FilePath, model_type: str) -> tuple[Snapshot, str]:
 def _check_header(path: FilePath, metadata: dict[str, str], model_type: str) -> None:
     if metadata.get("format") != STATE_FORMAT or not {"version", "model_type", "fingerprint"} <= set(metadata):
         raise ValueError(f"{path} is not a saved state; write one with the cache's `save`.")
-    require_version(path, metadata, (1, STATE_VERSION))
+    require_version(path, metadata, (1, 2, STATE_VERSION))
     if metadata["model_type"] != model_type:
         raise ValueError(
             f"{path} holds the state of a {metadata['model_type']} model, not of a {model_type} model; load it with "
@@ -72,9 +73,11 @@ def _fault_in(named: dict[str, Tensor], snapshot: Snapshot) -> str | None:
     if unused := named.keys() - snapshot.named_tensors().keys():
         return f"{min(unused)} belongs to no layer"
     rows = snapshot.positions.shape[:1]
+    windows = {id(part) for state in snapshot.states if isinstance(state, HybridState) for part in state.window}
     for name, tensor in named.items():
         is_counter = not name.startswith(("layers.", "last_hidden"))
         has_its_type = tensor.dtype == (torch.int64 if is_counter else torch.float32)
+        has_its_type |= tensor.dtype == torch.bfloat16 and id(tensor) in windows
         has_its_rows = tensor.shape[:1] == rows and (tensor.dim() == 1 if is_counter else tensor.dim() > 1)
         if not (has_its_type and has_its_rows):
             return f"{name} has type {tensor.dtype} and shape {tuple(tensor.shape)}"

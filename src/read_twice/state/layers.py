@@ -1,4 +1,6 @@
-"""The state of each kind of layer. Every tensor is float32, has the batch first, and is never written to.
+"""The state of each kind of layer. Every tensor has the batch first, and is never written to.
+
+All are float32, except the window of a model that has `config.window_dtype`.
 
 States are flattened to plain tensors in two places only: around a block, because gradient checkpointing follows no
 containers, and in a file.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from read_twice.state.history import History
@@ -53,6 +54,19 @@ class Snapshot(NamedTuple):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Snapshot":
         changed = {name: function(tensor) for name, tensor in self.named_tensors().items()}
         return self.from_named(changed, self.structure)
+
+    def rows(self, places: list[int]) -> "Snapshot":
+        """A copy of some."""
+        return self.map(lambda tensor: tensor[places])
+
+
+def stacked(snapshots: Sequence[Snapshot]) -> Snapshot:
+    """The rows of all of them."""
+    if len(snapshots) == 1:
+        return snapshots[0]
+    parts = [snapshot.named_tensors() for snapshot in snapshots]
+    joined = {name: torch.cat([named[name] for named in parts]) for name in parts[0]}
+    return Snapshot.from_named(joined, snapshots[0].structure)
 
 
 def layer_tensors(named: dict[str, Tensor], layer: int, size: int) -> list[Tensor]:

@@ -35,13 +35,13 @@ class GrowingWindow:
         """The window, then the call's tokens."""
         return self._view(0, self.length)
 
-    def after(self) -> Window:
-        """The window once every row has read all of the call's tokens."""
-        window = self._view(self.length, 0)
+    def after(self, tokens: int) -> Window:
+        """The window once every row has read this many of the call's tokens."""
+        window = self._view(tokens, 0)
         keys = window.keys
         if (self.length > 1 or not keys.numel()) and keys.untyped_storage().nbytes() > LARGEST_BUFFER * keys.nbytes:
             return Window(keys.clone(), window.values.clone())
-        keys.__dict__[ROOM] = self.room - self.length
+        keys.__dict__[ROOM] = self.room - tokens
         return window
 
     def _view(self, later: int, longer: int) -> Window:
@@ -54,7 +54,7 @@ class GrowingWindow:
 
 def _in_new_buffer(part: Tensor, room: int) -> Tensor:
     batch, memory, *rest = part.shape
-    return part.new_empty(batch, memory + room, *rest, dtype=torch.float32)[:, :memory].copy_(part)
+    return part.new_empty(batch, memory + room, *rest)[:, :memory].copy_(part)
 
 
 def alone_in_memory(tensor: Tensor) -> Tensor:

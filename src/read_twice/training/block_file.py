@@ -4,9 +4,8 @@ import hashlib
 import itertools
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -63,7 +62,7 @@ def stored_blocks(job: Job, tokenizer: PreTrainedTokenizerBase, column: str, siz
     output, is_finished = Path(job.training.output_dir), False
     made_of = [repr(job.data), [*map(_stamps, job.data.names)], tokenizer_digest(tokenizer), column, size]
     path = output / FOLDER / f"{hashlib.sha256(json.dumps(made_of).encode()).hexdigest()[:16]}.arrow"
-    was_there, had_output = path.exists(), output.exists()
+    was_there, had_output, earlier = path.exists(), output.exists(), last_whole_checkpoint(output)
     try:
         with job.training.main_process_first(local=False):
             if not path.exists():
@@ -73,7 +72,12 @@ def stored_blocks(job: Job, tokenizer: PreTrainedTokenizerBase, column: str, siz
         job.training.distributed_state.wait_for_everyone()
         is_finished = True
     finally:
-        if job.training.should_save and (is_finished or not (was_there or last_whole_checkpoint(output))):
-            shutil.rmtree(path.parent, ignore_errors=True)
+        latest = last_whole_checkpoint(output)
+        has_a_checkpoint_of_it = was_there or (latest is not None and latest != earlier)
+        if job.training.should_save and (is_finished or not has_a_checkpoint_of_it):
+            for own in path.parent.glob("*" if is_finished else f"{path.stem}.*"):
+                own.unlink()
+            with suppress(OSError):  # it holds another run's
+                path.parent.rmdir()
             if not had_output and output.exists() and not any(output.iterdir()):
                 output.rmdir()

@@ -12,6 +12,7 @@ from read_twice import JRTForCausalLM, Reader, jrt_prompt
 from read_twice.cli.main import main
 from read_twice.conversion.selection import heads
 from read_twice.conversion.selection.probes import invent_probes
+from read_twice.selection.corpus import Chunk
 from read_twice.selection.vocabulary import prompt_format
 
 compat = pytest.mark.compat
@@ -115,7 +116,7 @@ def test_a_skim_gives_the_mean_cosine_of_the_teachers_centred_heads():
         q = (of_question["q", layer][:, head] - skimmer.query_mean[place])[None, None]
         cosines.append(F.normalize(k, dim=-1) @ F.normalize(apply_rotary_pos_emb(q, q, cos, sin)[0][0, 0], dim=-1).T)
     (scorer,) = model.model.selector().scorer.encoders
-    (keys,) = scorer.encode([[text[:12], text[12:]]])
+    (keys,) = scorer.encode([Chunk((tuple(text[:12]), tuple(text[12:])))])
     close(keys.float() @ scorer._vectors(asked).T, torch.stack(cosines).mean(0), 2e-3)
 
 

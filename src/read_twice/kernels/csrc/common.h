@@ -8,10 +8,15 @@
 #include <cstring>
 #include <memory>
 #include <numeric>
+#include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "tasks.h"
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
 
 #ifndef VECTOR_LANES
 #if defined(__AVX512F__)
@@ -67,6 +72,44 @@ inline float total(Vec v) {
     std::memcpy(parts, &v, sizeof v);
     for (Index i = 1; i < LANES / 4; i++) parts[0] += parts[i];
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// Lane i of the result is lane Order::place(i) of v.
+template <typename Order, size_t... I>
+INLINE Ints reordered(Ints v, std::index_sequence<I...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(v, v, Order::place(I)...);
+#else
+    return __builtin_shuffle(v, Ints{Order::place(I)...});
+#endif
+}
+
+// bfloat16 is the high half of a float.
+INLINE Vec widen_bfloats(const void* from) {
+#if defined(__AVX2__) && VECTOR_LANES == 8
+    return (Vec)((Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))) << 16);
+#else
+    typedef uint16_t Halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
+    return (Vec)(__builtin_convertvector(*static_cast<const Halves*>(from), Bits) << 16);
+#endif
+}
+
+inline float from_bfloat(uint16_t half) {
+    const uint32_t bits = uint32_t(half) << 16;
+    float x;
+    std::memcpy(&x, &bits, 4);
+    return x;
+}
+
+// To the nearest, and ties to even, as torch rounds.
+inline uint16_t to_bfloat(float x) {
+    uint32_t bits;
+    std::memcpy(&bits, &x, 4);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline void round_to_bfloats(float* x, Index count) {
+    for (Index i = 0; i < count; i++) x[i] = from_bfloat(to_bfloat(x[i]));
 }
 
 // The sums of neighbouring lanes of a, and then those of b.

@@ -18,15 +18,22 @@ struct Output {
     float* data;  // [rows, dense.outputs]
 };
 
-constexpr Index QUANTIZED_ROWS = 256;   // at a time, so that they stay in a level-2 cache
+constexpr Index QUANTIZED_INPUTS = 80000;   // of all rows at a time, so that they stay in a level-2 cache
+constexpr Index ROWS_ROUNDED = 24;          // by one task; a multiple of every product's height
 constexpr Index TASKS_A_THREAD = 4;
-constexpr Index LEAST_SHARED = 1 << 16;  // products that are worth a second thread
+constexpr Index LEAST_SHARED = 1 << 16;     // products that are worth a second thread
 
 // The quantised projections of `rows` rows, which start at `first`, as one set of tasks.
 inline bool project_rounded(const float* x, Index first, Index rows, std::initializer_list<Output> outputs,
                             Index threads) {
     const Index inputs = outputs.begin()->dense.inputs;
-    const RoundedRows rounded(x + first * inputs, rows, inputs);
+    const RoundedRows rounded(rows, inputs);
+    const auto has_nibbles = [](const Output& output) { return output.dense.weight.kind == INT4; };
+    const bool for_nibbles = std::any_of(outputs.begin(), outputs.end(), has_nibbles);
+    run_tasks((rows + ROWS_ROUNDED - 1) / ROWS_ROUNDED, threads, [&](Index task) {
+        for (Index r = task * ROWS_ROUNDED; r < std::min(rows, (task + 1) * ROWS_ROUNDED); r++)
+            rounded.round(x + (first + r) * inputs, r, for_nibbles);
+    });
     const auto product_of = [&](const Output& output) {
         const Dense& dense = output.dense;
         const Index count = dense.is_quantized() ? dense.outputs : 0;
@@ -55,8 +62,11 @@ inline bool project(const float* x, Index rows, std::initializer_list<Output> ou
         if (dense.weight.data && !dense.is_quantized())
             ok = ok && Projection{{x, dense.weight, dense.bias, data, rows, dense.inputs, dense.outputs, threads}}.run();
     }
-    for (Index first = 0; any_quantized && first < rows; first += QUANTIZED_ROWS)
-        ok = ok && project_rounded(x, first, std::min(QUANTIZED_ROWS, rows - first), outputs, threads);
+    if (!any_quantized || !rows) return ok;
+    const Index most = std::max(QUANTIZED_INPUTS / outputs.begin()->dense.inputs, 2 * ROWS_ROUNDED);
+    const Index blocks = (rows + most - 1) / most, each = ((rows - 1) / blocks / ROWS_ROUNDED + 1) * ROWS_ROUNDED;
+    for (Index first = 0; first < rows; first += each)
+        ok = ok && project_rounded(x, first, std::min(each, rows - first), outputs, threads);
     return ok;
 }
 

@@ -26,6 +26,19 @@ inline Vec silu(Vec x) { return x * sigmoid(x); }
 
 constexpr Index ROWS_PER_TASK = 32;
 
+// Runs work(begin, end) over `size` numbers, in shares that start at whole vectors.
+template <typename Work>
+void in_shares(Index size, Index threads, const Work& work) {
+    constexpr Index SHARE = 1 << 15;
+    run_tasks((size + SHARE - 1) / SHARE, threads, [&](Index task) { work(task * SHARE, std::min(size, (task + 1) * SHARE)); });
+}
+
+inline void add_to(float* sums, const float* x, Index size, Index threads) {
+    in_shares(size, threads, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; i++) sums[i] += x[i];
+    });
+}
+
 struct Norm {
     Tokens x, gate;  // the gate may be null
     Weights weight;
@@ -85,11 +98,11 @@ struct Conv {
         return sum;
     }
 
-    // Fills [batch, kernel - 1, channels], after one token a row.
-    void write_tail_after_step(float* to) const {
+    // Fills [batch, kernel - 1, channels], which may be the tail itself.
+    void write_tail(float* to) const {
         for (Index r = 0; r < batch; r++)
-            for (Index t = 1; t < kernel; t++, to += channels)
-                std::copy_n(t + 1 < kernel ? tail(r, t, 0) : x(r, 0, 0), channels, to);
+            for (Index t = length - (kernel - 1); t < length; t++, to += channels)
+                std::copy_n(t < 0 ? tail(r, kernel - 1 + t, 0) : x(r, t, 0), channels, to);
     }
 
     bool run() const {

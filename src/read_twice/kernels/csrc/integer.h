@@ -65,6 +65,8 @@ struct Dot : WideSums {
 
 #else
 
+#define MULTIPLIES_PAIRS
+
 // Products of pairs of 16-bit numbers, which unlike x86's product of bytes cannot saturate.
 INLINE Ints pair_products(Ints a, Ints b) {
 #if defined(__AVX512BW__) && VECTOR_LANES == 16
@@ -76,6 +78,14 @@ INLINE Ints pair_products(Ints a, Ints b) {
 #else
     return (a & 0xffff) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
+}
+
+// Without this, the compiler defers the additions to a sum, and runs out of registers.
+INLINE Ints settled(Ints sums) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && VECTOR_LANES == 8) || (defined(__SSE2__) && VECTOR_LANES == 4)
+    asm("" : "+v"(sums));
+#endif
+    return sums;
 }
 
 struct Dot : WideSums {
@@ -92,11 +102,7 @@ struct Dot : WideSums {
         int32_t first, second;  // copied apart, so that each is broadcast straight from memory
         std::memcpy(&first, four, 4);
         std::memcpy(&second, four + 2, 4);
-        sums += pair_products(even, Ints{} + first) + pair_products(odd, Ints{} + second);
-#if defined(__AVX512F__) || (defined(__AVX2__) && VECTOR_LANES == 8) || (defined(__SSE2__) && VECTOR_LANES == 4)
-        asm("" : "+v"(sums));  // or the compiler defers the additions, and runs out of registers
-#endif
-        return sums;
+        return settled(sums + pair_products(even, Ints{} + first) + pair_products(odd, Ints{} + second));
     }
 };
 
@@ -107,6 +113,7 @@ struct Dot : WideSums {
 // With four-bit weights, x86's product of bytes is safe: half a group adds up to at most 16 * 15 * 127, in 16 bits.
 struct NibbleDot {
     using Input = int8_t;
+    static constexpr Index place(Index input) { return input; }
 
     Bits weights;
     NibbleDot() = default;
@@ -123,9 +130,7 @@ struct NibbleDot {
 #else
         const Shorts products = (Shorts)_mm256_maddubs_epi16((__m256i)weights, _mm256_set1_epi32(inputs));
 #endif
-        halves = (Ints)((Shorts)halves + products);
-        asm("" : "+v"(halves));  // as in Dot
-        return halves;
+        return settled((Ints)((Shorts)halves + products));
     }
 };
 

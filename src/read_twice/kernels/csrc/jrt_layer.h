@@ -31,19 +31,17 @@ struct JrtLayer {
         const Index rows = batch * length, size = rows * block.width, inner = rows * block.gate.outputs;
         Reused normed(size);
         bool ok = normalise(normed, hidden, block.norm) && mixer.run(out, normed, batch, length, threads);
-        for (Index i = 0; i < size; i++) out[i] += hidden[i];
+        add_to(out, hidden, size, threads);
         if (!block.gate.weight.data) return ok;
 
         Reused gate(round_up(inner)), up(round_up(inner));
         ok = ok && normalise(normed, out, block.mlp_norm);
         ok = ok && project(normed, rows, {{block.gate, gate}, {block.up, up}}, threads);
-        constexpr Index SHARE = 1 << 15;
-        ok = ok && run_tasks((inner + SHARE - 1) / SHARE, threads, [&](Index task) {
-            for (Index i = task * SHARE; i < std::min(inner, (task + 1) * SHARE); i += LANES)
-                at(gate + i) = silu(at(gate + i)) * at(up + i);
+        in_shares(inner, threads, [&](Index begin, Index end) {
+            for (Index i = begin; i < end; i += LANES) at(gate + i) = silu(at(gate + i)) * at(up + i);
         });
         ok = ok && project(gate, rows, {{block.down, normed}}, threads);
-        for (Index i = 0; i < size; i++) out[i] += normed[i];
+        add_to(out, normed, size, threads);
         return ok;
     }
 };
@@ -61,7 +59,7 @@ struct ConvMixer {
         const Tokens u{projected, 2 * channels, 0, 0}, earlier{tail, (kernel - 1) * channels, channels, 0};
         const Conv conv{u, earlier, taps, {}, nullptr, mixed, batch, 1, channels, kernel, threads};
         if (!project(x, batch, {{in, projected}}, threads) || !conv.run()) return false;
-        conv.write_tail_after_step(new_tail);
+        conv.write_tail(new_tail);
         for (Index r = 0; r < batch; r++)
             for (Index j = 0; j < channels; j++) mixed[r * channels + j] *= u(r, 0, 0)[channels + j];
         return project(mixed, batch, {{out, to}}, threads);
@@ -108,6 +106,7 @@ struct WindowMixer {
     const Index *positions, *lengths;  // `lengths` is null without padding
     float *noted_q, *noted_k;          // null, or where a skim wants them before rotation
     LinearStates keyed, plain;
+    Index is_narrow;  // whether the window holds bfloat16
 
     void rotate(float* __restrict to, const float* __restrict from, Rotation table, Index token) const {
         const float *cos = table.cos + token * turned, *sin = table.sin + token * turned;
@@ -118,14 +117,24 @@ struct WindowMixer {
     }
 
     void append(const float* new_keys, const float* new_values, Index row, Index t, Index length) const {
-        const Index token = row * length + t, groups = k.outputs / width, position = positions[token];
-        for (Index g = 0; g < groups; g++)
-            rotate(keys(row, memory + t, g), new_keys + token * k.outputs + g * width, rotation, token);
-        std::copy_n(new_values + token * v.outputs, v.outputs, values(row, memory + t, 0));
-        if (position >= 0 && position < sinks && (!lengths || t < lengths[row])) {
-            std::copy_n(keys(row, memory + t, 0), k.outputs, sink_keys(row, position, 0));
-            std::copy_n(values(row, memory + t, 0), v.outputs, sink_values(row, position, 0));
-        }
+        const Index token = row * length + t, size = k.outputs, position = positions[token];
+        const bool is_sink = position >= 0 && position < sinks && (!lengths || t < lengths[row]);
+        const auto keep = [&](const float* from, const Tokens& window, const Tokens& first) {
+            if (is_narrow) std::transform(from, from + size, bfloats_at(window, row, memory + t, 0), to_bfloat);
+            else std::copy_n(from, size, window(row, memory + t, 0));
+            if (is_sink) std::copy_n(from, size, first(row, position, 0));
+            if (is_sink && is_narrow) round_to_bfloats(first(row, position, 0), size);
+        };
+        Reused rotated(size);
+        for (Index i = 0; i < size; i += width) rotate(rotated + i, new_keys + token * size + i, rotation, token);
+        keep(rotated, keys, sink_keys);
+        keep(new_values + token * size, values, sink_values);
+    }
+
+    // The window then ends with the tokens that were appended.
+    void slide(Index length) {
+        for (Tokens* window : {&keys, &values})
+            window->data = is_narrow ? reinterpret_cast<float*>(bfloats_at(*window, 0, length, 0)) : (*window)(0, length, 0);
     }
 
     bool normalise_heads(float* x, Weights weight, Index count, Index threads) const {
@@ -154,7 +163,7 @@ struct WindowMixer {
         const auto tokens = [&](float* data) { return Tokens{data, length * q.outputs, q.outputs, width}; };
         ok = ok && WindowAttention{tokens(queries), keys, values, tokens(sink_queries), sink_keys, sink_values,
                                    tokens(mixed), shares, positions, nullptr,
-                                   batch, length, heads, groups, width, memory, sinks, threads}.run();
+                                   batch, length, heads, groups, width, memory, sinks, threads, is_narrow}.run();
         if (branch.gates.weight.data)
             ok = ok && BranchStep{branch, keyed, plain, x, raw_q, raw_k, new_values, shares, positions, mixed,
                                   batch, heads, groups, width, threads}.run();

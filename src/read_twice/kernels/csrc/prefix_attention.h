@@ -19,7 +19,7 @@ struct PrefixAttention {
     bool run() const {
         return run_tasks(sequences * heads, threads, [&](Index task) {
             const Span span = span_of(spans, task / heads, length);
-            std::memcpy(new_norms + task * features(), norms + task * features(), features() * sizeof(float));
+            std::memmove(new_norms + task * features(), norms + task * features(), features() * sizeof(float));
             if (span.length > 0 && span.length <= SHORT_SEQUENCE) steps(task, span);
             else chunks(task, span);
         });

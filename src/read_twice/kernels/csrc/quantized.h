@@ -4,76 +4,12 @@
 
 #include <type_traits>
 
-#include "integer.h"
 #include "linear.h"
+#include "rounded_rows.h"
 
 namespace {
 
-constexpr Index GROUP = 32;   // inputs that share a scale
-constexpr Index TILE = 16;    // outputs that lie side by side
-
-// The rows of x as integers, made once for all the projections that read them.
-class RoundedRows {
-  public:
-    const Index rows, groups;
-
-    RoundedRows(const float* x, Index rows, Index inputs)
-        : rows(rows), groups((inputs + GROUP - 1) / GROUP), memory_(rows * groups * (3 + GROUP / 2 + GROUP / 4)) {
-        for (Index r = 0; r < rows; r++)
-            for (Index g = 0; g < groups; g++) {
-                const float* from = x + r * inputs + g * GROUP;
-                if ((g + 1) * GROUP <= inputs) {
-                    round_group(from, r, g);
-                } else {
-                    float padded[GROUP] = {};
-                    std::copy_n(from, inputs - g * GROUP, padded);
-                    round_group(padded, r, g);
-                }
-            }
-    }
-
-    struct Header {
-        float scale;
-        int32_t offsets[2];  // what the weights' zero adds to a sum, negated: for eight bits, and for four
-    };
-
-    Header* headers(Index row) const { return reinterpret_cast<Header*>((float*)memory_) + row * groups; }
-
-    // As the product D takes them. Those of a NibbleDot that is no Dot lie after the others.
-    template <typename D>
-    typename D::Input* inputs(Index row) const {
-        Dot::Input* first = reinterpret_cast<Dot::Input*>(headers(rows));
-        if constexpr (!std::is_same_v<D, Dot>) first += rows * groups * GROUP;
-        return reinterpret_cast<typename D::Input*>(first) + row * groups * GROUP;
-    }
-
-  private:
-    void round_group(const float* x, Index row, Index group) {
-        int32_t bits[GROUP], largest = 0, sum = 0;  // as integers, so that a NaN is the largest, and spreads
-        std::memcpy(bits, x, sizeof bits);
-#pragma GCC unroll 1
-        for (Index i = 0; i < GROUP; i++) largest = std::max(largest, bits[i] & 0x7fffffff);
-        float peak, shifted[GROUP];
-        std::memcpy(&peak, &largest, 4);
-        const float inverse = peak > 1e-30f && peak < 1e38f ? 127 / peak : 0;
-        constexpr float ROUNDER = 12582912;  // 1.5 * 2^23: adding it leaves the nearest integer in the lowest bits
-#pragma GCC unroll 1
-        for (Index i = 0; i < GROUP; i++) shifted[i] = x[i] * inverse + ROUNDER;
-        std::memcpy(bits, shifted, sizeof bits);
-        Dot::Input rounded[GROUP], *to = inputs<Dot>(row) + group * GROUP;
-#pragma GCC unroll 1
-        for (Index i = 0; i < GROUP; i++) {
-            const int32_t value = int32_t(uint32_t(bits[i]) << 24) >> 24;
-            sum += value;
-            rounded[i] = Dot::Input(value);
-        }
-        for (Index i = 0; i < GROUP; i++) to[i] = rounded[Dot::place(i)];
-        if constexpr (!std::is_same_v<NibbleDot, Dot>) std::copy_n(rounded, GROUP, inputs<NibbleDot>(row) + group * GROUP);
-        headers(row)[group] = {peak / 127, {Dot::SIGNS_BYTES ? 0 : -128 * sum, -8 * sum}};
-    }
-
-    Reused memory_;
-};
+constexpr Index TILE = 16;  // outputs that lie side by side
 
 // One projection's outputs, a band of tiles at a time.
 struct QuantizedProduct {
@@ -105,6 +41,10 @@ struct QuantizedProduct {
         if (x.rows == 1) {  // bound by memory, which one stream reads fastest
             for (const Index pace = tile_bytes() / x.groups; tile < end; tile++)
                 block<KIND, 1, 1, true>(tile, 0, start_of(tile) + AHEAD, pace);
+#if defined(MULTIPLIES_PAIRS)
+        } else if (KIND == INT8 && x.rows >= LEAST_WIDENED) {
+            for (; tile < end; tile++) run_widened(tile);
+#endif
         } else if (end == tile + BAND) {
             run_rows<KIND, BAND>(tile);
         } else {
@@ -159,7 +99,7 @@ struct QuantizedProduct {
                 }
             }
             UNROLLED for (Index v = 0; v < VECTORS; v++) {
-                const Vec own = KIND == INT8 ? Vec{} + 1 : widen_scales(scales + g * 32 + offset(v, 32));
+                const Vec own = KIND == INT8 ? Vec{} + 1 : widen_bfloats(scales + g * 32 + offset(v, 32));
                 UNROLLED for (Index r = 0; r < HEIGHT; r++) {
                     const RoundedRows::Header& header = headers[r * groups + g];
                     const Ints whole = D::finish(sums[r][v], header.offsets[KIND == INT4]);
@@ -168,10 +108,15 @@ struct QuantizedProduct {
             }
         }
 
+        write<KIND>(totals, first_tile, row);
+    }
+
+    template <Index KIND, Index HEIGHT, Index VECTORS>
+    INLINE void write(const Vec (&totals)[HEIGHT][VECTORS], Index first_tile, Index row) const {
         UNROLLED for (Index v = 0; v < VECTORS; v++) {
             const Index n = first_tile * TILE + v * LANES;
             if (n >= outputs) break;
-            const Vec own = KIND == INT8 ? at(reinterpret_cast<const float*>(scales + offset(v, 64))) : Vec{} + 1;
+            const Vec own = KIND == INT8 ? at(reinterpret_cast<const float*>(start_of(n / TILE)) + n % TILE) : Vec{} + 1;
             float shift[LANES] = {};
             if (bias.data) bias.read(shift, std::min(LANES, outputs - n), n);
             UNROLLED for (Index r = 0; r < HEIGHT; r++)
@@ -179,10 +124,60 @@ struct QuantizedProduct {
         }
     }
 
-    static INLINE Vec widen_scales(const char* bfloats) {
-        typedef uint16_t Halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
-        return (Vec)(__builtin_convertvector(*reinterpret_cast<const Halves*>(bfloats), Bits) << 16);
+#if defined(MULTIPLIES_PAIRS)
+    // With many rows, a tile's bytes are widened once for all of them. Every instruction left is then a product or a sum.
+    static constexpr Index LEAST_WIDENED = 12, WIDENED_ROWS = LANES == 4 ? 2 : LANES == 8 ? 4 : 12;
+
+    void run_widened(Index tile) const {
+        Reused memory(x.groups * GROUP * TILE / 2);
+        Ints* pairs = reinterpret_cast<Ints*>((float*)memory);  // [runs, even or odd inputs, vectors]
+        const char* bytes = start_of(tile) + scale_bytes();
+        for (Index run = 0; run < x.groups * 8; run++)
+            UNROLLED for (Index v = 0; v < VECTORS_A_TILE; v++) {
+                const Dot dot(*reinterpret_cast<const Bits*>(bytes + run * 64 + v * sizeof(Bits)));
+                pairs[2 * run * VECTORS_A_TILE + v] = (Ints)((Shorts)dot.even - 128);
+                pairs[(2 * run + 1) * VECTORS_A_TILE + v] = (Ints)((Shorts)dot.odd - 128);
+            }
+        const Index pace = tile_bytes() / (x.rows / WIDENED_ROWS * x.groups) + 1;
+        const char* next = start_of(tile + 1);
+        Index row = 0;
+        for (; row + WIDENED_ROWS <= x.rows; row += WIDENED_ROWS, next += pace * x.groups)
+            widened_block<WIDENED_ROWS>(pairs, tile, row, next, pace);
+        for (; row + 2 <= x.rows; row += 2) widened_block<2>(pairs, tile, row, next, 0);
+        if (row < x.rows) widened_block<1>(pairs, tile, row, next, 0);
     }
+
+    template <Index HEIGHT>
+    __attribute__((noinline)) void widened_block(const Ints* pairs, Index tile, Index row, const char* next, Index pace) const {
+        const Index groups = x.groups;
+        const RoundedRows::Header* headers = x.headers(row);
+        const Dot::Input* inputs = x.inputs<Dot>(row);
+        Vec totals[HEIGHT][VECTORS_A_TILE] = {};
+        for (Index g = 0; g < groups; g++, inputs += GROUP, next += pace) {
+            Ints sums[HEIGHT][VECTORS_A_TILE] = {};
+            const Dot::Input* rows[HEIGHT];
+            UNROLLED for (Index r = 0; r < HEIGHT; r++) {
+                rows[r] = inputs + r * groups * GROUP;
+                asm("" : "+r"(rows[r]));  // or the compiler keeps an offset for every load, on the stack
+            }
+            for (Index i = 0; i < pace; i += 64) __builtin_prefetch(next + i, 0, 2);
+            UNROLLED for (Index s = 0; s < GROUP / 2; s++, pairs += VECTORS_A_TILE) {
+                Ints weights[VECTORS_A_TILE];
+                UNROLLED for (Index v = 0; v < VECTORS_A_TILE; v++) weights[v] = settled(pairs[v]);
+                UNROLLED for (Index r = 0; r < HEIGHT; r++) {
+                    int32_t two;
+                    std::memcpy(&two, rows[r] + 2 * s, 4);
+                    UNROLLED for (Index v = 0; v < VECTORS_A_TILE; v++)
+                        sums[r][v] = settled(sums[r][v] + pair_products(weights[v], Ints{} + two));
+                }
+            }
+            UNROLLED for (Index r = 0; r < HEIGHT; r++)
+                UNROLLED for (Index v = 0; v < VECTORS_A_TILE; v++)
+                    totals[r][v] += __builtin_convertvector(sums[r][v], Vec) * headers[r * groups + g].scale;
+        }
+        write<INT8>(totals, tile, row);
+    }
+#endif
 };
 
 }  // namespace

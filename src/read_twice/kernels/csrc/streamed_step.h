@@ -2,16 +2,13 @@
 #pragma once
 
 #include "common.h"
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
 
 namespace {
 
 #if defined(__AVX2__) && VECTOR_LANES >= 8 && (VECTOR_LANES == 8 || defined(__AVX512F__))
 
-// It writes past the caches, which spares the processor a read of the memory that it overwrites.
-template <Index WIDTH>
+// A new state is written past the caches, which spares the processor a read of the memory that it overwrites.
+template <Index WIDTH, bool IS_IN_PLACE>
 inline void stream_state(float* next, const float* state, float keep, const float* key, const float* value,
                          const float* query, float* out, Index rows) {
     constexpr Index VECTORS = WIDTH / LANES, AHEAD = 512;  // floats
@@ -21,24 +18,26 @@ inline void stream_state(float* next, const float* state, float keep, const floa
         UNROLLED for (Index j = 0; j < WIDTH; j += 16) __builtin_prefetch(state + AHEAD + j, 0, 0);
         UNROLLED for (Index j = 0; j < VECTORS; j++) {
             const Vec s = at(state + j * LANES) * keep + at(value + j * LANES) * k;
+            if constexpr (IS_IN_PLACE) at(next + j * LANES) = s;
 #if VECTOR_LANES == 16
-            _mm512_stream_ps(next + j * LANES, s);
+            else _mm512_stream_ps(next + j * LANES, s);
 #else
-            _mm256_stream_ps(next + j * LANES, s);
+            else _mm256_stream_ps(next + j * LANES, s);
 #endif
             sums[j] += s * q;
         }
     }
-    _mm_sfence();
+    if constexpr (!IS_IN_PLACE) _mm_sfence();
     UNROLLED for (Index j = 0; j < VECTORS; j++) at(out + j * LANES) = sums[j];
 }
 
 inline void step_large_state(float* next, const float* state, float keep, const float* key, const float* value,
                              const float* query, float* out, Index rows, Index width) {
     const bool is_worth_it = rows >= 64 && reinterpret_cast<uintptr_t>(next) % 64 == 0;
-    if (is_worth_it && width == 64) stream_state<64>(next, state, keep, key, value, query, out, rows);
-    else if (is_worth_it && width == 32) stream_state<32>(next, state, keep, key, value, query, out, rows);
-    else step_state(next, state, keep, key, value, query, out, rows, width);
+    if (!is_worth_it || (width != 64 && width != 32)) return step_state(next, state, keep, key, value, query, out, rows, width);
+    const auto in_place = width == 64 ? stream_state<64, true> : stream_state<32, true>;
+    const auto elsewhere = width == 64 ? stream_state<64, false> : stream_state<32, false>;
+    (next == state ? in_place : elsewhere)(next, state, keep, key, value, query, out, rows);
 }
 
 #else

@@ -5,11 +5,17 @@
 
 namespace {
 
+// For `Tokens` that describe bfloat16.
+inline uint16_t* bfloats_at(const Tokens& t, Index row, Index token, Index head) {
+    return reinterpret_cast<uint16_t*>(t.data) + row * t.batch_stride + token * t.token_stride + head * t.head_stride;
+}
+
 struct WindowAttention {
     Tokens q, keys, values, sink_q, sink_keys, sink_values, out;
     float* sink_shares;  // [batch, length, heads], or null
     const Index *positions, *documents;  // [batch, length]; `documents` is null unless rows are packed
     Index batch, length, heads, groups, width, memory, sinks, threads;
+    Index is_narrow = 0;  // whether `keys` and `values` are bfloat16
 
     static constexpr Index PANEL = TILE_VECTORS * LANES;  // queries that share one pass over the keys
     static constexpr Index BLOCK = 48, PART = 64;         // keys at a time, for a panel and for a lone token
@@ -20,6 +26,30 @@ struct WindowAttention {
     Index first_key(Index row, Index t) const { return memory + t - std::clamp(positions[row * length + t], Index(0), memory); }
 
     bool run() const { return 4 * length * per_group() < PANEL || length == 1 ? run_tokens() : run_panels(); }
+
+    struct Rows {
+        const float* data;
+        Index stride;
+    };
+
+    // One group's keys or values, where they lie or else widened into `room`.
+    Rows rows_of(const Tokens& all, Index row, Index first, Index group, Index count, float* room) const {
+        if (!is_narrow) return {all(row, first, group), all.token_stride};
+        const Index whole = width / LANES * LANES;
+        for (Index k = 0; k < count; k++) {
+            const uint16_t* from = bfloats_at(all, row, first + k, group);
+            for (Index j = 0; j < whole; j += LANES) at(room + k * width + j) = widen_bfloats(from + j);
+            for (Index j = whole; j < width; j++) room[k * width + j] = from_bfloat(from[j]);
+        }
+        return {room, width};
+    }
+
+    // All groups of one token. Addresses past the end are harmless.
+    void fetch(const Tokens& all, Index row, Index token) const {
+        const void* start = is_narrow ? (const void*)bfloats_at(all, row, token, 0) : all(row, token, 0);
+        const Index bytes = groups * width * (is_narrow ? 2 : 4);
+        for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(start) + i, 0, 2);
+    }
 
     float dot(const float* a, const float* b) const {
         Vec sum{};
@@ -77,17 +107,20 @@ struct WindowAttention {
     void read_part(float* results, Index row, Index t, Index first, Index count) const {
         if (count <= 0) return;
         const Index wide = round_up(width);
-        Reused scores(heads * PART);
+        Reused scores(heads * PART), room(PART * width);
         for (Index k = 0; k < count; k += LANES)
-            for (Index head = 0; head < heads; head++) {
-                // While a head is scored, its share of the next keys and of these values arrives.
-                const Index group = head / per_group(), share = head % per_group();
-                for (Index i = LANES * share / per_group(); i < LANES * (share + 1) / per_group(); i++) {
-                    prefetch(keys, row, first + k + i + LANES, group, width);
-                    prefetch(values, row, first + k + i, group, width);
+            for (Index group = 0, head = 0; group < groups; group++) {
+                const Rows own = rows_of(keys, row, first + k, group, std::min(LANES, count - k), room);
+                for (; head < (group + 1) * per_group(); head++) {
+                    // While a head is scored, its share of the next keys and of these values arrives.
+                    for (Index i = LANES * head / heads; i < LANES * (head + 1) / heads; i++) {
+                        fetch(keys, row, first + k + i + LANES);
+                        fetch(values, row, first + k + i);
+                    }
+                    at(scores + head * PART + k) = score(q(row, t, head), own, count - k) * scale();
                 }
-                at(scores + head * PART + k) = score(q(row, t, head), keys(row, first + k, group), count - k) * scale();
             }
+        Rows own{};
         for (Index head = 0; head < heads; head++) {
             float *weights = scores + head * PART, *result = results + head * (wide + 2), peak = LOWEST;
             std::fill(weights + count, weights + PART, LOWEST);
@@ -95,14 +128,16 @@ struct WindowAttention {
             for (Index k = LANES; k < PART; k += LANES) peaks = larger(peaks, at(weights + k));
             for (Index i = 0; i < LANES; i++) peak = std::max(peak, peaks[i]);
             for (Index k = 0; k < PART; k += LANES) sum += at(weights + k) = decayed(at(weights + k) - peak);
-            weigh_values(result, weights, values(row, first, head / per_group()), count);
+            if (head % per_group() == 0) own = rows_of(values, row, first, head / per_group(), count, room);
+            weigh_values(result, weights, own, count);
             result[wide] = peak, result[wide + 1] = total(sum);
         }
     }
 
     // One lane for each of the next keys, of which `count` exist.
-    Vec score(const float* query, const float* first, Index count) const {
-        const Index stride = keys.token_stride;
+    Vec score(const float* query, Rows rows, Index count) const {
+        const float* first = rows.data;
+        const Index stride = rows.stride;
         if (count >= LANES && width % 64 == 0) {  // the usual case, unrolled
             Vec sum{};
             for (Index start = 0; start < width; start += 64)
@@ -119,13 +154,13 @@ struct WindowAttention {
         return each;
     }
 
-    void weigh_values(float* to, const float* weights, const float* first, Index count) const {
+    void weigh_values(float* to, const float* weights, Rows rows, Index count) const {
         Index j = 0;
         for (; j + 4 * LANES <= width; j += 4 * LANES)
-            product_tile<1, 4>(to + j, 0, 0, {weights, 0, 1}, first + j, values.token_stride, count);
+            product_tile<1, 4>(to + j, 0, 0, {weights, 0, 1}, rows.data + j, rows.stride, count);
         for (; j < width; j += LANES) {
             Vec sum{};
-            for (Index k = 0; k < count; k++) sum += load(first + k * values.token_stride + j, width - j) * weights[k];
+            for (Index k = 0; k < count; k++) sum += load(rows.data + k * rows.stride + j, width - j) * weights[k];
             at(to + j) = sum;
         }
     }
@@ -141,6 +176,7 @@ struct WindowAttention {
 
     void read_panel(Index row, Index group, Index first_query, Index count) const {
         Reused queries(width * PANEL), result(width * PANEL), scores(BLOCK * PANEL);  // each [.., PANEL]
+        Reused room(BLOCK * width);
         float lowest[PANEL], highest[PANEL], peaks[PANEL], sums[PANEL] = {};  // the first two: keys that a query sees
         const Index origin = first_query / per_group();  // keys are counted from here, so that floats are exact
         const float factor = scale();
@@ -156,7 +192,8 @@ struct WindowAttention {
 
         for (Index key = begin; key < end; key += BLOCK) {
             const Index size = std::min(BLOCK, end - key);
-            product(scores, 0, {keys(row, origin + key, group), keys.token_stride, 1}, queries, size, PANEL, width);
+            const Rows seen = rows_of(keys, row, origin + key, group, size, room);
+            product(scores, 0, {seen.data, seen.stride, 1}, queries, size, PANEL, width);
             if (key < all_begin || key + size > all_end) hide_unseen(scores, key, size, lowest, highest);
             for (Index c = 0; c < PANEL; c += LANES) {
                 Vec peak = at(peaks + c), sum{};
@@ -167,7 +204,8 @@ struct WindowAttention {
                 for (Index j = 0; j < width; j++) at(result + j * PANEL + c) *= keep;
                 at(peaks + c) = peak, at(sums + c) = at(sums + c) * keep + sum;
             }
-            product(result, 1, {values(row, origin + key, group), 1, values.token_stride}, scores, width, PANEL, size);
+            const Rows held = rows_of(values, row, origin + key, group, size, room);
+            product(result, 1, {held.data, 1, held.stride}, scores, width, PANEL, size);
         }
 
         for (Index c = 0; c < count; c++) {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from read_twice.kernels.extension import address, describe, load, new_floats, packed, strided
+from read_twice.kernels.extension import addresses, described, load, new_floats, packed, strided
 from read_twice.kernels.spans import check_shapes
 
 MAX_STREAMED_ROWS = 16  # up to here a projection is bound by reading its weights
@@ -43,7 +43,7 @@ def dense_native(x: Tensor, dense: NativeDense) -> Tensor:
     if x.shape[-1] != inputs:
         raise ValueError(f"A projection of {inputs} inputs got a tensor of shape {tuple(x.shape)}.")
     output = new_floats((*x.shape[:-1], outputs))
-    load().linear(x.data_ptr(), dense, output.data_ptr(), x.numel() // inputs, torch.get_num_threads())
+    load().linear(**addresses(x=x, out=output), dense=dense, rows=x.numel() // inputs, threads=torch.get_num_threads())
     return output
 
 
@@ -56,11 +56,12 @@ def _norm(eps: float, groups: int, args: Sequence[Any], out: Tensor, *gradients:
     x, gate, weight = args
     check_shapes(gate=(gate, x.shape), out=(out, (*x.shape[:2], x.shape[2] // groups * groups)))
     x, gate = strided(x), None if gate is None else strided(gate)
-    threads = torch.get_num_threads() if gradients[-1] is None else len(gradients[-1])
+    (batch, length, width), (d_x, d_gate, d_weight) = x.shape, gradients
     load().norm(
-        *(describe(x), describe(gate), native_weights(weight, x.shape[2]), out.data_ptr()),
-        *(*x.shape, groups, threads, eps, *map(address, gradients)),
-    )
+        **described(x=x, gate=gate), **addresses(out=out, d_x=d_x, d_gate=d_gate, d_weight=d_weight),
+        weight=native_weights(weight, width), batch=batch, length=length, width=width, groups=groups, eps=eps,
+        threads=torch.get_num_threads() if d_weight is None else len(d_weight),
+    )  # fmt: skip
 
 
 def norm_native(eps: float, groups: int, *args: Any) -> tuple[Tensor]:
@@ -81,10 +82,12 @@ def _conv(args: Sequence[Any], out: Tensor, *gradients: Tensor | None) -> None:
     check_shapes(tail=(tail, (batch, kernel - 1, channels)), positions=(positions, (batch, length)), out=(out, x.shape))
     x, tail = strided(x), strided(tail)
     positions = None if positions is None else positions.to("cpu", torch.int64).contiguous()
+    d_joined, d_taps = gradients
     load().conv(
-        *(describe(x), describe(tail), native_weights(weight, channels * kernel), native_weights(bias, channels)),
-        *(address(positions), out.data_ptr(), *x.shape, kernel, torch.get_num_threads(), *map(address, gradients)),
-    )
+        **described(x=x, tail=tail), **addresses(positions=positions, out=out, d_joined=d_joined, d_taps=d_taps),
+        weight=native_weights(weight, channels * kernel), bias=native_weights(bias, channels),
+        batch=batch, length=length, channels=channels, kernel=kernel, threads=torch.get_num_threads(),
+    )  # fmt: skip
 
 
 def conv_native(*args: Any) -> tuple[Tensor]:

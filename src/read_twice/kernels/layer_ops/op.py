@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,6 @@ LAYER_STEPS = Operator(
     },
     _step_example,
 )
-_agrees_with_torch = functools.cache(LAYER_STEPS.passes_on_cpu)
 
 
 def runs_natively(x: Tensor, *parameters: Tensor | None) -> bool:
@@ -53,8 +53,23 @@ def runs_natively(x: Tensor, *parameters: Tensor | None) -> bool:
         and os.environ.get(VARIABLE, "") in ("", "cpu")
         and all(map(readable, parameters))
         and bool(builds())
-        and _agrees_with_torch()
+        and LAYER_STEPS.passes_on_cpu()
     )
+
+
+def natively_or_plainly(fast: Callable[[], Any], plain: Callable[[], Any], x: Tensor) -> Any:
+    """After one failure, with its warning, nothing here runs natively again."""
+    return LAYER_STEPS.run_on_cpu(fast, plain, [x])
+
+
+def _step(fast: Kernel, plain: Kernel, backward: Callable[..., Any], *args: Any) -> Tensor:
+    def forward(*given: Any) -> Any:
+        return natively_or_plainly(lambda: fast(*given), lambda: plain(*given), given[0])
+
+    def gradients(given: Any, *seeds: Tensor) -> Any:  # None leaves them to torch
+        return natively_or_plainly(lambda: backward(given, *seeds), lambda: None, given[0])
+
+    return differentiable(forward, plain, gradients, *args)[0]
 
 
 def is_plain_inference() -> bool:
@@ -65,13 +80,13 @@ def norm(x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, groups: int
     if x.dim() != 3 or not runs_natively(x, weight):
         return norm_plain(eps, groups, x, gate, weight)[0]
     fast, plain = functools.partial(norm_native, eps, groups), functools.partial(norm_plain, eps, groups)
-    return differentiable(fast, plain, functools.partial(norm_native_backward, eps, groups), x, gate, weight)[0]
+    return _step(fast, plain, functools.partial(norm_native_backward, eps, groups), x, gate, weight)
 
 
 def conv(x: Tensor, tail: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None) -> Tensor:
     if not runs_natively(x, weight, bias):
         return conv_plain(x, tail, weight, bias, positions)[0]
-    return differentiable(conv_native, conv_plain, conv_native_backward, x, tail, weight, bias, positions)[0]
+    return _step(conv_native, conv_plain, conv_native_backward, x, tail, weight, bias, positions)
 
 
 def outruns_torch() -> bool:
@@ -89,7 +104,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not usable or x.numel() == 0:
         return F.linear(x, weight, bias)
     many = x.numel() > MAX_NATIVE_ROWS * x.shape[-1]
+    plain = functools.partial(F.linear, x, weight, bias)
     if torch.is_grad_enabled():
         pays = many and x.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS and outruns_torch()
-        return (TrainedProjection.apply if pays and torch.backends.mkldnn.is_available() else F.linear)(x, weight, bias)
-    return F.linear(x, weight, bias) if many and torch_is_quick(x.dtype) else linear_native(x, weight, bias).to(x.dtype)
+        if pays and torch.backends.mkldnn.is_available():
+            return natively_or_plainly(lambda: TrainedProjection.apply(x, weight, bias), plain, x)
+    elif not (many and torch_is_quick(x.dtype)):
+        return natively_or_plainly(lambda: linear_native(x, weight, bias).to(x.dtype), plain, x)
+    return plain()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from read_twice.kernels.extension import address, checked_spans, describe, load, new_floats, packed, strided
+from read_twice.kernels.extension import addresses, checked_spans, described, load, new_floats, packed, strided
 
 
 def _call(args: Sequence[Any], tokens: Sequence[Tensor | None], states: Sequence[Tensor | None]) -> None:
@@ -16,11 +16,14 @@ def _call(args: Sequence[Any], tokens: Sequence[Tensor | None], states: Sequence
     spans = checked_spans(spans, batch, length)
     q, k, v = None if q is None else strided(q), strided(k), strided(v)
     sums, norms, log_decay = packed(sums), packed(norms), None if log_decay is None else packed(log_decay)
+    (out, d_q, d_k, d_v), (new_sums, new_norms, d_sums, d_norms) = tokens, states
     load().prefix_attention(
-        *map(describe, (q, k, v, *tokens)),
-        *map(address, (sums, norms, *states, log_decay, spans)),
-        *(sums.shape[0], length, heads, k.shape[-1], width, torch.get_num_threads()),
-    )
+        **described(q=q, k=k, v=v, out=out, d_q=d_q, d_k=d_k, d_v=d_v),
+        **addresses(sums=sums, norms=norms, new_sums=new_sums, new_norms=new_norms, d_sums=d_sums, d_norms=d_norms),
+        **addresses(log_decay=log_decay, spans=spans),
+        sequences=sums.shape[0], length=length, heads=heads, dim=k.shape[-1], width=width,
+        threads=torch.get_num_threads(),
+    )  # fmt: skip
 
 
 def attend_native(*args: Any) -> tuple[Tensor, ...]:

@@ -48,33 +48,53 @@ def pack_weight(weight: Tensor, bits: int) -> Tensor:
     return torch.cat([_pack_tiles(rows, packing) for rows in weight.split(TILES_AT_ONCE * TILE_OUTPUTS)])
 
 
+def _in_tiles(rows: Tensor, packing: Packing) -> Tensor:
+    """From [outputs, inputs] to [tiles, outputs, groups, inputs], padded with zeros."""
+    padded = F.pad(rows.float(), (0, -rows.shape[1] % GROUP_INPUTS, 0, -len(rows) % TILE_OUTPUTS))
+    return padded.view(-1, TILE_OUTPUTS, packing.groups, GROUP_INPUTS)
+
+
 def _pack_tiles(rows: Tensor, packing: Packing) -> Tensor:
-    padded = F.pad(rows.float(), (0, -packing.inputs % GROUP_INPUTS, 0, -len(rows) % TILE_OUTPUTS))
-    groups = padded.view(-1, TILE_OUTPUTS, packing.groups, GROUP_INPUTS)  # tile, output, group, input
-    if packing.bits == 8:
-        scales = groups.abs().amax((2, 3), keepdim=True) / 127
-        stored = (_nearest(groups, scales, -127, 127) + 128).to(torch.uint8)
-    else:
-        scales = _four_bit_scales(groups)
-        low, high = (_nearest(groups, scales.float(), -8, 7) + 8).to(torch.uint8).chunk(2, dim=-1)
+    groups = _in_tiles(rows, packing)
+    if packing.bits == 4:
+        scales = four_bit_scales(groups)
+        return _as_bytes(nearest_integers(groups, scales.float(), -8, 7), scales, packing)
+    scales = groups.abs().amax((2, 3), keepdim=True) / 127
+    return _as_bytes(nearest_integers(groups, scales, -127, 127), scales, packing)
+
+
+def pack_four_bits(integers: Tensor, scales: Tensor) -> Tensor:
+    """`integers` are [outputs, inputs], from -8 to 7. `scales` are [outputs, groups], in bfloat16."""
+    packing = Packing(4, integers.shape[1], integers.shape[0])
+    tiled = F.pad(scales, (0, 0, 0, -len(scales) % TILE_OUTPUTS)).view(-1, TILE_OUTPUTS, packing.groups, 1)
+    return _as_bytes(_in_tiles(integers, packing), tiled, packing)
+
+
+def _as_bytes(integers: Tensor, scales: Tensor, packing: Packing) -> Tensor:
+    stored = (integers + 2 ** (packing.bits - 1)).to(torch.uint8)
+    if packing.bits == 4:
+        low, high = stored.chunk(2, dim=-1)
         stored = low | high << 4
     runs = stored.unflatten(-1, (-1, RUN_INPUTS)).permute(0, 2, 3, 1, 4).flatten(1)
     header = scales[..., 0].mT.flatten(1).contiguous().view(torch.uint8)
     return torch.cat([F.pad(header, (0, packing.scale_bytes - header.shape[1])), runs], dim=1)
 
 
-def _nearest(values: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
+def nearest_integers(values: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
     return (values / torch.where(scales == 0, 1, scales)).round().clamp(lowest, highest)
 
 
-def _four_bit_scales(groups: Tensor) -> Tensor:
-    """Tries a few roundings of each group, fits a scale to each, and keeps the one with the least squared error."""
+def four_bit_scales(groups: Tensor, importance: Tensor | float = 1.0) -> Tensor:
+    """Tries a few roundings of each group, fits a scale to each, and keeps the one with the least squared error.
+
+    The last axis is a group's inputs, and `importance` weighs their errors. A group with a NaN gets that as its scale.
+    """
     peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    best, most_explained = torch.zeros_like(peak), torch.zeros_like(peak)
+    best, most_explained = peak * 0, torch.zeros_like(peak)
     for place in FOUR_BIT_PEAKS:
-        integers = _nearest(groups, peak / place, -8, 7)
-        overlap = (integers * groups).sum(-1, keepdim=True)
-        scale = overlap / integers.square().sum(-1, keepdim=True).clamp(min=1)
+        integers = nearest_integers(groups, peak / place, -8, 7)
+        overlap = (importance * integers * groups).sum(-1, keepdim=True)
+        scale = overlap / (importance * integers.square()).sum(-1, keepdim=True).clamp(min=1e-30)
         best = torch.where(scale * overlap > most_explained, scale, best)
         most_explained = most_explained.maximum(scale * overlap)
     return best.bfloat16()

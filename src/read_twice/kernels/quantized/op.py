@@ -1,7 +1,7 @@
 """The entry point of a quantised projection.
 
-Inference on a CPU rounds the input to eight bits as well, and multiplies integers. Everything else, training included,
-unpacks the weights for the length of one product.
+Inference on a CPU rounds the input to eight bits as well, and multiplies integers. Inference elsewhere keeps a float
+copy of the weights. Training unpacks them for the length of one product.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from read_twice.kernels.dispatch import Operator, example_tensors, needs_gradient
 from read_twice.kernels.layer_ops.native import NativeDense, UnreadableError, dense_native, native_weights
-from read_twice.kernels.layer_ops.op import linear, runs_natively
+from read_twice.kernels.layer_ops.op import linear, natively_or_plainly, runs_natively
 from read_twice.kernels.quantized.format import GROUP_INPUTS, Packing, pack_weight, unpack_weight
 
 INTEGER_KINDS = {8: 3, 4: 4}  # by bits, as in csrc/linear.h
@@ -69,12 +69,38 @@ class _Unpacking(torch.autograd.Function):
         return d_output @ unpack_weight(ctx.saved_tensors[0], ctx.packing).to(d_output.dtype), None, None
 
 
-def quantized_linear(x: Tensor, stored: Tensor, bias: Tensor | None, packing: Packing) -> Tensor:
+class FloatCopy:
+    """A matrix as it was last unpacked. It is no part of its module's copies or files."""
+
+    def __init__(self) -> None:
+        self.kept: tuple[tuple[Any, ...], Tensor] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FloatCopy, ()
+
+    def of(self, stored: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
+        stamp, kept = (stored.data_ptr(), stored.device, stored.is_inference() or stored._version, dtype), self.kept
+        if kept is None or kept[0] != stamp:
+            self.kept = kept = stamp, unpack_weight(stored, packing).to(dtype).contiguous()
+        return kept[1]
+
+
+def quantized_linear(
+    x: Tensor, stored: Tensor, bias: Tensor | None, packing: Packing, copy: FloatCopy | None = None
+) -> Tensor:
     """x W^T + bias, for the matrix that `stored` holds."""
     if torch.compiler.is_compiling():
         return F.linear(x, unpack_weight(stored, packing).to(x.dtype), bias)
+
+    def in_floats() -> Tensor:
+        if copy is None or torch.is_grad_enabled():
+            output = _Unpacking.apply(x, stored, packing)
+        else:
+            output = linear(x, copy.of(stored, packing, x.dtype), None)
+        return output if bias is None else output + bias.to(output.dtype)
+
     is_inference = not needs_gradient(x, bias) and not torch.is_autocast_enabled("cpu")
     if is_inference and x.numel() and runs_natively(x, bias) and integer_products_agree():
-        return dense_native(x, quantized_dense(stored, bias, packing)).to(x.dtype)
-    output = _Unpacking.apply(x, stored, packing)
-    return output if bias is None else output + bias.to(output.dtype)
+        dense = quantized_dense(stored, bias, packing)
+        return natively_or_plainly(lambda: dense_native(x, dense).to(x.dtype), in_floats, x)
+    return in_floats()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from read_twice.kernels.extension import address, checked_spans, describe, load, new_floats, packed, strided
+from read_twice.kernels.extension import addresses, checked_spans, described, load, new_floats, packed, strided
 from read_twice.kernels.ssd_scan.gradients import finish
 
 
@@ -20,10 +20,11 @@ def scan_native(
     new_state = torch.empty_like(state)
     output = new_floats(x.shape, zeroed=spans is not None)
     load().ssd_scan(
-        *map(describe, (values, dt, b, c, output)),
-        *map(address, (rate, skip, state, new_state, spans)),
-        *(state.shape[0], length, heads, b.shape[2], b.shape[3], width, torch.get_num_threads()),
-    )
+        **described(x=values, dt=dt, b=b, c=c, out=output),
+        **addresses(rate=rate, skip=skip, state=state, new_state=new_state, spans=spans),
+        sequences=state.shape[0], length=length, heads=heads, groups=b.shape[2], size=b.shape[3], width=width,
+        threads=torch.get_num_threads(),
+    )  # fmt: skip
     return new_state, output.to(x.dtype)
 
 
@@ -38,9 +39,10 @@ def scan_native_backward(args: Sequence[Any], d_final: Tensor, d_output: Tensor)
     scalars = x.new_zeros(batch, length, heads, 3)
     d_b, d_c = x.new_zeros(2, batch, length, groups * blocks, size)
     load().ssd_backward(
-        *map(describe, (x, dt, b, c, d_output, d_x, scalars, d_b, d_c)),
-        *map(address, (rate, skip, state, d_final, d_state, spans)),
-        *(state.shape[0], length, heads, groups, size, width, blocks, threads),
-    )
+        **described(x=x, dt=dt, b=b, c=c, d_out=d_output, d_x=d_x, d_scalars=scalars, d_b=d_b, d_c=d_c),
+        **addresses(rate=rate, skip=skip, state=state, d_final=d_final, d_state=d_state, spans=spans),
+        sequences=state.shape[0], length=length, heads=heads, groups=groups, size=size, width=width, blocks=blocks,
+        threads=threads,
+    )  # fmt: skip
     d_b, d_c = (tensor.unflatten(2, (groups, blocks)).sum(3) for tensor in (d_b, d_c))
     return finish(dt, rate, d_x, scalars, d_b, d_c, d_state)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from read_twice.kernels.extension import address, describe, load, new_floats, strided
+from read_twice.kernels.extension import addresses, described, load, new_floats, strided
 
 
 def window_native(
@@ -17,7 +17,8 @@ def window_native(
     documents: Tensor | None,
 ) -> tuple[Tensor, ...]:
     batch, length, heads, width = q.shape
-    tokens = [None if x is None else strided(x) for x in (q, keys, values, sink_queries, sink_keys, sink_values)]
+    given = dict(q=q, keys=keys, values=values, sink_q=sink_queries, sink_keys=sink_keys, sink_values=sink_values)
+    tokens = {name: None if x is None else strided(x) for name, x in given.items()}
     positions = positions.to("cpu", torch.int64).contiguous()
     if documents is not None and sink_keys is not None:
         documents = documents.to("cpu", torch.int64).contiguous()
@@ -25,9 +26,9 @@ def window_native(
             raise ValueError(f"`documents` must name one of the {len(sink_keys)} sequences that have sinks.")
     output, shares = new_floats(q.shape), None if sink_keys is None else new_floats(q.shape[:3])
     load().window_attention(
-        *map(describe, (*tokens, output)),
-        *map(address, (shares, positions, documents)),
-        *(batch, length, heads, keys.shape[2], width, keys.shape[1] - length),
-        *(0 if sink_keys is None else sink_keys.shape[1], torch.get_num_threads()),
-    )
+        **described(**tokens, out=output),
+        **addresses(sink_shares=shares, positions=positions, documents=documents),
+        batch=batch, length=length, heads=heads, groups=keys.shape[2], width=width, memory=keys.shape[1] - length,
+        sinks=0 if sink_keys is None else sink_keys.shape[1], threads=torch.get_num_threads(),
+    )  # fmt: skip
     return (output.to(q.dtype),) if shares is None else (output, shares)

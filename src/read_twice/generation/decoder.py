@@ -1,0 +1,72 @@
+"""Advances a cache token by token, in buffers of its own, and commits once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from read_twice.generation.crowding import follow_the_kernels
+from read_twice.state.cache import RecurrentCache
+from read_twice.state.snapshot import Snapshot, stacked
+
+
+class Decoder:
+    """Use it inside the cache's transaction. It runs natively where it can, and otherwise calls the model.
+
+    The cache is out of date until `commit`. Without `keeps_state`, the rows that were retired are then missing.
+    """
+
+    def __init__(self, model: Any, cache: RecurrentCache, keeps_state: bool = True) -> None:
+        self.model, self.cache, self.keeps_state = model, cache, keeps_state
+        self.rows = cache.batch_size
+        self._held = list(range(self.rows))  # those that are being computed
+        self._retired: dict[int, Snapshot | None] = {}
+        self._steps: Any = None
+        self._may_be_native = True
+
+    def read(self, ids: Tensor) -> Tensor:
+        """From [rows, length] to the float32 logits of the next token. Those of a retired row mean nothing."""
+        follow_the_kernels()
+        is_whole = len(self._held) == self.rows
+        own = ids if is_whole else ids[self._held]
+        if self._may_be_native and not (self._steps is not None and self._steps.can_read(ids.shape[1])):
+            self._hand_back()
+            self._steps = self.model._native_steps(self.cache, ids.shape[1])
+            self._may_be_native = self._steps is not None
+        if self._steps is not None:
+            logits = self._steps.read(own)
+        else:
+            output = self.model(input_ids=own, cache=self.cache, logits_to_keep=1, return_dict=True)
+            logits = output.logits[:, -1].to(ids.device, torch.float32)
+        if is_whole:
+            return logits
+        return logits.new_zeros(self.rows, logits.shape[1]).index_copy_(0, ids.new_tensor(self._held).long(), logits)
+
+    def retire(self, rows: Sequence[int]) -> None:
+        """These rows' states stay as they are now. Regrouping copies the others, so a few may ride along unheeded."""
+        current = self._current() if self.keeps_state else None
+        for row in rows:
+            self._retired[row] = current and current.rows([self._held.index(row)])
+        live = [place for place, row in enumerate(self._held) if row not in self._retired]
+        if 2 * len(live) <= len(self._held):
+            self.cache.commit((current or self._current()).rows(live))
+            self._steps, self._held = None, [self._held[place] for place in live]
+
+    def commit(self) -> None:
+        self._hand_back()
+        if self._retired and self.keeps_state:
+            last = self._current()
+            whole = stacked([self._retired.get(row) or last.rows([self._held.index(row)]) for row in range(self.rows)])
+            columns = last.history.columns[:1].repeat(self.rows)  # padding counts among them
+            self.cache.commit(whole._replace(history=whole.history._replace(columns=columns)))
+            self._held, self._retired = list(range(self.rows)), {}
+
+    def _current(self) -> Snapshot:
+        snapshot = self.cache.snapshot if self._steps is None else self._steps.snapshot()
+        assert snapshot is not None
+        return snapshot
+
+    def _hand_back(self) -> None:
+        self.cache.commit(self._current())
+        self._steps = None
