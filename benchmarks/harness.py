@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-VERSION = 1
+VERSION = 2  # version 1 has no `times`
 PACKAGES = ("read-twice", "torch", "transformers", "triton", "fla-core", "mamba-ssm")
 
 
@@ -106,10 +106,11 @@ class Harness:
         self._append(results)
 
     def record(self, times: dict[str, list[float]]) -> None:
-        """Keeps the best of the times that contenders took themselves."""
+        """Keeps the times that contenders took themselves, turn by turn."""
         self._append(
             {
                 name: {"first_seconds": seconds[0], "seconds": min(seconds), "peak_mib": None, "runs": len(seconds)}
+                | {"times": seconds}
                 for name, seconds in times.items()
             }
         )

@@ -1,6 +1,7 @@
 """Our float32, int8 and int4 models through `generate`, beside llama.cpp's types on the same weights."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,8 +16,10 @@ from transformers.generation import BaseStreamer
 
 from read_twice import Reader, jrt_prompt
 from read_twice.conversion.selection.probes import invent_probes
+from read_twice.kernels.extension import new_floats
 
-OURS, THEIRS = ("float32", "int8", "int4"), ("F32", "F16", "Q8_0", "Q4_0")
+ROUNDS = 7
+THEIRS = ("F32", "F16", "Q8_0", "Q4_0")
 PROMPT, BATCH_PROMPT, NEIGHBOUR_PROMPT, DOCUMENT, NEW_TOKENS = 512, 128, 32, 8192, 32
 LATER_QUESTIONS = 3
 DOCUMENT_SEED = 1000  # `convert` chooses the skimming heads on documents of other seeds
@@ -72,16 +75,37 @@ def record(bench: Harness, cases: list[dict[str, Any] | None], times: dict[str, 
             bench.record({name: [turn[phase] for turn in turns] for name, turns in times.items()})
 
 
+def memory_alone(model: Any, prompt: int) -> Callable[[], Phases]:
+    """Times a plain sum over the bytes that the steps must read: the weights, and the state as far as it is filled."""
+    model(torch.zeros(1, 1, dtype=torch.long), cache=(cache := model.cache_class()))
+    filled = (prompt + NEW_TOKENS / 2) / model.config.slots if model.config.slots else 1
+    block = new_floats(
+        [int(sum(weight.nbytes for weight in model.parameters()) + filled * cache.nbytes) // 4], zeroed=True
+    )
+
+    def read() -> Phases:
+        start = time.perf_counter()
+        for _ in range(NEW_TOKENS // 4):
+            block.sum()
+        return Phases(math.inf, 4 * (time.perf_counter() - start))
+
+    return read
+
+
 def prefill_and_decode(bench: Harness, subject: Subject) -> None:
-    cases = [case(subject, "prefill", 1, PROMPT, PROMPT), case(subject, "decode", 1, PROMPT, NEW_TOKENS)]
-    if any(bench.wants(**wanted) for wanted in cases):
-        record(bench, cases, in_turns(contenders(subject, OURS, THEIRS, 1, PROMPT), rounds=3, budget=40))
+    prompt = BATCH_PROMPT if subject.is_large else PROMPT
+    prefill, decode = case(subject, "prefill", 1, prompt, prompt), case(subject, "decode", 1, prompt, NEW_TOKENS)
+    if bench.wants(**decode):
+        calls = contenders(subject, subject.kinds, ("Q8_0",) if subject.is_large else THEIRS, 1, prompt)
+        times = in_turns(calls | {"memory alone": memory_alone(subject.ours("int8"), prompt)}, ROUNDS, budget=200)
+        record(bench, [None if subject.is_large else prefill], {name: times[name] for name in calls})
+        record(bench, [None, decode], times)
 
 
 def batch_decode(bench: Harness, subject: Subject) -> None:
     if bench.wants(**(wanted := case(subject, "decode", 8, BATCH_PROMPT, 8 * NEW_TOKENS))):
         calls = contenders(subject, ("int8",), ("Q8_0",), 8, BATCH_PROMPT)
-        record(bench, [None, wanted], in_turns(calls, rounds=3, budget=15))
+        record(bench, [None, wanted], in_turns(calls, ROUNDS, budget=30))
 
 
 def beside_a_neighbour(bench: Harness, subject: Subject) -> None:
@@ -98,7 +122,7 @@ def beside_a_neighbour(bench: Harness, subject: Subject) -> None:
             for name, call in contenders(subject, ("int8",), ("Q8_0",), 1, NEIGHBOUR_PROMPT).items():
                 calls[threads, name] = partial(on, threads, call)
     with busy_neighbour():
-        times = in_turns(calls, rounds=3, budget=10)
+        times = in_turns(calls, ROUNDS, budget=40)
     for threads in (1, 2):
         torch.set_num_threads(threads)
         record(bench, [None, wanted], {name: turns for (count, name), turns in times.items() if count == threads})

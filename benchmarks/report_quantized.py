@@ -1,5 +1,6 @@
 """The table and the plot of our number formats beside llama.cpp's."""
 
+import statistics
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -7,19 +8,29 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 WORKS = ("decode", "prefill", "first answer", "later answer", "decode beside a busy process")
-RIVALS = {"float32": "F32", "int8": "Q8_0", "int4": "Q4_0"}
+RIVALS = {"float32": "F32", "int8": "Q8_0", "int8, 16-bit window": "Q8_0", "int4": "Q4_0"}
 
 
 class Match(NamedTuple):
-    """Speeds are in tokens a second. `rival` is llama.cpp's type and settings."""
+    """Speeds are medians, in tokens a second. `rival` is llama.cpp's type and settings.
+
+    `ratios` has one for each turn. `of_memory` is our speed over that of only reading our bytes.
+    """
 
     ours: float
     theirs: float
     rival: str
+    ratios: list[float]
+    of_memory: float | None
 
     @property
     def ratio(self) -> float:
-        return self.ours / self.theirs
+        return statistics.median(self.ratios)
+
+    def cells(self) -> list[str]:
+        spread = f" ({min(self.ratios):.2f} to {max(self.ratios):.2f})" * (len(self.ratios) > 1)
+        share = "" if self.of_memory is None else f"{self.of_memory:.0%}"
+        return [figure(self.ours), figure(self.theirs), f"{self.ratio:.2f}{spread}", self.rival, share]
 
 
 Matches = dict[tuple[str, str, str], dict[int, Match]]  # by model, work and our format, and then by threads
@@ -38,12 +49,15 @@ def matches(rows: list[dict]) -> Matches:
     found: Matches = defaultdict(dict)
     for row in sorted(rows, key=lambda r: (r["case"]["model"], WORKS.index(r["case"]["work"]), r["case"]["batch"])):
         case = row["case"]
-        speeds = {name: case["tokens"] / result["seconds"] for name, result in row["results"].items()}
+        times = {name: result.get("times", [result["seconds"]]) for name, result in row["results"].items()}
+        speeds = {name: case["tokens"] / statistics.median(own) for name, own in times.items()}
         for kind, like in RIVALS.items():
             if ours := speeds.get(f"ours, {kind}"):
                 start = "llama.cpp, " if case["work"] == "prefill" else f"llama.cpp, {like},"
                 rival = max((name for name in speeds if name.startswith(start)), key=speeds.__getitem__)
-                match = Match(ours, speeds[rival], rival.removeprefix("llama.cpp, "))
+                ratios = [a / b for a, b in zip(times[rival], times[f"ours, {kind}"], strict=False)]
+                of_memory = ours / speeds["memory alone"] if kind == "int8" and "memory alone" in speeds else None
+                match = Match(ours, speeds[rival], rival.removeprefix("llama.cpp, "), ratios, of_memory)
                 found[case["model"], title(case), kind][case["threads"]] = match
     return found
 
@@ -59,15 +73,16 @@ def figure(speed: float) -> str:
 
 def table(found: Matches) -> None:
     counts = thread_counts(found)
-    print("Tokens a second. An answer's time includes its reading. A ratio above 1 means that ours is faster.\n")
-    columns = "".join(f" Ours, {label} | llama.cpp | Ratio | Its type and settings |" for label in counts.values())
-    print(f"| Model | Work | Weights |{columns}\n|---|---|---|" + "--:|--:|--:|---|" * len(counts))
+    print("Tokens a second. An answer's time includes its reading. A ratio above 1 means that ours is faster.")
+    print("It is the median over the turns, with the lowest and the highest in brackets.\n")
+    columns = "".join(
+        f" Ours, {label} | llama.cpp | Ratio | Its type and settings | Of memory's speed |" for label in counts.values()
+    )
+    print(f"| Model | Work | Weights |{columns}\n|---|---|---|" + "--:|--:|--:|---|--:|" * len(counts))
     for names, by_threads in found.items():
         cells = list(names)
         for match in map(by_threads.get, counts):
-            cells += (
-                [figure(match.ours), figure(match.theirs), f"{match.ratio:.2f}", match.rival] if match else [""] * 4
-            )
+            cells += match.cells() if match else [""] * 5
         print(f"| {' | '.join(cells)} |")
     print()
 

@@ -11,7 +11,7 @@ from build_llama_cpp import build
 from harness import Harness
 from llama_cpp import LlamaCpp
 from operators import mamba_scan, prefix_attention
-from subjects import Mamba, SmolLM2, Subject
+from subjects import LargeSmolLM2, Mamba, MediumSmolLM2, SmolLM2, Subject
 from whole_models import NEW_TOKENS, Models
 
 SUITES = ("operators", "models", "lengths", "quantized")
@@ -21,10 +21,12 @@ def beside_llama_cpp(bench: Harness, subject: Subject, thread_counts: list[int])
     for threads in thread_counts:
         torch.set_num_threads(threads)
         quantized.prefill_and_decode(bench, subject)
+        if subject.is_large:
+            continue
         quantized.batch_decode(bench, subject)
-        if isinstance(subject, SmolLM2):
+        if isinstance(subject, SmolLM2) and threads == max(thread_counts):  # llama.cpp takes minutes over it
             quantized.long_document(bench, subject)
-    if 2 in thread_counts:
+    if 2 in thread_counts and not subject.is_large:
         quantized.beside_a_neighbour(bench, subject)
 
 
@@ -91,7 +93,7 @@ def main() -> None:
             if bench.on_gpu:
                 on_gpu(bench, models, suite)
             elif suite == "quantized":
-                for subject in (Mamba, SmolLM2):
+                for subject in (Mamba, SmolLM2, MediumSmolLM2, LargeSmolLM2):
                     beside_llama_cpp(bench, subject(llama), args.threads)
             else:
                 for threads in args.threads:

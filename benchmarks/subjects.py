@@ -1,4 +1,4 @@
-"""The two models that are measured beside llama.cpp, in each of our number formats and in theirs."""
+"""The models that are measured beside llama.cpp, in each of our number formats and in theirs."""
 
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from read_twice import GatedSSMConfig
 from read_twice.conversion.convert import convert
+from read_twice.conversion.quantize import quantize
 
-TEACHER, SLOTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024
+SLOTS = 1024
+NARROW = "int8, 16-bit window"
 
 
 def random_mamba() -> Any:
@@ -24,21 +26,24 @@ class Subject:
     """Loads nothing until it is needed, so that a resumed run skips what it has measured."""
 
     name: str
+    kinds = ("float32", "int8", "int4")
+    is_large = False  # it is then timed only in int8, decoding one sequence
 
     def __init__(self, llama: LlamaCpp) -> None:
         self.llama, self.models = llama, {}
 
-    def load(self) -> Any:
+    def load(self, **fields: Any) -> Any:
         raise NotImplementedError
 
     def original(self) -> Any:
         return self.ours("float32")
 
     def ours(self, kind: str) -> Any:
-        from read_twice.conversion.quantize import quantize
-
         if kind not in self.models:
-            model = self.load() if kind == "float32" else quantize(self.ours("float32"), kind)
+            if kind == NARROW:
+                model = quantize(self.load(window_dtype="bfloat16"), "int8")
+            else:
+                model = self.load() if kind == "float32" else quantize(self.ours("float32"), kind)
             model.generation_config.eos_token_id = None  # every contender writes the same number of tokens
             self.models[kind] = model
         return self.models[kind]
@@ -56,17 +61,29 @@ class Mamba(Subject):
 
 
 class SmolLM2(Subject):
-    name = "SmolLM2-135M"
+    name, kinds = "SmolLM2-135M", (*Subject.kinds, NARROW)
 
-    def load(self) -> Any:
+    @property
+    def teacher(self) -> str:
+        return f"HuggingFaceTB/{self.name}-Instruct"
+
+    def load(self, **fields: Any) -> Any:
         folder = self.llama.cache / f"{self.name}-{SLOTS}-slots"
         if not folder.exists():
-            convert(TEACHER, folder, slots=SLOTS)
-        return AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+            convert(self.teacher, folder, slots=SLOTS)
+        return AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **fields)
 
     def original(self) -> Any:
-        return AutoModelForCausalLM.from_pretrained(TEACHER, dtype="float32")
+        return AutoModelForCausalLM.from_pretrained(self.teacher, dtype="float32")
 
     @cached_property
     def tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(TEACHER)
+        return AutoTokenizer.from_pretrained(self.teacher)
+
+
+class MediumSmolLM2(SmolLM2):
+    name, kinds, is_large = "SmolLM2-360M", ("int8",), True
+
+
+class LargeSmolLM2(MediumSmolLM2):
+    name = "SmolLM2-1.7B"

@@ -23,10 +23,11 @@ RELEASED = sorted(path.parent for path in (ROOT / "tests" / "released").glob("*/
 def test_checkpoints_and_states_still_open(folder):
     model, expected = AutoModelForCausalLM.from_pretrained(folder), load_file(folder / "expected.safetensors")
     ids, cache = expected["input_ids"], model.cache_class.load(folder / "state.safetensors")
-    close(model(ids, prefix_lengths=[6]).logits, expected["logits"])
-    close(model(ids[:, 9:], cache=cache.copy()).logits, expected["logits"][:, 9:])
+    tolerance = 1e-2 if getattr(model.config, "window_dtype", None) else 1e-4  # a key may round the other way
+    close(model(ids, prefix_lengths=[6]).logits, expected["logits"], tolerance)
+    close(model(ids[:, 9:], cache=cache.copy()).logits, expected["logits"][:, 9:], tolerance)
     continued = model.generate(ids, cache=cache, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
-    close(continued.logits[0], expected["logits"][:, -1])
+    close(continued.logits[0], expected["logits"][:, -1], tolerance)
 
 
 @torch.no_grad()

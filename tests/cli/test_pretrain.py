@@ -86,3 +86,13 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     assert main(pretrain_command(tmp_path, "killed", *options, "--resume")) == 0
     assert main(pretrain_command(tmp_path, "whole", *options)) == 0
     same_weights(*(AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("killed", "whole")), 1e-6)
+
+
+@pytest.mark.parametrize("flags", [[], ["--muon"]], ids=str)
+def test_the_transformer_baseline_is_a_llama_that_learns(flags, tmp_path):
+    command = pretrain_command(tmp_path, "out", "--max_steps", "12", "--logging_steps", "1", *flags)
+    assert main(["pretrain", "transformer", *command[2:]]) == 0
+    assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+    first, *_, last, _ = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
+    assert last["loss"] < first["loss"] - 0.05
+    assert not (tmp_path / "out" / "_blocks").exists()

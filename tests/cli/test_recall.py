@@ -55,4 +55,4 @@ def test_recall_runs_every_way_on_a_users_file(tmp_path, monkeypatch, capsys):
     assert recall(ssm, "c", "--prompts", "iterative") == 1
     assert "needs a JRT model" in capsys.readouterr().err
     assert recall(ssm, "d", "--window-only") == 1
-    assert "Only a converted hybrid" in capsys.readouterr().err
+    assert "Only a distilled model" in capsys.readouterr().err

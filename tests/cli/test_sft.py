@@ -1,12 +1,17 @@
 """`read-twice sft`."""
 
+import shutil
+from unittest import mock
+
 import pytest
 import torch
-from helpers import byte_tokenizer, close
+from helpers import FIXTURES, byte_tokenizer, close, text_model
 from hybrid_models import text_hybrid
+from tokenizers import Tokenizer, models, pre_tokenizers
 from training_helpers import CHAT, PAIRS, SHORT, saved_text_model, write_jsonl
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from read_twice import to_mamba2
 from read_twice.cli.main import main
 from read_twice.conversion.loading import load_model
 from read_twice.hybrids.switch import keeps_documents_apart
@@ -84,3 +89,21 @@ def test_a_hybrids_adapter_keeps_its_scale_through_a_merge(family, extra, scale,
     assert main(["gates", merged, "--text", data, "--device", "cpu"]) == 0
     second_layer = capsys.readouterr().out.splitlines()[4].split()[0]
     assert second_layer == {"falcon_h1": "1", "qwen3_5_text": "2"}[family]
+
+
+@pytest.mark.parametrize("name", ["mamba2", "official"])
+def test_lora_on_a_foreign_format_gives_no_warning_of_its_type(name, tmp_path):
+    base = tmp_path / "base"
+    if name == "mamba2":
+        to_mamba2(text_model("ssm")).save_pretrained(base)
+    else:
+        shutil.copytree(FIXTURES / "jrt-tiny", base)
+    words = Tokenizer(models.WordLevel({"?": 0, "end": 1}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(base)
+    data = write_jsonl(tmp_path / "d.jsonl", PAIRS)
+    with mock.patch("transformers.configuration_utils.logger") as logger:
+        assert (
+            main(["sft", str(base), "--data", data, "--lora", "2", *SHORT, "--output_dir", str(tmp_path / "out")]) == 0
+        )
+    assert not logger.warning.called

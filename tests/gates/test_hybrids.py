@@ -3,16 +3,19 @@
 import copy
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, close, tiny, tiny_teacher, tokens
-from hybrid_models import FAMILIES, tiny_hybrid
+from helpers import ROOT, byte_tokenizer, close, tiny, tiny_teacher, tokens
+from hybrid_models import FAMILIES, text_hybrid, tiny_hybrid
 from peft import LoraConfig, PeftModel, get_peft_model
-from training_helpers import trainer_for
-from transformers import AutoModelForCausalLM, default_data_collator
+from training_helpers import PAIRS, SHORT, trainer_for, write_jsonl
+from transformers import AutoModelForCausalLM, Trainer, default_data_collator
 
-from read_twice import DecayScheduleCallback, MemoryLengthCallback, memory_lengths, scale_decay
+from read_twice import DecayScheduleCallback, MemoryLengthCallback, convert, memory_lengths, scale_decay
+from read_twice.cli.main import main
+from read_twice.conversion.loading import load_model
 from read_twice.gates import memory
 from read_twice.gates.finder import find_gates
 
@@ -151,3 +154,34 @@ def test_what_has_no_gates_is_refused():
     for other in (tiny_teacher("llama"), tiny_teacher("mamba"), tiny("jrt")):
         with pytest.raises(ValueError, match=r"no forget gates.*Falcon-H1"):
             scale_decay(other, 0.5)
+
+
+def test_sft_trains_a_hybrids_gates_beside_an_adapter(tmp_path):
+    base, out = text_hybrid("granitemoehybrid"), str(tmp_path / "out")
+    base.save_pretrained(tmp_path / "base")
+    byte_tokenizer(chat=True).save_pretrained(tmp_path / "base")
+    flags = [
+        "--data",
+        write_jsonl(tmp_path / "d.jsonl", PAIRS),
+        "--lora",
+        "2",
+        "--train-gates",
+        "--learning_rate",
+        "0.05",
+    ]
+    with mock.patch("transformers.Trainer.save_model", autospec=True, side_effect=Trainer.save_model) as save:
+        assert main(["sft", str(tmp_path / "base"), *flags, *SHORT, "--output_dir", out]) == 0
+        trained = save.call_args.args[0].model.eval()
+    loaded = load_model(out)
+    close(logits(loaded), logits(trained))
+    for name, before in base.named_parameters():
+        if name.endswith("A_log"):
+            assert (loaded.get_parameter(name) - before).abs().min() > 1e-3
+
+
+def test_convert_scales_a_hybrids_decay(tmp_path):
+    base = text_hybrid("granitemoehybrid")
+    base.save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    convert(tmp_path / "base", tmp_path / "scaled", decay_scale=0.5)
+    close(logs(load_model(str(tmp_path / "scaled"))), logs(base) + math.log(0.5))

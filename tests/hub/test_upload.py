@@ -97,6 +97,15 @@ def test_a_pushed_repository_stands_alone(hub, tmp_path):
     for kind, phrase in (("jrt", "has the JRT-RNN"), ("hybrid", "converted Transformer"), ("ssm", "has the Mamba-2")):
         assert phrase in card_in(hub.repositories[f"me/{kind}"]).text
 
+    base = saved_selecting(tmp_path / "local")
+    assert main(["convert", base, "small", "--quantize", "int8"]) == 0
+    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained("small"), LoraConfig(init_lora_weights=False))
+    with pytest.warns(UserWarning, match="pushed merged"):  # as in the README
+        tuned.push_to_hub("me/tuned")
+    inputs, merged = byte_tokenizer()("Hello", return_tensors="pt"), AutoModelForCausalLM.from_pretrained("me/tuned")
+    close(merged(**inputs).logits, tuned(**inputs).logits, 0.06)  # the quantised one rounds its inputs too
+    answers["tuned"] = "Hello", merged.generate(**inputs, max_new_tokens=8)
+
     torch.save({"answers": answers, "adapted": pushed_adapter("me/ssm")}, "expected.pt")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "TRITON_"))}
     environment |= {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_dummy", "HF_HOME": str(tmp_path / "home")}
@@ -122,6 +131,8 @@ def test_adapters_and_official_checkpoints_come_from_the_hub(hub, tmp_path, monk
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("me/base"), "me/adapter")(IDS).logits, expected
     )
     close(AutoModelForCausalLM.from_pretrained("me/adapter")(IDS).logits, expected)
+    assert "tokenizer.json" in hub.repositories["me/adapter"]
+    assert card_in(hub.repositories["me/adapter"]).data.base_model == "me/base"
 
 
 @pytest.mark.parametrize("source", ["them/llama", "teacher"])
@@ -132,8 +143,9 @@ def test_a_converted_models_card_names_its_teacher_and_licence(hub, source):
     Path("teacher/README.md").write_text(f"---\n{fields}\n---\nWords.")
     hub.repositories |= {"them/llama": files_in("teacher"), "them/base": {}}
     with few_probes():
-        assert main(["convert", source, "converted", "--slots", "384"]) == 0
-    AutoModelForCausalLM.from_pretrained("converted").push_to_hub("me/small")
+        assert main(["convert", source, "converted", "--slots", "384", "--quantize", "int8"]) == 0
+    with pytest.warns(UserWarning, match="pushed merged"):
+        get_peft_model(AutoModelForCausalLM.from_pretrained("converted"), LoraConfig()).push_to_hub("me/small")
     card, base = card_in(hub.repositories["me/small"]), "them/base" if source == "teacher" else source
     assert (card.data.base_model, card.data.license, card.data.license_name) == (base, "other", "own")
     assert card.data.license_link.endswith(f"/{base}/blob/main/LICENSE")

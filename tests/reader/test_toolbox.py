@@ -6,7 +6,8 @@ from typing import Literal
 from unittest import mock
 
 import pytest
-from helpers import byte_tokenizer, text_model
+import torch
+from helpers import byte_tokenizer, close, text_model
 from hybrid_models import tiny_hybrid
 from selection_helpers import byte_teacher, chat_ids, document, fact, question, selecting, tiny_embedder
 from server_helpers import chat, said, serving
@@ -15,6 +16,7 @@ from transformers import AutoTokenizer
 
 from read_twice import Call, SchemaLogitsProcessor, Toolbox
 from read_twice.prompting.tool_prompts import BRIEF, Prompting, record_style, usual_style
+from read_twice.reader.opening import OpeningState
 from read_twice.reader.tool_caller import ToolCaller
 
 pytestmark = pytest.mark.compat
@@ -178,3 +180,16 @@ def test_plain_generate_says_when_it_may_drop_tools(is_in_system):
     with pytest.warns(UserWarning) as caught:
         selecting().generate(ids, max_new_tokens=1)
     assert any("define tools" in str(each.message) for each in caught)
+
+
+def test_the_opening_is_read_once_and_again_when_the_model_changes():
+    model, opening = text_model("ssm"), list(range(30))
+    state, rows = OpeningState(model), [[*opening[:20], 70, 71], [*opening[:25], 72]]
+    (first,), rests = state.split(opening, rows, {})
+    assert rests == [row[20:] for row in rows]
+    assert state.split(opening, rows, {})[0][0] is first
+    assert state.split(opening, rows, {"repetition_penalty": 1.2}) == ([], rows)
+    model.scale_decay(2.0)
+    (second,), _ = state.split(opening, rows, {})
+    with torch.no_grad():
+        close(model(torch.tensor(rests[:1]), cache=second.copy()).logits, model(torch.tensor(rows[:1])).logits[:, 20:])

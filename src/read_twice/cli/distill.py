@@ -1,4 +1,4 @@
-"""Turn a Llama, Mistral or Qwen into a JRT hybrid whose state has a fixed size."""
+"""Train a Llama, Mistral or Qwen into a distilled model, whose state has a fixed size."""
 
 import argparse
 import math

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cut.add_argument("--context-length", type=positive, metavar="N", help="cut each document around its answer")
     cut.add_argument("--distance", type=positive, metavar="N", help="--data: join passages to N tokens past the answer")
     parser.add_argument("--no-chat", action="store_true", help="--data: leave out the tokenizer's chat template")
-    parser.add_argument("--window-only", action="store_true", help="a converted hybrid: measure its control instead")
+    parser.add_argument("--window-only", action="store_true", help="a distilled model: measure its control instead")
     parser.add_argument("--limit", type=positive, metavar="N", help="evenly spaced questions of each task")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
     long = parser.add_argument_group(

@@ -69,6 +69,17 @@ class RecurrentConfig(PreTrainedConfig):
             config_dict = cls.foreign_translator(cls.model_type, config_dict)
         return super().from_dict(config_dict, **kwargs)
 
+    @classmethod
+    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """As in transformers, with an official format translated, so that it is not warned of as another model's.
+
+        Args:
+            *args: the folder or hub id.
+            **kwargs: transformers' options.
+        """
+        fields, unused = super().get_config_dict(*args, **kwargs)
+        return fields if cls.foreign_translator is None else cls.foreign_translator(cls.model_type, fields), unused
+
     def check(self) -> None:
         """Fills in derived fields and raises a ValueError that names the first impossible one.
 

@@ -1,4 +1,4 @@
-"""The file of trained branches, which makes a converted hybrid when joined to its teacher. See docs/checkpoints.md."""
+"""The file of trained branches, which makes a distilled model when joined to its teacher. See docs/checkpoints.md."""
 
 import hashlib
 import json

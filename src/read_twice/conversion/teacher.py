@@ -159,9 +159,9 @@ def build_hybrid(
 
 
 def window_control(model: PreTrainedModel) -> JRTForCausalLM:
-    """A hybrid without its branches: each layer spends their state on a longer window, rounded up."""
+    """A distilled model without its branches: each layer spends their state on a longer window, rounded up."""
     config, layers = copy.deepcopy(model.config), []
-    require(set(getattr(config, "layer_types", ())) == {"hybrid_attention"}, "Only a converted hybrid has a control.")
+    require(set(getattr(config, "layer_types", ())) == {"hybrid_attention"}, "Only a distilled model has a control.")
     for layer in map(config.for_layer, range(config.num_hidden_layers)):
         floats = (feature_count(layer.feature_dim) + feature_count(1)) * (config.head_dim + 1)
         extra = math.ceil(floats / (2 * config.head_dim)) if layer.use_linear_branch else 0

@@ -23,6 +23,7 @@ from read_twice.generation.plan import ReadingPlan
 from read_twice.hub.adapters import CarriesSettings
 from read_twice.kernels.layer_ops.native import UnreadableError
 from read_twice.state.cache import RecurrentCache
+from read_twice.support.checks import require
 from read_twice.support.versions import CACHE_NAME, either_cache
 
 
@@ -135,6 +136,10 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             targets = next_token_targets(layout, labels, kwargs.get("shift_labels"))
             if self.config.slots is not None and cache is None and not torch.compiler.is_compiling():
                 prefix |= rearranging_arguments(self, layout, labels)
+                require(
+                    not (output_hidden_states and "reading_plan" in prefix),
+                    "With `labels`, a long prompt is selected from, so its tokens have no hidden states. Drop one.",
+                )
         output = self.model(
             input_ids,
             attention_mask,

@@ -24,7 +24,7 @@ class QuantizedLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         is_offloaded = getattr(getattr(self, "_hf_hook", None), "offload", False)  # a copy would undo the saving
-        copy = None if is_offloaded or self.training else self.float_copy
+        copy = None if is_offloaded else self.float_copy
         return quantized_linear(x, self.weight, self.bias, self.packing, copy)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

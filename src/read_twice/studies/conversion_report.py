@@ -1,4 +1,4 @@
-"""Compares a converted hybrid with its teacher, and with a window-only control whose state has the same size."""
+"""Compares a distilled model with its teacher, and with a window-only control whose state has the same size."""
 
 import itertools
 import math

@@ -31,7 +31,7 @@ class ReportPlan:
 
 
 def distill_and_report(distillation: Distillation, plan: ReportPlan, destination: Path) -> str:
-    """Saves the hybrid in `destination`, and returns its report. The report's data is checked before any training."""
+    """Saves the model in `destination`, and returns its report. The report's data is checked before any training."""
     teacher, tokenizer = distillation.teacher, distillation.tokenizer
     asked = _questions(distillation, plan)
     text = "\n\n".join(distillation.held_out if plan.text is None else plan.text)

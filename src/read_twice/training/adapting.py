@@ -32,12 +32,15 @@ def adapted(
     if not train_gates or find_gates(model).is_ours:
         return adapt(model, rank, modules_to_save=["gate_bias"] if train_gates else None), []
     keeper_of(find_gates(model))
-    wrapped = adapt(model, rank, bias="all")  # `dt_bias` is among them
+    wrapped = adapt(model, rank)
     return wrapped, [TrainedGatesCallback(find_gates(wrapped))]
 
 
 class TrainedGatesCallback(TrainerCallback):
-    """Trains a hybrid's `A_log` beside an adapter. PEFT cannot save it, but a change to it is a decay scale."""
+    """Trains a hybrid's `A_log` beside an adapter. PEFT cannot save it, but a change to it is a decay scale.
+
+    `dt_bias` has no such place, and stays as it is. The adapter on the input projection moves the steps.
+    """
 
     def __init__(self, gates: Gates) -> None:
         self.gates, self.logs = gates, [holders[0].A_log.requires_grad_(True) for holders in gates.holders()]

@@ -113,9 +113,9 @@ class DataCollatorForSFT:
     """Supervises answers only, and makes each answer's prompt its prefix.
 
     Records hold `prompt` and `completion` (texts or lists of messages), or a conversation in OpenAI's, ShareGPT's,
-    Alpaca's or xLAM's format, or `context`, `question` and `answers`, or
-    `input_ids` with `labels`, `completion_mask` or `assistant_masks`. A chat gives one
-    example for each answer, except those with a `weight` of 0. Nothing is truncated.
+    Alpaca's or xLAM's format, or `context`, `question` and `answers`, or `input_ids` with `labels`, `completion_mask`
+    or `assistant_masks`. A chat gives one example for each answer, except those with a `weight` of 0. Nothing is
+    truncated here; a converted model selects from a long prompt itself.
 
     Args:
         tokenizer: the model's tokenizer.

@@ -1,14 +1,19 @@
 """Supervised fine-tuning on prompts with their completions, or on conversations, in full or with LoRA."""
 
+from collections.abc import Callable
+from typing import Any
+
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.chat.conversations import COLUMNS
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.core.labels import IGNORE
 from read_twice.data.records import Sources
 from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
 from read_twice.support.checks import require
 from read_twice.training.adapting import adapted, require_trainable_gates
 from read_twice.training.answers import answers
-from read_twice.training.collators import DataCollatorForSFT
+from read_twice.training.collators import DataCollatorForSFT, Features
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import Job
 from read_twice.training.preview import print_example
@@ -16,6 +21,17 @@ from read_twice.training.reading import Reading
 from read_twice.training.run import train
 from read_twice.training.stops import SaveStopsCallback, add_stops, stops_of
 from read_twice.training.tally import Tally
+
+
+def _with_few_logits(collator: DataCollatorForSFT) -> Callable[[Features], dict[str, Any]]:
+    """No loss is taken before a batch's first answer, and a small model's head is a fifth of its work."""
+
+    def collate(features: Features) -> dict[str, Any]:
+        batch = collator(features)
+        is_supervised = (batch["labels"] != IGNORE).any(0)  # [length]
+        return {**batch, "logits_to_keep": len(is_supervised) - max(0, int(is_supervised.long().argmax()) - 1)}
+
+    return collate
 
 
 def fine_tune(
@@ -67,6 +83,8 @@ def fine_tune(
     if left_pad:
         model.generation_config.prefix_strategy = "left_pad"
     callbacks = job.prepare_gates(model) + ([SaveStopsCallback()] if lora_rank else [])
+    # Label smoothing takes the loss itself, from the logits of every token.
+    skips_logits = isinstance(model.config, RecurrentConfig) and not job.training.label_smoothing_factor
     trained, more = adapted(model, lora_rank, train_gates)
     train(
         job.training,
@@ -75,7 +93,7 @@ def fine_tune(
         model=trained,
         flags=job.flags,
         processing_class=tokenizer,
-        data_collator=collator,
+        data_collator=_with_few_logits(collator) if skips_logits else collator,
         train_dataset=training_set,
         eval_dataset=held_out,
     )

@@ -31,7 +31,7 @@ def _require_trainable_as(config: Any, rank: int, options: Mapping[str, Any]) ->
     require(config.r == rank, f"The adapter has rank {config.r}; pass --lora {config.r} to train it further. {cure}")
     lacking = set(options.get("modules_to_save") or ()) - set(config.modules_to_save or ())
     require(
-        not lacking and options.get("bias", config.bias) == config.bias,
+        not lacking,
         f"The adapter has no gates of its own to train; drop --train-gates. {cure}",
     )
 

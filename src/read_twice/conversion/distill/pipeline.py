@@ -1,4 +1,4 @@
-"""A whole distillation: from a teacher's name and some text to a saved hybrid."""
+"""A whole distillation: from a teacher's name and some text to a saved model."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -74,7 +74,7 @@ class Distillation:
         self.examples.recall("a check that the text can be asked about")
 
     def run(self, destination: Path, data_digest: str) -> JRTForCausalLM:
-        """Trains, or resumes, and saves the hybrid in `destination`. `data_digest` identifies `documents`."""
+        """Trains, or resumes, and saves the model in `destination`. `data_digest` identifies `documents`."""
         recipe, known = self.recipe, teacher_digest(self.teacher)
         self._claim_work_folder(known, data_digest)
         branches = stages.distill(

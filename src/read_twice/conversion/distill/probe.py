@@ -1,4 +1,4 @@
-"""Runs a hybrid model's trunk with both the teacher's full attention and the window's at hand in every layer."""
+"""Runs a distilled model's trunk with both the teacher's full attention and the window's at hand in every layer."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -28,7 +28,7 @@ class RecallRun:
         context_length: cuts each document around its answer.
         distance: joins a user's passages until this many tokens follow the answer.
         no_chat: leaves the chat template out of a user's questions.
-        window_only: measures a converted hybrid's control instead of the hybrid.
+        window_only: measures a distilled model's control in its place.
         limit: evenly spaced questions of each task.
         batch_size: questions that are answered together.
     """
