@@ -17,7 +17,7 @@ from read_twice.generation.prefill import prefill
 from read_twice.kernels.quantized.format import GROUP_INPUTS, four_bit_scales, nearest_integers, pack_four_bits
 
 SAMPLE_LENGTH, SAMPLES, WRITTEN_TOGETHER = 256, 32, 16  # the first is in tokens
-DAMPING = 0.05  # of the inputs' mean square, which keeps a small sample from being fitted too closely
+DAMPING = 0.2  # of an input's median square, so that a small sample is not fitted too closely. A few inputs are huge.
 COLUMNS_AT_ONCE = 128
 
 
@@ -83,7 +83,7 @@ class _SecondMoments:
 def rounded_in_turn(weight: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
     """The integers, [outputs, inputs], and their scales, [outputs, groups]. The largest inputs go first."""
     inputs, order = weight.shape[1], moment.diagonal().argsort(descending=True)
-    damped = (moment / moment.diagonal().mean().clamp(min=1e-30))[order][:, order].double()
+    damped = (moment / moment.diagonal().median().clamp(min=1e-6 * moment.diagonal().mean() + 1e-30))[order][:, order].double()
     damped.diagonal().add_(DAMPING)
     # Row i says how an error in column i is best spread over the later ones.
     spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True).float()

@@ -180,7 +180,7 @@ def merged_copy(adapter: str) -> Iterator[str]:
 
 
 def _from_teacher(source: str, tokenizer: str | None, dtype: str, slots: int | None) -> JRTForCausalLM:
-    """A model that selects. Only the teacher of the ready branches, without `slots`, is joined to them instead."""
+    """A converted model. Only the teacher of the ready branches, without `slots`, is joined to them instead."""
     teacher_fields(source)
     if slots is not None:
         require_integer("--slots", slots, MIN_SLOTS)

@@ -56,7 +56,7 @@ class ReadTwiceLM(HFLM):
 
     @property
     def max_length(self) -> int:
-        """Where the harness cuts a prompt. For a model that selects it does not, unless `max_length` was given."""
+        """Where the harness cuts a prompt. For a converted model it does not, unless `max_length` was given."""
         if not self._reads_any_length:
             return super().max_length
         return self.config.slots if self._is_bounded else UNCUT
@@ -75,7 +75,7 @@ class ReadTwiceLM(HFLM):
             return super()._detect_batch_size(*args, **kwargs)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        """Scores whole texts, in windows of `max_length`, or of its slots for a model that selects.
+        """Scores whole texts, in windows of `max_length`, or of its slots for a converted model.
 
         Args:
             requests: the harness's requests, each with a text.

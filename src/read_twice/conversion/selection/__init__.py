@@ -1,1 +1,1 @@
-"""Turns a Transformer into a model that selects, with no data and no training."""
+"""Turns a Transformer into a converted model, with no data and no training."""

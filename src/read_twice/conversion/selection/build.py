@@ -1,4 +1,4 @@
-"""Builds a model that selects: the teacher's weights, a window of `slots` tokens, and heads to skim with."""
+"""Builds a converted model: the teacher's weights, a window of `slots` tokens, and heads to skim with."""
 
 import copy
 import dataclasses
