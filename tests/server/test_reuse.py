@@ -109,3 +109,15 @@ def test_a_skim_serves_new_questions_and_later_turns_with_the_same_bits():
         assert torch.equal(hit, miss)
         assert none == 0
         assert len(text) - 300 < reused <= len(hit)
+
+
+def test_a_chat_that_only_says_go_on_reuses_the_documents_keys():
+    selector, store = selecting().model.selector(), LRUCache(2**26)
+    text = "\n\n".join(document(seed) for seed in range(4))
+    turns, reused = [f"{text}\n\n{question('Hana')}"], []
+    for _ in range(6):
+        keys = StoredKeys(store, go_on)
+        shorten(chat_ids(*turns).tolist(), selector, Budget(selector.slots), keys.encode)
+        reused.append(keys.reused)
+        turns += ["It has a code.", "go on"]
+    assert min(reused[1:]) > 0.9 * len(text)

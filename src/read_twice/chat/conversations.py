@@ -132,9 +132,9 @@ def _in_its_format(fields: Fields, record: Mapping[str, Any]) -> Conversation:
         reply = _said("assistant", "", name) | ({"tool_calls": calls} if calls else {})
         return Conversation([_said("user", fields.pop("query"), "query"), reply])
     if is_question_record(fields):
-        asked = read_question({name: fields.pop(name) for name in QUESTION_FIELDS if name in fields}, "It")
-        message = f"{asked.context}\n\n{asked.question}"
-        return Conversation([_said("user", message, "question"), _said("assistant", asked.answers[0], "answers")])
+        question = read_question({name: fields.pop(name) for name in QUESTION_FIELDS if name in fields}, "It")
+        message = f"{question.context}\n\n{question.question}"
+        return Conversation([_said("user", message, "question"), _said("assistant", question.answers[0], "answers")])
     answer = next((name for name in ("output", "response") if record.get(name) is not None), None)
     if answer and ("instruction" in fields or ("instruction" in record and "input" in fields)):
         asked = [_text(fields.pop(name), name) for name in ("instruction", "input", "context") if name in fields]

@@ -83,7 +83,9 @@ class _SecondMoments:
 def rounded_in_turn(weight: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
     """The integers, [outputs, inputs], and their scales, [outputs, groups]. The largest inputs go first."""
     inputs, order = weight.shape[1], moment.diagonal().argsort(descending=True)
-    damped = (moment / moment.diagonal().median().clamp(min=1e-6 * moment.diagonal().mean() + 1e-30))[order][:, order].double()
+    damped = (moment / moment.diagonal().median().clamp(min=1e-6 * moment.diagonal().mean() + 1e-30))[order][
+        :, order
+    ].double()
     damped.diagonal().add_(DAMPING)
     # Row i says how an error in column i is best spread over the later ones.
     spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True).float()

@@ -121,8 +121,9 @@ class NativeWindow:
             after = window.after(tokens) if in_place else grown(window, layout)
             if sinks is None:
                 return after
-            linear = branch and BranchState(LinearState(*branch.new[:2]), LinearState(*branch.new[2:]))
-            return HybridState(after, sinks, linear)
+            if branch is None:
+                return HybridState(after, sinks, None)
+            return HybridState(after, sinks, BranchState(LinearState(*branch.new[:2]), LinearState(*branch.new[2:])))
 
         return StateCall(arguments, state_after)
 

@@ -52,7 +52,7 @@ def answers(
                 tally.count(place, [], record.keys() - {"id", *QUESTION_FIELDS})
 
     for place, conversation in _conversations(without_questions(), tally):
-        remarks = []
+        remarks: list[str] = []
         with tally.reading(place):
             examples, remarks = encode(conversation)
             for example in examples:
