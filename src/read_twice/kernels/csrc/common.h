@@ -112,13 +112,21 @@ inline void round_to_bfloats(float* x, Index count) {
     for (Index i = 0; i < count; i++) x[i] = from_bfloat(to_bfloat(x[i]));
 }
 
-// The sums of neighbouring lanes of a, and then those of b.
-template <size_t... I>
+// Where lane i of a sum of neighbours finds its first term, in two vectors laid end to end. Single lanes are paired
+// within each four, and then whole fours, since a move of single lanes between fours is slow.
+constexpr int first_term(bool of_fours, int i) {
+    return of_fours ? i / 4 * 8 + i % 4 : i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES;
+}
+
+template <bool OF_FOURS, size_t... I>
 INLINE Vec pair_sums(Vec a, Vec b, std::index_sequence<I...>) {
+    constexpr int GAP = OF_FOURS ? 4 : 1;
 #if defined(__clang__)
-    return __builtin_shufflevector(a, b, (2 * I)...) + __builtin_shufflevector(a, b, (2 * I + 1)...);
+    return __builtin_shufflevector(a, b, first_term(OF_FOURS, I)...) +
+           __builtin_shufflevector(a, b, (first_term(OF_FOURS, I) + GAP)...);
 #else
-    return __builtin_shuffle(a, b, Ints{2 * I...}) + __builtin_shuffle(a, b, Ints{2 * I + 1 ...});
+    return __builtin_shuffle(a, b, Ints{first_term(OF_FOURS, I)...}) +
+           __builtin_shuffle(a, b, Ints{first_term(OF_FOURS, I) + GAP...});
 #endif
 }
 
@@ -127,8 +135,8 @@ template <Index COUNT, typename Source>
 INLINE Vec totals(const Source& vector, Index first) {
     if constexpr (COUNT == 1) return vector(first);
     else
-        return pair_sums(totals<COUNT / 2>(vector, first), totals<COUNT / 2>(vector, first + COUNT / 2),
-                         std::make_index_sequence<LANES>());
+        return pair_sums<(COUNT > 4)>(totals<COUNT / 2>(vector, first), totals<COUNT / 2>(vector, first + COUNT / 2),
+                                      std::make_index_sequence<LANES>());
 }
 
 // A tensor [batch, length, heads, width] whose last axis is contiguous.
@@ -223,23 +231,23 @@ INLINE void product_tile(float* c, Index ldc, float keep, Matrix a, const float*
     Vec sums[ROWS][VECTORS];
 #pragma GCC unroll 6
     for (Index i = 0; i < ROWS; i++)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (Index j = 0; j < VECTORS; j++) sums[i][j] = keep == 0 ? Vec{} : at(c + i * ldc + j * LANES) * keep;
 #pragma GCC unroll 4
     for (Index k = 0; k < depth; k++) {
         Vec right[VECTORS];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (Index j = 0; j < VECTORS; j++) right[j] = at(b + k * ldb + j * LANES);
 #pragma GCC unroll 6
         for (Index i = 0; i < ROWS; i++) {
             const float left = a.data[i * a.row_stride + k * a.column_stride];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
             for (Index j = 0; j < VECTORS; j++) sums[i][j] += right[j] * left;
         }
     }
 #pragma GCC unroll 6
     for (Index i = 0; i < ROWS; i++)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (Index j = 0; j < VECTORS; j++) at(c + i * ldc + j * LANES) = sums[i][j];
 }
 

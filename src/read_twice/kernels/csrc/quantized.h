@@ -83,9 +83,9 @@ struct QuantizedProduct {
             UNROLLED for (Index r = 0; r < HEIGHT; r++)
                 UNROLLED for (Index v = 0; v < VECTORS; v++)
                     sums[r][v] = D::start(headers[r * groups + g].offsets[KIND == INT4]);
-            for (Index i = IS_STREAMED ? STEPS * 64 : 0; i < pace; i += 64) __builtin_prefetch(next + i, 0, IS_STREAMED ? 0 : 2);
+            for (Index i = IS_STREAMED ? STEPS * 64 : 0; i < pace; i += 64) __builtin_prefetch(next + i, 0, IS_STREAMED ? 3 : 2);
             UNROLLED for (Index s = 0; s < STEPS; s++) {
-                if (IS_STREAMED) __builtin_prefetch(next + s * 64, 0, 0);
+                if (IS_STREAMED) __builtin_prefetch(next + s * 64, 0, 3);
                 UNROLLED for (Index half = 0; half < (KIND == INT8 ? 1 : 2); half++) {
                     D dots[VECTORS];
                     UNROLLED for (Index v = 0; v < VECTORS; v++) {

@@ -35,11 +35,11 @@ struct WindowAttention {
     // One group's keys or values, where they lie or else widened into `room`.
     Rows rows_of(const Tokens& all, Index row, Index first, Index group, Index count, float* room) const {
         if (!is_narrow) return {all(row, first, group), all.token_stride};
-        const Index whole = width / LANES * LANES;
-        for (Index k = 0; k < count; k++) {
-            const uint16_t* from = bfloats_at(all, row, first + k, group);
-            for (Index j = 0; j < whole; j += LANES) at(room + k * width + j) = widen_bfloats(from + j);
-            for (Index j = whole; j < width; j++) room[k * width + j] = from_bfloat(from[j]);
+        const Index size = width, whole = size / LANES * LANES, stride = all.token_stride;  // a store might change a field
+        const uint16_t* from = bfloats_at(all, row, first, group);
+        for (float* to = room; to < room + count * size; to += size, from += stride) {
+            for (Index j = 0; j < whole; j += LANES) at(to + j) = widen_bfloats(from + j);
+            for (Index j = whole; j < size; j++) to[j] = from_bfloat(from[j]);
         }
         return {room, width};
     }
@@ -156,8 +156,9 @@ struct WindowAttention {
 
     void weigh_values(float* to, const float* weights, Rows rows, Index count) const {
         Index j = 0;
-        for (; j + 4 * LANES <= width; j += 4 * LANES)
-            product_tile<1, 4>(to + j, 0, 0, {weights, 0, 1}, rows.data + j, rows.stride, count);
+        constexpr Index VECTORS = LANES == 16 ? 4 : 8;  // sums at a time, which hide the latency of each
+        for (; j + VECTORS * LANES <= width; j += VECTORS * LANES)
+            product_tile<1, VECTORS>(to + j, 0, 0, {weights, 0, 1}, rows.data + j, rows.stride, count);
         for (; j < width; j += LANES) {
             Vec sum{};
             for (Index k = 0; k < count; k++) sum += load(rows.data + k * rows.stride + j, width - j) * weights[k];
