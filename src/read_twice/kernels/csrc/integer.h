@@ -76,7 +76,7 @@ INLINE Ints pair_products(Ints a, Ints b) {
 #elif defined(__SSE2__) && VECTOR_LANES == 4
     return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
-    return (a & 0xffff) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+    return ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
 }
 
