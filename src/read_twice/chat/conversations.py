@@ -148,8 +148,8 @@ def _in_its_format(fields: Fields, record: Mapping[str, Any]) -> Conversation:
 def _no_format(fields: Fields, record: Mapping[str, Any]) -> str:
     empty = [name for name in (*COLUMNS, "output", "answers", "calling") if name in record and name not in fields]
     needs = (
-        "A record needs `messages` or `conversations`, `prompt` and `completion`, `instruction` and `output`, or "
-        "`query` and `answers`"
+        "A record needs `messages` or `conversations`, `prompt` and `completion`, `instruction` and `output`, "
+        "`query` and `answers`, or `context`, `question` and `answers`"
     )
     if not record:
         return f"{needs}. {NO_COLUMNS}"
