@@ -90,9 +90,11 @@ class Peer:
             self._path("unfinished").rename(self._path(kind))
         return self._path(kind)
 
-    def settings(self) -> list[Settings]:
+    def settings(self, tokens: int = TUNING_TOKENS) -> list[Settings]:
         """Those worth a turn: flash attention on and off, at the ubatch size with which Q8_0 reads a prompt fastest."""
         modes, threads = ("on", "off") if self.attends else ("off",), torch.get_num_threads()
+        if tokens <= min(UBATCHES):  # every size reads them at once
+            return [Settings(mode, min(UBATCHES)) for mode in modes]
         if threads not in self.ubatches:
             times = {size: self.time("Q8_0", Settings(modes[0], size), 1, TUNING_TOKENS, 1) for size in UBATCHES}
             self.ubatches[threads] = min(times, key=lambda size: times[size].first)

@@ -18,9 +18,9 @@ from read_twice import Reader, jrt_prompt
 from read_twice.conversion.selection.probes import invent_probes
 from read_twice.kernels.extension import new_floats
 
-ROUNDS = 7
+ROUNDS = 5  # the range of five ratios holds their true median with a chance of 94%
 THEIRS = ("F32", "F16", "Q8_0", "Q4_0")
-PROMPT, BATCH_PROMPT, NEIGHBOUR_PROMPT, DOCUMENT, NEW_TOKENS = 512, 128, 32, 8192, 32
+PROMPT, BATCH_PROMPT, SHORT_PROMPT, DOCUMENT, NEW_TOKENS = 512, 128, 32, 8192, 32
 LATER_QUESTIONS = 3
 DOCUMENT_SEED = 1000  # `convert` chooses the skimming heads on documents of other seeds
 
@@ -58,7 +58,7 @@ def contenders(
     for kind in ours:
         timed_generate(subject.ours(kind), ids[:, :16], 2)  # llama.cpp's warm-up is 16 tokens too
         calls[f"ours, {kind}"] = partial(timed_generate, subject.ours(kind), ids, NEW_TOKENS + 1)
-    for kind, settings in itertools.product(theirs, subject.peer.settings()):
+    for kind, settings in itertools.product(theirs, subject.peer.settings(prompt * batch)):
         calls[f"llama.cpp, {kind}, {settings}"] = partial(subject.peer.time, kind, settings, batch, prompt, NEW_TOKENS)
     return calls
 
@@ -93,7 +93,7 @@ def memory_alone(model: Any, prompt: int) -> Callable[[], Phases]:
 
 
 def prefill_and_decode(bench: Harness, subject: Subject) -> None:
-    prompt = BATCH_PROMPT if subject.is_large else PROMPT
+    prompt = SHORT_PROMPT if subject.is_large else PROMPT
     prefill, decode = case(subject, "prefill", 1, prompt, prompt), case(subject, "decode", 1, prompt, NEW_TOKENS)
     if bench.wants(**decode):
         calls = contenders(subject, subject.kinds, ("Q8_0",) if subject.is_large else THEIRS, 1, prompt)
@@ -105,12 +105,12 @@ def prefill_and_decode(bench: Harness, subject: Subject) -> None:
 def batch_decode(bench: Harness, subject: Subject) -> None:
     if bench.wants(**(wanted := case(subject, "decode", 8, BATCH_PROMPT, 8 * NEW_TOKENS))):
         calls = contenders(subject, ("int8",), ("Q8_0",), 8, BATCH_PROMPT)
-        record(bench, [None, wanted], in_turns(calls, ROUNDS, budget=30))
+        record(bench, [None, wanted], in_turns(calls, ROUNDS, budget=20))
 
 
 def beside_a_neighbour(bench: Harness, subject: Subject) -> None:
     """One thread and two take turns beside the same process."""
-    wanted, calls = case(subject, "decode beside a busy process", 1, NEIGHBOUR_PROMPT, NEW_TOKENS), {}
+    wanted, calls = case(subject, "decode beside a busy process", 1, SHORT_PROMPT, NEW_TOKENS), {}
 
     def on(threads: int, call: Callable[[], Phases]) -> Phases:
         torch.set_num_threads(threads)
@@ -119,10 +119,10 @@ def beside_a_neighbour(bench: Harness, subject: Subject) -> None:
     for threads in (1, 2):
         torch.set_num_threads(threads)
         if bench.wants(**wanted):
-            for name, call in contenders(subject, ("int8",), ("Q8_0",), 1, NEIGHBOUR_PROMPT).items():
+            for name, call in contenders(subject, ("int8",), ("Q8_0",), 1, SHORT_PROMPT).items():
                 calls[threads, name] = partial(on, threads, call)
     with busy_neighbour():
-        times = in_turns(calls, ROUNDS, budget=40)
+        times = in_turns(calls, ROUNDS, budget=20)
     for threads in (1, 2):
         torch.set_num_threads(threads)
         record(bench, [None, wanted], {name: turns for (count, name), turns in times.items() if count == threads})
@@ -163,7 +163,7 @@ def long_document(bench: Harness, subject: SmolLM2) -> None:
     def name(settings: Settings) -> str:
         return f"llama.cpp, Q8_0, {settings}"
 
-    trials = {each: peer.answers("Q8_0", each, shared // 4, asked, NEW_TOKENS) for each in peer.settings()}
+    trials = {each: peer.answers("Q8_0", each, shared // 4, asked, NEW_TOKENS) for each in peer.settings(DOCUMENT)}
     for_first, for_later = (min(trials, key=lambda each: trials[each][phase]) for phase in range(2))
     before, theirs, after = ours(), peer.answers("Q8_0", for_first, shared, asked, NEW_TOKENS), ours()
     record(bench, [first], {"ours, int8": [before, after], name(for_first): [theirs]})

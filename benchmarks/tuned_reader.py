@@ -17,8 +17,8 @@ from read_twice.support.statistics import proportion
 
 HELD_OUT = slice(80, 280)  # of squad.jsonl, as in the other results
 FROM_OTHER_SETS = {"nq": 400, "drop": 100}
-RECIPE = "--joined --lora 16 --learning_rate 5e-4 --num_train_epochs 1 --per_device_train_batch_size 1"
-RECIPE += " --gradient_accumulation_steps 4 --warmup_steps 10"
+RECIPE = "--joined --lora 16 --per_device_train_batch_size 1 --gradient_accumulation_steps 4 --warmup_steps 10"
+FIRST, SECOND = "--learning_rate 5e-4 --num_train_epochs 1", "--learning_rate 3e-4 --num_train_epochs 2"
 
 
 def words(text: str) -> Counter:
@@ -50,19 +50,22 @@ def main() -> None:
     sets = {path.stem: list(map(json.loads, path.read_text().splitlines())) for path in args.data.glob("*.jsonl")}
     held_out = sets["squad"][HELD_OUT]
     scored = {each["context"] for each in held_out}
-    training = [each for each in sets["squad"] if each["context"] not in scored]
+    in_domain = [each for each in sets["squad"] if each["context"] not in scored]
+    training = list(in_domain)
     for name, count in FROM_OTHER_SETS.items():
         training += random.Random(0).sample(sets[name], count)
     args.out.mkdir()
-    fields = [{name: each[name] for name in ("context", "question", "answers")} for each in training]
-    (data := args.out / "training.jsonl").write_text("".join(json.dumps(each) + "\n" for each in fields))
-
-    start = time.process_time()
-    if read_twice(["sft", args.model, "--data", str(data), "--output_dir", str(args.out / "adapter"), *RECIPE.split()]):
-        raise SystemExit(1)
-    print(f"{len(training)} questions took {(time.process_time() - start) / 60:.0f} core-minutes")
-    for name, source in (("after", args.out / "adapter"), ("before", args.model)):
-        convert(source, args.out / name, quantize="int8")
+    adapter = args.model
+    convert(adapter, args.out / "before", quantize="int8")
+    score(args.out / "before", held_out)
+    for name, records, flags in (("all", training, FIRST), ("squad", in_domain, SECOND)):
+        fields = [{field: each[field] for field in ("context", "question", "answers")} for each in records]
+        (data := args.out / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in fields))
+        start, base, adapter = time.process_time(), adapter, str(args.out / f"{name}-adapter")
+        if read_twice(["sft", base, "--data", str(data), "--output_dir", adapter, *RECIPE.split(), *flags.split()]):
+            raise SystemExit(1)
+        print(f"{len(records)} questions took {(time.process_time() - start) / 60:.0f} core-minutes")
+        convert(adapter, args.out / name, quantize="int8")
         score(args.out / name, held_out)
 
 
