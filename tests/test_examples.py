@@ -35,7 +35,7 @@ def test_the_examples_run(tmp_path, capsys):
 
 
 def test_the_examples_of_tools_run(tmp_path, capsys):
-    model = saved_selecting(tmp_path)
+    model = saved_selecting(tmp_path, slots=1024)
     run_example("call_tools.py", model)
     assert "Shown: archive_invoice\n" in capsys.readouterr().out
     call = '[find_customer(name="Maria Lopez")]<|end|>'

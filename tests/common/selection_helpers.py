@@ -36,21 +36,21 @@ def byte_teacher(kind="llama", **overrides):
 
 
 @functools.cache
-def _built(chat):
+def _built(chat, slots=SLOTS):
     with few_probes(), torch.random.fork_rng():
-        return selecting_model(byte_teacher(), byte_tokenizer(chat), SLOTS)
+        return selecting_model(byte_teacher(), byte_tokenizer(chat), slots)
 
 
-def selecting(chat=True, by_words=True):
+def selecting(chat=True, by_words=True, slots=SLOTS):
     """Random heads pick at random. `by_words` makes all their keys alike, so that BM25 alone decides."""
-    model = copy.deepcopy(_built(chat))
+    model = copy.deepcopy(_built(chat, slots))
     if by_words:
         model.model.skimmer.key_mean += 1e7
     return model
 
 
-def saved_selecting(folder):
-    selecting().save_pretrained(folder)
+def saved_selecting(folder, slots=SLOTS):
+    selecting(slots=slots).save_pretrained(folder)
     byte_tokenizer(chat=True).save_pretrained(folder)
     return str(folder)
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.compat
         ("jrt", "encoder_length", 0),
         ("jrt", "mask_token_id", 64),
         ("jrt", "linear_log_decay", [-0.1] * 3),
-        ("jrt", "format_version", 3),
+        ("jrt", "format_version", 99),
         ("based", "linear_log_decay", [0.1] * 3),
         ("ssm", "n_groups", 4),
         ("ssm", "head_dim", 7),

@@ -154,7 +154,8 @@ def with_adapters(folder, names):
 
 
 @pytest.mark.parametrize("names", [("plain", "fast", "gates"), ("gates", "plain", "fast"), ("fast", "gates", "plain")])
-def test_each_adapter_keeps_its_scale_to_itself(names, tmp_path):
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)  # where adapters change no rounding
+def test_each_adapter_keeps_its_scale_to_itself(names, tmp_path, backend):
     expected, model = saved_adapters(tmp_path), with_adapters(tmp_path, names)
     close(logits(model), expected[names[0]])
     for name in (*names, *names[::-1]):
@@ -176,7 +177,8 @@ def test_each_adapter_keeps_its_scale_to_itself(names, tmp_path):
     close(logits(model), expected[model.active_adapter])
 
 
-def test_transformers_own_adapter_methods_switch_too(tmp_path):
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)  # where adapters change no rounding
+def test_transformers_own_adapter_methods_switch_too(tmp_path, backend):
     expected, model = saved_adapters(tmp_path), tiny("ssm")
     if "adapter_state_dict_load_map" not in inspect.getsource(PeftAdapterMixin.load_adapter):
         pytest.skip("this transformers cannot load `modules_to_save`")
