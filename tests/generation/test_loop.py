@@ -164,3 +164,19 @@ def test_a_16_bit_window_is_half_the_size_and_the_same_on_every_route(build, mon
     expected, unrounded = narrow(ids).logits[:, -1], wide(ids).logits[:, -1]
     for found in (stepped, whole):
         assert (found - expected).norm() < 0.3 * (unrounded - expected).norm()
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("length", [4, 5, 6, 7])
+def test_banned_tokens_are_those_that_transformers_bans(length):
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.MinLengthLogitsProcessor(5, [0, 99]),
+            transformers.MinNewTokensLengthLogitsProcessor(3, 4, [1]),
+            transformers.SuppressTokensLogitsProcessor([2, -1]),
+        ]
+    )
+    logits, ids = torch.randn(100, 5), tokens(100, length)
+    before = logits.clone()
+    assert torch.equal(Chooser(processors, False).choose(ids, logits), processors(ids, before).argmax(1))
+    assert torch.equal(logits, before)

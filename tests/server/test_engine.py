@@ -14,6 +14,8 @@ from helpers import byte_tokenizer, text_model
 from selection_helpers import chat_ids, selecting
 from server_helpers import chat, generated, in_letters, said, serving
 
+from read_twice.generation.decoder import Decoder
+
 openai = pytest.importorskip("openai")
 pytest.importorskip("uvicorn")
 from read_twice.server import engine, listening  # noqa: E402
@@ -80,6 +82,18 @@ def test_a_seed_is_its_own_requests_alone(client):
     assert isinstance(mixed[3], openai.BadRequestError)
     chat(client, "Hi", **seeded)
     assert chat(client, "Hi", **free).text != after
+
+
+@pytest.mark.parametrize("limit", [8, 60])
+def test_alone_an_answer_reads_its_forced_tokens_in_one_pass_and_is_the_same(client, limit):
+    schema = {"type": "object", "properties": {"letter": {"enum": list("abcdef")}}, "required": ["letter"]}
+    form = {"type": "json_schema", "json_schema": {"name": "choice", "schema": schema}}
+    fields = {"response_format": form, "max_tokens": limit, "temperature": 5, "seed": 1}
+    stepped, _ = together(client, [("Hi", fields), ("Ho", {"max_tokens": limit})])
+    with mock.patch.object(Decoder, "read", autospec=True, side_effect=Decoder.read) as read:
+        alone = chat(client, "Hi", **fields)
+    assert (alone.text, alone.finish) == (stepped.text, stepped.finish)
+    assert read.call_count < len(alone.text) - 2
 
 
 def test_a_long_answer_that_is_written_alone_lets_others_in(client, monkeypatch):

@@ -23,6 +23,7 @@ WITHOUT_MEMORY = (
     transformers.MinLengthLogitsProcessor,
     transformers.MinNewTokensLengthLogitsProcessor,
     transformers.SuppressTokensLogitsProcessor,
+    transformers.SequenceBiasLogitsProcessor,
 )
 
 
@@ -94,8 +95,25 @@ class Chooser:
 
 def _through(processors: Sequence[Any], ids: Tensor, scores: Tensor) -> Tensor:
     for processor in processors:
-        scores = processor(ids, scores)
+        banned = _banned_by(processor, ids.shape[1])
+        if banned is None:
+            scores = processor(ids, scores)
+        elif known := [token for token in banned if 0 <= token < scores.shape[1]]:
+            scores = scores.index_fill(1, ids.new_tensor(known).long(), -torch.inf)
     return scores
+
+
+def _banned_by(processor: Any, length: int) -> list[int] | None:
+    """None unless it only bans a few tokens, for which transformers would search the whole vocabulary at each step."""
+    if type(processor) is transformers.SuppressTokensLogitsProcessor:
+        return processor.suppress_tokens.flatten().tolist()
+    if type(processor) is transformers.MinLengthLogitsProcessor:
+        shortest = processor.min_length
+    elif type(processor) is transformers.MinNewTokensLengthLogitsProcessor:
+        shortest = processor.prompt_length_to_skip + processor.min_new_tokens
+    else:
+        return None
+    return processor.eos_token_id.flatten().tolist() if length < shortest else []
 
 
 def _row_address(tensor: Tensor | None, row: int) -> int:

@@ -23,12 +23,14 @@ class Row:
     Attributes:
         ids: [1, length], its prompt and what was written since.
         chooser, criteria: as `generate` made them from its options, with random numbers of its own.
+        vocabulary: the width of its logits, once it has seen some.
     """
 
     answer: Answer
     ids: Tensor
     chooser: Chooser
     criteria: StoppingCriteriaList
+    vocabulary: int = 0
 
     @property
     def is_done(self) -> bool:
@@ -36,12 +38,23 @@ class Row:
 
     def write(self, logits: Tensor) -> None:
         """Chooses the next token from its logits, [1, vocabulary]."""
+        self.vocabulary = logits.shape[1]
         with failing_alone(self.answer.channel, self.answer.job):
-            token = self.chooser.choose(self.ids, logits)[:, None]
-            self.ids = torch.cat([self.ids, token], dim=1)
-            self.answer.add(int(token))
-            if self.answer.has_ended or self.criteria(self.ids, None).item():
-                self.answer.finish()
+            self._add(self.chooser.choose(self.ids, logits))
+
+    def write_forced(self) -> int:
+        """Writes the tokens that its grammar leaves no choice about, and counts them."""
+        before = self.ids.shape[1]
+        with failing_alone(self.answer.channel, self.answer.job):
+            while not self.is_done and (token := self.chooser.forced(self.ids, [0], self.vocabulary)) is not None:
+                self._add(token)
+        return self.ids.shape[1] - before
+
+    def _add(self, token: Tensor) -> None:
+        self.ids = torch.cat([self.ids, token[:, None]], dim=1)
+        self.answer.add(int(token))
+        if self.answer.has_ended or self.criteria(self.ids, None).item():
+            self.answer.finish()
 
 
 class Batch:
@@ -70,8 +83,12 @@ class Batch:
             self._regroup()
         if self._decoder is None:
             return
+        # Rows advance in step, so only one that is alone can have its forced tokens read in one pass.
+        unread = 1 + (self._rows[0].write_forced() if len(self._rows) == 1 else 0)
+        if not self.rows:
+            return
         with yielding_to_neighbours():
-            ids = torch.cat([row.ids[:, -1:] for row in self._rows])
+            ids = torch.cat([row.ids[:, -unread:] for row in self._rows])
             logits = self._decoder.read(ids)
             for row, own in zip(self._rows, logits, strict=True):
                 if not row.is_done:
