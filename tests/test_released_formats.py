@@ -133,3 +133,13 @@ def test_an_experiments_folder_still_opens(tmp_path):
     assert main(["experiment", "set-disjointness", "--out", str(folder)]) == 0
     assert json.loads((folder / "results.json").read_text()) == json.loads((released / "results.json").read_text())
     assert (folder / "report.md").read_text() == (released / "report.md").read_text()
+
+
+def test_benchmark_results_of_both_versions_are_reported(monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr("sys.argv", ["report.py", str(ROOT / "tests" / "released" / "benchmark-results.jsonl")])
+    importlib.import_module("report").main()
+    report = capsys.readouterr().out
+    assert "batch 8 decode, after 128 | int8 | 119 | 66.5 | 1.78 |" in report
+    assert "decode, after 512 | int8 | 89.1 | 59.6 | 1.63 (1.16 to 1.73) |" in report

@@ -212,7 +212,7 @@ class ToolPrompter:
             asking = "\n\n".join([_with_tools(tools, request if follows_results else last)] * self.repeats)
             last = f"{last}\n\n{asking}" if follows_results else asking
         elif follows_results:
-            last = f"{last}\n\nUse the result to answer in words: {request}"
+            last = f"{last}\n\nThe request was: {request}\nTell me in a sentence what the result says."
         shown: list[Message] = []
         for number, (asked, calls) in enumerate(EXAMPLES if tools and has_example and self.style == PRIMED else ()):
             shown.append({"role": "user", "content": _with_tools([EXAMPLE_TOOL] * (number == 0), asked)})

@@ -18,6 +18,7 @@ COMMIT = "6ea57973c7a6097fd7c5915698c54c17c5b1b6c8"
 ORIGIN = (
     f"https://raw.githubusercontent.com/ShishirPatil/gorilla/{COMMIT}/berkeley-function-call-leaderboard/bfcl_eval/data"
 )
+GIVE_A_FOLDER = "Give a folder with BFCL's files as --data, or to a command that trains as --bfcl."
 MAX_DOWNLOAD = 2**24  # bytes of a file
 HASHES = {  # how the SHA-256 of each category's questions and of its keys begin
     "simple_python": ("82dd63ba502eb252", "90cd5bc653690ee8"),
@@ -67,7 +68,7 @@ def _files(category: str) -> list[str]:
 
 def download(category: str) -> Path:
     """The folder that holds the category as it was at COMMIT."""
-    require(category in HASHES, f"{category} is not fetched by itself. Give a folder with BFCL's files as --data.")
+    require(category in HASHES, f"{category} is not fetched by itself. {GIVE_A_FOLDER}")
     folder = cached_assets_path("read-twice", "bfcl", COMMIT)
     for name, wanted in zip(_files(category), HASHES[category], strict=True):
         if (folder / name).exists():
@@ -76,9 +77,9 @@ def download(category: str) -> Path:
             with urllib.request.urlopen(f"{ORIGIN}/{name}", timeout=60) as response:
                 content = response.read(MAX_DOWNLOAD)
         except OSError as error:
-            raise OSError(f"{ORIGIN}/{name} could not be fetched ({error}). Give a folder with BFCL's files.") from None
+            raise OSError(f"{ORIGIN}/{name} could not be fetched ({error}). {GIVE_A_FOLDER}") from None
         if not hashlib.sha256(content).hexdigest().startswith(wanted):
-            raise OSError(f"{ORIGIN}/{name} is not the pinned file. Try again, or give a folder with BFCL's files.")
+            raise OSError(f"{ORIGIN}/{name} is not the pinned file. {GIVE_A_FOLDER}")
         with staged(folder / name) as draft:
             draft.write_bytes(content)
     return folder
