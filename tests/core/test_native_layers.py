@@ -41,6 +41,22 @@ def test_native_layers_match_the_modules(kind, options, build, monkeypatch):
     close(narrow, expected, 5e-2)
 
 
+@pytest.mark.parametrize(("kind", "options"), [("ssm", {}), ("hybrid", WINDOW_ONLY)], ids=["scan", "window"])
+@pytest.mark.parametrize("left_over", [1, 50])
+@torch.no_grad()
+def test_a_prompt_of_several_blocks(kind, options, left_over, build, monkeypatch):
+    """`build` has three threads, and each takes 192 rows at a time."""
+    model, ids = tiny(kind, **options), tokens(1, 2 * 3 * 192 + left_over)
+
+    def with_a_step_after():
+        output = model(ids)
+        return torch.cat([output.logits, model(ids[:, :1], cache=cache_of(output)).logits], dim=1)
+
+    found = with_a_step_after()
+    monkeypatch.setenv("READ_TWICE_BACKEND", "torch")
+    close(found, with_a_step_after())
+
+
 def test_a_step_is_one_native_call_a_layer(model, monkeypatch):
     cache, module = cache_of(model(tokens(1, 5), prefix_lengths=[5])), mock.Mock(wraps=extension.load())
     with torch.no_grad():

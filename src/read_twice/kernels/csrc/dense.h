@@ -11,6 +11,10 @@ struct Dense {
     Index inputs, outputs;
 
     bool is_quantized() const { return weight.kind == INT8 || weight.kind == INT4; }
+
+    // Rows that a thread takes through a layer at a time, so that the values between its projections stay in the caches.
+    // The weights are read again for each such block, which costs floats more.
+    Index cached_rows() const { return is_quantized() ? 48 : 192; }
 };
 
 struct Output {

@@ -92,37 +92,6 @@ struct MixerStep {
     }
 };
 
-// down(silu(gate(x) gate_multiplier) up(x)) down_multiplier
-struct GatedMlp {
-    Dense gate, up, down;
-    double gate_multiplier, down_multiplier;
-    float *x, *out;
-    Index rows, threads;
-
-    static constexpr Index BLOCK = 192;  // rows at a time, so that a prompt's inner values stay in the caches
-
-    bool run() const {
-        const Index most = std::min(rows, BLOCK * threads);
-        Reused gates(most * gate.outputs), values(most * gate.outputs);
-        for (Index first = 0; first < rows; first += most) {
-            const Index block = std::min(most, rows - first);
-            float* to = out + first * down.outputs;
-            if (!project(x + first * gate.inputs, block, {{gate, gates}, {up, values}}, threads)) return false;
-            if (!activate(gates, values, block) || !project(values, block, {{down, to}}, threads)) return false;
-            for (Index i = 0; i < block * down.outputs; i++) to[i] *= float(down_multiplier);
-        }
-        return true;
-    }
-
-    bool activate(const float* gates, float* values, Index block) const {
-        return run_tasks((block + ROWS_PER_TASK - 1) / ROWS_PER_TASK, threads, [&](Index task) {
-            const Index end = std::min(block, (task + 1) * ROWS_PER_TASK) * gate.outputs;
-            for (Index i = task * ROWS_PER_TASK * gate.outputs, left = end - i; i < end; i += LANES, left -= LANES)
-                store(values + i, load(values + i, left) * silu(load(gates + i, left) * float(gate_multiplier)), left);
-        });
-    }
-};
-
 // An attention layer's queries, keys and values, rotated as Llama's are. The cache's own update comes next.
 struct AttentionInputs {
     Dense q, k, v;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "branch_step.h"
+#include "gated_mlp.h"
 #include "window_attention.h"
 
 namespace {
@@ -28,19 +29,14 @@ struct JrtLayer {
     }
 
     bool run() const {
-        const Index rows = batch * length, size = rows * block.width, inner = rows * block.gate.outputs;
+        const Index rows = batch * length, size = rows * block.width;
         Reused normed(size);
         bool ok = normalise(normed, hidden, block.norm) && mixer.run(out, normed, batch, length, threads);
         add_to(out, hidden, size, threads);
         if (!block.gate.weight.data) return ok;
 
-        Reused gate(round_up(inner)), up(round_up(inner));
         ok = ok && normalise(normed, out, block.mlp_norm);
-        ok = ok && project(normed, rows, {{block.gate, gate}, {block.up, up}}, threads);
-        in_shares(inner, threads, [&](Index begin, Index end) {
-            for (Index i = begin; i < end; i += LANES) at(gate + i) = silu(at(gate + i)) * at(up + i);
-        });
-        ok = ok && project(gate, rows, {{block.down, normed}}, threads);
+        ok = ok && GatedMlp{block.gate, block.up, block.down, 1, 1, normed, normed, rows, threads}.run();
         add_to(out, normed, size, threads);
         return ok;
     }

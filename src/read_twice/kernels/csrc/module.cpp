@@ -11,6 +11,7 @@
 
 #include "arguments.h"
 #include "elementwise_backward.h"
+#include "gated_mlp.h"
 #include "hybrid_step.h"
 #include "prefix_backward.h"
 #include "sampler.h"

@@ -16,6 +16,19 @@ struct SsmStep {
     Index batch, length, threads;
 
     bool run() const {
+        const Index most = in.cached_rows() * threads;
+        if (batch > 1 || length <= most) return run_at_once();
+        SsmStep block = *this;
+        for (Index first = 0; first < length; first += most) {
+            block.length = std::min(most, length - first);
+            block.hidden = hidden + first * in.inputs, block.out = out + first * in.inputs;
+            if (!block.run_at_once()) return false;
+            block.tail = new_tail, block.state = new_state;
+        }
+        return true;
+    }
+
+    bool run_at_once() const {
         const Index inner = heads * head_dim, channels = inner + 2 * groups * size, all = inner + channels + heads;
         const Index memory = kernel - 1, width = in.inputs, rows = batch * length;
         Reused normed(rows * width), projected(rows * all), mixed(rows * channels), y(rows * inner);
