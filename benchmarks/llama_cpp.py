@@ -67,19 +67,24 @@ class LlamaCpp:
 class Peer:
     """One model in llama.cpp, at torch's number of threads."""
 
-    def __init__(self, llama: LlamaCpp, original: Any, ours: Any) -> None:
-        """`original` has the weights to run, and `ours` must give the same logits as they do in F32."""
+    def __init__(self, llama: LlamaCpp, original: Any) -> None:
+        """`original` has the weights to run."""
         checksum = 0
         for weight in original.parameters():
             checksum = zlib.crc32(weight.detach().contiguous().numpy(), checksum)
         self.programs, self.stem = llama.programs, llama.cache / f"{original.config.model_type}-{checksum:08x}"
         self.attends, self.ubatches, self.later_answers = original.config.model_type == "llama", {}, {}
+        self.probe = llama.probe
         if not self._path("F32").exists():
             write_gguf(original, self._path("unfinished"))
             self._path("unfinished").rename(self._path("F32"))
+
+    def checked_against(self, ours: Any) -> "Peer":
+        """Requires that `ours` gives the same logits as the weights do in F32."""
         ids = torch.randint(ours.config.vocab_size, (1, 20))
-        logits = [float(value) for value in run(llama.probe, self._path("F32"), *ids[0].tolist()).split()]
+        logits = [float(value) for value in run(self.probe, self._path("F32"), *ids[0].tolist()).split()]
         require_agreement("llama.cpp", torch.tensor(logits), ours(ids).logits[0, -1], 1e-2)
+        return self
 
     def _path(self, kind: str) -> Path:
         return Path(f"{self.stem}-{kind}.gguf")

@@ -54,12 +54,13 @@ def contenders(
     subject: Subject, ours: tuple[str, ...], theirs: tuple[str, ...], batch: int, prompt: int
 ) -> dict[str, Callable[[], Phases]]:
     """Each reads a prompt and takes NEW_TOKENS steps. Our first token comes with the prompt, so it is one more."""
+    peer = subject.peer  # first, while no model of ours takes memory
     ids, calls = torch.randint(subject.ours("float32").config.vocab_size, (batch, prompt)), {}
     for kind in ours:
         timed_generate(subject.ours(kind), ids[:, :16], 2)  # llama.cpp's warm-up is 16 tokens too
         calls[f"ours, {kind}"] = partial(timed_generate, subject.ours(kind), ids, NEW_TOKENS + 1)
-    for kind, settings in itertools.product(theirs, subject.peer.settings(prompt * batch)):
-        calls[f"llama.cpp, {kind}, {settings}"] = partial(subject.peer.time, kind, settings, batch, prompt, NEW_TOKENS)
+    for kind, settings in itertools.product(theirs, peer.settings(prompt * batch)):
+        calls[f"llama.cpp, {kind}, {settings}"] = partial(peer.time, kind, settings, batch, prompt, NEW_TOKENS)
     return calls
 
 

@@ -50,7 +50,8 @@ class Subject:
 
     @cached_property
     def peer(self) -> Peer:
-        return Peer(self.llama, self.original(), self.ours("float32"))
+        peer = Peer(self.llama, self.original())  # a teacher is freed before our copy of it is loaded
+        return peer.checked_against(self.ours("float32"))
 
 
 class Mamba(Subject):
