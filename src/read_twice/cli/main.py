@@ -21,6 +21,7 @@ from read_twice.cli import (
     serve,
     sft,
     tools,
+    train_examples,
 )
 from read_twice.cli.options import add_commands
 from read_twice.kernels.dispatch import BackendError
@@ -39,6 +40,7 @@ COMMANDS = {
     "recall": recall,
     "perplexity": perplexity,
     "experiment": experiment,
+    "train-examples": train_examples,
     "lm-eval": harness,
     "serve": serve,
     "info": info,

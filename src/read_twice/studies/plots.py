@@ -11,9 +11,9 @@ from read_twice.support.statistics import Estimate
 
 
 @contextmanager
-def panels(path: Path, rows: int, columns: int) -> Iterator[list[Any]]:
-    """Yields the axes, then saves the figure as a PNG."""
-    figure = needs("matplotlib.figure").Figure(figsize=(4.4 * columns, 3.4 * rows), layout="constrained")
+def panels(path: Path, rows: int, columns: int, height: float = 3.4) -> Iterator[list[Any]]:
+    """Yields the axes, then saves the figure as a PNG. `height` is a row's, in inches."""
+    figure = needs("matplotlib.figure").Figure(figsize=(4.4 * columns, height * rows), layout="constrained")
     yield list(figure.subplots(rows, columns, squeeze=False).flat)
     with staged(path) as draft:
         figure.savefig(draft, dpi=90)

@@ -1,7 +1,7 @@
 """A `Trainer` run that resumes, and leaves a whole model in its folder."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,7 @@ def train(
     checkpoint: str | None,
     callbacks: Sequence[TrainerCallback],
     flags: Mapping[str, Any] | None = None,
+    new_trainer: Callable[..., Trainer] = Trainer,
     **parts: Any,
 ) -> None:
     """`parts` go to `Trainer`. Its state is written last, so it marks a finished run. `flags` are a `Job`'s."""
@@ -73,7 +74,7 @@ def train(
         recorder = Recorder(training, flags, parts["model"], parts["processing_class"], parts["train_dataset"])
         recorder.require_same_run(checkpoint)
         callbacks = [*callbacks, recorder]
-    trainer = Trainer(args=training, **parts)
+    trainer = new_trainer(args=training, **parts)
     trainer.callback_handler.callbacks[:0] = callbacks  # ahead of TensorBoard and the like, which then get their values
     if trainer.is_world_process_zero():
         trainable = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
