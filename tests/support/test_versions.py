@@ -5,7 +5,7 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
-from helpers import tiny
+from helpers import ROOT, tiny
 
 from read_twice.support.versions import NEWEST_TESTED
 
@@ -19,3 +19,8 @@ def test_a_newer_release_is_warned_of_once_and_a_patch_release_is_not(library, m
             monkeypatch.setitem(sys.modules, library, SimpleNamespace(__version__=version))
             model.train()
     assert [str(warning.message).split(" is newer")[0] for warning in caught] == [f"{library} 99.0.dev0"]
+
+
+@pytest.mark.parametrize(("library", "version"), NEWEST_TESTED.items())
+def test_the_constraints_pin_the_newest_tested_release(library, version):
+    assert f"\n{library}=={version}." in (ROOT / "constraints.txt").read_text()

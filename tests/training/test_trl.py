@@ -93,7 +93,8 @@ def as_generated(model, prompt, completion):
         output_logits=True,
         do_sample=False,
     )
-    return torch.cat(output.logits).log_softmax(-1)[torch.arange(len(completion)), completion]
+    logits = torch.cat(output.logits)[:, : model.config.unpadded_vocab_size]
+    return logits.log_softmax(-1)[torch.arange(len(completion)), completion]
 
 
 def check_every_score(model):
@@ -165,14 +166,26 @@ def test_under_lora_too(name, tmp_path):
     assert compared
 
 
-def test_dpo_takes_an_adapters_scale_into_its_reference(tmp_path):
+@pytest.mark.parametrize(("name", "loss"), [("DPO", math.log(2)), ("KTO", 0.5)])
+def test_the_reference_has_an_untrained_adapters_scale(name, loss, tmp_path):
     trained = get_peft_model(saved("ssm", tmp_path), LoraConfig(task_type="CAUSAL_LM", r=2))
     trained.scale_decay(30.0)
     trained.save_pretrained(tmp_path / "adapter")
     model = PeftModel.from_pretrained(saved("ssm", tmp_path), tmp_path / "adapter", is_trainable=True)
-    trainer = stock_trainer("DPO", model, tmp_path)
+    trainer = stock_trainer(name, model, tmp_path)
     trainer.train()
-    assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_a_label_that_only_pads_the_vocabulary_is_refused(tmp_path):
+    model = text_model("ssm")
+    ids = torch.tensor([[5, 6, 260]])
+    with pytest.raises(ValueError, match="resize_token_embeddings"):
+        model(ids, labels=ids)
+    with pytest.raises(ValueError, match="resize_token_embeddings"):
+        sft_trainer(model, tmp_path, [{"input_ids": ids[0].tolist()}]).train()
+    model.resize_token_embeddings(261)
+    assert model(ids, labels=ids).loss.isfinite()
 
 
 @pytest.mark.parametrize("options", [{"packing": True}, {"padding_free": True, "max_length": None}], ids=str)

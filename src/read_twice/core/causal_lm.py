@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.core.backbone import RecurrentBackbone, the_input
-from read_twice.core.labels import checked_labels, next_token_targets
+from read_twice.core.labels import checked_labels, next_token_targets, require_real_tokens
 from read_twice.core.layers import is_stock, project
 from read_twice.core.layout import Layout
 from read_twice.core.native_layers import NativeLayers
@@ -132,6 +132,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         if labels is not None or mlm_targets is not None:
             layout = self.model.lay_out(tokens, attention_mask, position_ids, cache, kwargs)
             labels = checked_labels(layout, labels, kwargs.get("shift_labels"), position_ids)
+            require_real_tokens(labels, self.config.unpadded_vocab_size)
             prefix = self._prefix_for_loss(layout, cache, input_ids, labels, mlm_targets, **prefix)
             targets = next_token_targets(layout, labels, kwargs.get("shift_labels"))
             if self.config.slots is not None and cache is None and not torch.compiler.is_compiling():
@@ -159,7 +160,8 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         logits, losses = project(self.lm_head, output.last_hidden_state[:, kept]), {}
         if targets is not None:
             masked = None if mlm_targets is None else mlm_targets[:, kept]
-            losses = self._losses(logits, targets[:, kept].contiguous(), masked, kwargs)
+            real_logits = logits[..., : self.config.unpadded_vocab_size].contiguous()  # as in `generate` and TRL
+            losses = self._losses(real_logits, targets[:, kept].contiguous(), masked, kwargs)
         state = {CACHE_NAME: output.get(CACHE_NAME)}
         result = RecurrentLMOutput(logits=logits, hidden_states=output.hidden_states, **losses, **state)
         return result if return_dict else result.to_tuple()

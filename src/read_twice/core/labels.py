@@ -31,6 +31,18 @@ def checked_labels(
     return labels.to(layout.past.device)
 
 
+def require_real_tokens(labels: Tensor, unpadded_vocab_size: int | None) -> None:
+    """The loss leaves out the rows that only pad the vocabulary, so no label may name one."""
+    if unpadded_vocab_size is None or torch.compiler.is_compiling():
+        return
+    largest = int(labels.max())
+    if largest >= unpadded_vocab_size:
+        raise ValueError(
+            f"A label is {largest}, but ids from {unpadded_vocab_size} up only pad this model's vocabulary. If tokens "
+            "were added, call `model.resize_token_embeddings(len(tokenizer))`."
+        )
+
+
 def next_token_targets(layout: Layout, labels: Tensor, shift_labels: Tensor | None) -> Tensor:
     """What each position must predict. Padding is no target, nor is a document's first token."""
     if layout.mask is not None or layout.packed:

@@ -14,7 +14,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from read_twice.core.backbone import the_input
-from read_twice.core.labels import checked_labels
+from read_twice.core.labels import checked_labels, require_real_tokens
 from read_twice.core.layout import Layout
 from read_twice.core.prompts import prompt_lengths, rearranging_arguments
 from read_twice.core.quantized_layers import QuantizedLinear
@@ -67,6 +67,7 @@ def _prompt_arguments(model: PreTrainedModel, call: dict[str, Any]) -> dict[str,
     tokens = the_input(call.get("input_ids"), call.get("inputs_embeds"))
     layout = model.model.lay_out(tokens, call.get("attention_mask"), call.get("position_ids"), None, call)
     labels = checked_labels(layout, call.get("labels"), call.get("shift_labels"), call.get("position_ids"))
+    require_real_tokens(labels, model.config.unpadded_vocab_size)
     return {"layout": layout} | _prefix_arguments(model, call, layout, labels)
 
 

@@ -15,8 +15,19 @@ RECORD_VERSION = 1
 TOGGLES = ("enable_adapters", "set_adapter", "delete_adapter")  # of PEFT's ModulesToSaveWrapper
 
 
+class FrozenParameter(nn.Parameter):
+    """A parameter that stays frozen when PEFT unfreezes its module."""
+
+    def requires_grad_(self, mode: bool = True) -> "FrozenParameter":
+        return self
+
+
 class AdapterSettings(nn.Module):
-    """PEFT makes a copy for each adapter. `record` is a version, then float64 bits that no change of dtype rounds."""
+    """PEFT makes a copy for each adapter. `record` is a version, then float64 bits that no change of dtype rounds.
+
+    TRL takes the base as the reference for an adapter whose only parameters are an untrained LoRA's. So a record comes
+    with `marker`, an empty parameter that is never saved.
+    """
 
     record: Tensor | None
 
@@ -27,6 +38,20 @@ class AdapterSettings(nn.Module):
     def write(self, values: list[float], device: torch.device) -> None:
         record = torch.tensor([RECORD_VERSION, *values], dtype=torch.float64, device="cpu")
         self.record = record.view(torch.int64).to(device)
+        if "marker" not in self._parameters:  # `register_parameter` may be patched to move it to the meta device
+            self._parameters["marker"] = FrozenParameter(torch.empty(0, device=device), requires_grad=False)
+
+    def erase(self) -> None:
+        self.record = None
+        self._parameters.pop("marker", None)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(f"{prefix}marker", None)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        marker = {f"{prefix}{name}": parameter for name, parameter in self._parameters.items()}
+        super()._load_from_state_dict(state_dict | marker, prefix, *args, **kwargs)
 
 
 def recorded_values(record: Tensor | None, count: int) -> list[float]:
@@ -133,4 +158,4 @@ class SettingsSwitch:
         self.settle()
         merged = [name for name, holder in self.wrapper.modules_to_save.items() if holder is kept]
         self.put_in_force(merged[0] if merged else None)
-        kept.record = None
+        kept.erase()

@@ -9,7 +9,7 @@ from typing import Any
 from packaging.version import Version
 from transformers import GenerationMixin
 
-NEWEST_TESTED = {"transformers": "5.27", "peft": "0.22", "trl": "1.20"}  # with any patch release
+NEWEST_TESTED = {"transformers": "5.27", "peft": "0.22", "trl": "1.21"}  # with any patch release
 
 # The cache's name in `generate` and in model outputs.
 _PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
