@@ -26,11 +26,7 @@ from read_twice.support.versions import warn_if_untested
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks the cases for Based. Long tests go first, so that the workers finish together."""
-    for item in items:
-        values = getattr(getattr(item, "callspec", None), "params", {}).values()
-        if any(isinstance(value, str) and value in ("based", "based-tiny", "based-decay-tiny") for value in values):
-            item.add_marker("based")
+    """Long tests go first, so that the workers finish together."""
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 

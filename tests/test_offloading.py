@@ -1,7 +1,7 @@
 """Models whose weights accelerate keeps on disk."""
 
 import torch
-from helpers import cache_of, tokens
+from helpers import tokens
 
 
 @torch.no_grad()
@@ -14,5 +14,5 @@ def test_offloading_to_disk(model, tmp_path):
     ids = tokens(1, 6).repeat(1, 2)
     expected = model.generate(ids, max_new_tokens=6)
     assert torch.equal(offloaded.generate(ids, max_new_tokens=6, prompt_lookup_num_tokens=3), expected)
-    cache = cache_of(offloaded(ids, prefix_lengths=[12]))
+    cache = offloaded(ids, prefix_lengths=[12]).cache
     assert torch.equal(model.generate(ids, cache=cache, max_new_tokens=6), expected)

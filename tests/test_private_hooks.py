@@ -15,8 +15,6 @@ import read_twice
 from read_twice.core.trl import is_trls_forward
 from read_twice.hub.adapter_switch import TOGGLES
 
-pytestmark = pytest.mark.compat
-
 # Each method, its owner, a method of the owner that must call it, and the arguments that we take by position.
 OVERRIDDEN = {
     "_prepare_cache_for_generation": (

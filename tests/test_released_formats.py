@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -11,10 +12,10 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from read_twice import Answer, Passage, Reader
+from read_twice import Passage, Reader
 from read_twice.cli.main import main
 
-pytestmark = pytest.mark.compat
+BEFORE_4 = ROOT / "tests" / "released" / "before-format-4"
 RELEASED = sorted(path.parent for path in (ROOT / "tests" / "released").glob("*/state.safetensors"))
 
 
@@ -40,16 +41,12 @@ def test_an_adapter_with_a_decay_scale_still_opens():
 
 @pytest.mark.parametrize("name", ["gated_ssm", "jrt", "jrt-hybrid"])
 @torch.no_grad()
-def test_states_of_version_two_and_pickled_caches_still_open(name):
+def test_states_of_version_two_still_open(name):
     folder = ROOT / "tests" / "released"
     model = AutoModelForCausalLM.from_pretrained(folder / f"{name}-v1")
     expected = load_file(folder / f"{name}-v1" / "expected.safetensors")
-    names = {"read_twice.core.cache": "Snapshot", "read_twice.core.history": "History"}
-    moved = [(getattr(importlib.import_module(module), name), f"{module}.{name}") for module, name in names.items()]
-    with torch.serialization.safe_globals([model.cache_class, *moved]):
-        pickled = torch.load(folder / "states" / f"{name}-v1.pt", weights_only=True)
-    for cache in (pickled, model.cache_class.load(folder / "states" / f"{name}-v2.safetensors")):
-        close(model(expected["input_ids"][:, 9:], cache=cache).logits, expected["logits"][:, 9:])
+    cache = model.cache_class.load(folder / "states" / f"{name}-v2.safetensors")
+    close(model(expected["input_ids"][:, 9:], cache=cache).logits, expected["logits"][:, 9:])
 
 
 def test_a_model_that_selects_and_its_skimmed_documents_still_open():
@@ -57,7 +54,7 @@ def test_a_model_that_selects_and_its_skimmed_documents_still_open():
     model, expected = AutoModelForCausalLM.from_pretrained(folder), json.loads((folder / "expected.json").read_text())
     close(model(torch.tensor([expected["input_ids"]])).logits[0, -1], torch.tensor(expected["logits"]))
     reader = Reader.load(folder / "skim.safetensors", model, byte_tokenizer(chat=True), expected["document"])
-    assert list(reader.ask("Which code has Bianca?", max_new_tokens=1).sources[0]) == [*expected["source"], None]
+    assert astuple(reader.ask("Which code has Bianca?", max_new_tokens=1).sources[0])[:3] == tuple(expected["source"])
 
 
 def test_skimmed_documents_with_pages_still_open():
@@ -65,7 +62,7 @@ def test_skimmed_documents_with_pages_still_open():
     model = AutoModelForCausalLM.from_pretrained(folder / "jrt-slots-v2")
     reader = Reader.load(folder / "states" / "skim-v2.safetensors", model, byte_tokenizer(chat=True))
     (source,) = reader.ask("Which code has Bianca?", max_new_tokens=1).sources
-    assert source == ("Bianca has code 107.", "codes.pdf", 1, 2)
+    assert source == Passage("Bianca has code 107.", "codes.pdf", 1, 2)
 
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("torch", 1e-4), ("cpu", 5e-2)], indirect=["backend"])
@@ -98,6 +95,17 @@ def test_a_readers_file_with_a_header_still_opens(name, model_name):
     close(seen[0], expected[name])
 
 
+@pytest.mark.parametrize(
+    ("name", "model_name"),
+    [("index-bm25", "ssm-text"), ("hybrid-header-v2", "granite-state-v1"), ("state-header-v2", "ssm-text")],
+)
+def test_a_readers_file_with_a_shelf_still_opens(name, model_name):
+    model, seen = AutoModelForCausalLM.from_pretrained(BEFORE_4.parent / model_name), []
+    reader = Reader.load(BEFORE_4 / f"{name}.safetensors", model, byte_tokenizer(chat=True))
+    reader.ask("Which code has Bianca?", max_new_tokens=1, logits_processor=[lambda _, x: seen.append(x[0, :259]) or x])
+    close(seen[0], load_file(BEFORE_4 / "expected.safetensors")[name])
+
+
 def test_an_index_with_headings_and_a_shelf_still_opens():
     folder = ROOT / "tests" / "released"
     model = AutoModelForCausalLM.from_pretrained(folder / "jrt-slots-v2")
@@ -119,11 +127,6 @@ def test_a_state_without_a_header_opens_once_its_system_message_is_named():
         Reader.load(*arguments)
     fresh, options = Reader(*arguments[1:], system="Be brief."), {"repeats": 2, "max_new_tokens": 4}
     assert Reader.load(*arguments, system="Be brief.").ask("Who?", **options) == fresh.ask("Who?", **options)
-
-
-def test_the_classes_of_pickled_answers_are_still_found():
-    assert importlib.import_module("read_twice.serving.reader").Answer is Answer
-    assert importlib.import_module("read_twice.serving.stores").Passage is Passage
 
 
 def test_an_experiments_folder_still_opens(tmp_path):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 
 def tools_eval(folder, out):
-    return evaluate(folder, str(folder / "model"), out, "--pool-sizes", "2", "--repeats", "2", "--constrain")
+    return evaluate(folder, str(folder / "model"), out, "--pool-sizes", "2", "--repeats", "2", "--grammar")
 
 
 def pretrain(folder, out, batch_size):

@@ -1,7 +1,5 @@
 """Recurrent language models that recall what they read. Importing registers them with transformers' Auto classes."""
 
-import sys
-
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -11,13 +9,13 @@ from transformers import (
 )
 
 from read_twice.chat.calls import Call
-from read_twice.chat.tool_names import ToolNameLogitsProcessor
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.conversion import peft_hooks
 from read_twice.conversion.convert import convert, to_mamba2
 from read_twice.conversion.foreign import read_foreign, translate_config
+from read_twice.conversion.migrate import upgrade_state
 from read_twice.core.pretrained import RecurrentPreTrainedModel
 from read_twice.core.quantization import register_quantization
 from read_twice.gates.memory import memory_lengths
@@ -43,6 +41,7 @@ from read_twice.reader.reader import Answer, Reader
 from read_twice.reader.schema_processor import SchemaLogitsProcessor
 from read_twice.reader.tool_caller import ToolReply
 from read_twice.reader.toolbox import Toolbox
+from read_twice.state.cache import RecurrentCache
 from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
 from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
 
@@ -70,7 +69,6 @@ __all__ = [
     "Passage",
     "Reader",
     "SchemaLogitsProcessor",
-    "ToolNameLogitsProcessor",
     "ToolReply",
     "Toolbox",
     "convert",
@@ -83,6 +81,7 @@ __all__ = [
 
 RecurrentConfig.foreign_translator = staticmethod(translate_config)
 RecurrentPreTrainedModel.foreign_reader = staticmethod(read_foreign)
+RecurrentCache.upgrade_file = staticmethod(upgrade_state)
 register_quantization()  # for programs, such as lm-eval, that read a config before they load its model
 peft_hooks.install()
 _AUTO = (AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification)
@@ -101,12 +100,3 @@ for _config, *_models in (
     for _auto, _model in zip(_AUTO, _models, strict=True):
         _auto.register(_config, _model, exist_ok=True)
         _family[_auto.__name__] = _model
-
-# Earlier releases' pickles of caches, answers and passages name these modules, whose classes have since moved.
-for _old, _new in {
-    "core.cache": "state.snapshot",
-    "core.history": "state.history",
-    "serving.reader": "reader.reader",
-    "serving.stores": "reader.memory",
-}.items():
-    sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]

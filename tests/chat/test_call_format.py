@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 import torch
 from helpers import byte_tokenizer
+from tool_helpers import names_allow
 from tool_templates import TEMPLATES, tool_tokenizer
 
 from read_twice.chat.call_format import ONE_A_LINE, PYTHON_LIST
@@ -13,6 +14,7 @@ from read_twice.chat.calls import Call
 from read_twice.chat.grammar import ANY_TEXT, Grammar, GrammarLogitsProcessor, lexicon_of
 from read_twice.chat.own_template import own_template
 from read_twice.chat.schemas import arguments_schema
+from read_twice.prompting.tool_prompts import Prompting, ToolPrompter
 
 TOKENIZER = byte_tokenizer()
 LEXICON = lexicon_of(TOKENIZER, [TOKENIZER.eos_token_id])
@@ -103,3 +105,16 @@ def test_what_cannot_be_enforced_is_warned_of_by_name_or_refused():
         assert arguments_schema(tool)["properties"] == {"names": {"type": "array"}}
     with pytest.raises(ValueError, match=r"`names`.*`strict`"):
         arguments_schema(tool | {"strict": True})
+
+
+@pytest.mark.parametrize(
+    ("text", "is_allowed"),
+    [
+        ("[go(a=(1, 2), b=')] stop(', anything=[{}]), math.sum()]<|end|>", True),
+        ("[math.sum_all(x=1)]", False),
+        ("[go(a=1), stop()]", False),
+        ("[go(a=1)<|end|>", False),
+    ],
+)
+def test_a_grammar_of_names_leaves_the_arguments_free(text, is_allowed):
+    assert names_allow(ToolPrompter(byte_tokenizer(), Prompting("json")), text, ["go", "math.sum"]) == is_allowed

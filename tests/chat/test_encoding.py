@@ -8,12 +8,10 @@ from helpers import byte_tokenizer, text_model
 from tokenizer_helpers import STYLES, styled_tokenizer
 from transformers import ByT5Tokenizer
 
-from read_twice import DataCollatorForSFT, Reader, ToolNameLogitsProcessor, jrt_prompt
+from read_twice import DataCollatorForSFT, Reader, jrt_prompt
 from read_twice.chat.encoding import TextGuard
 from read_twice.selection.vocabulary import prompt_format, token_table
 from read_twice.training.corpus import blocks
-
-pytestmark = pytest.mark.compat
 
 
 def encode_chat(tokenizer, messages, **options):
@@ -65,7 +63,6 @@ def test_a_tokenizer_written_in_python():
         lambda tokenizer: jrt_prompt(tokenizer, "A <|end|>.", "Why?", chat=False).input_ids.tolist(),
         lambda tokenizer: Reader(text_model("ssm"), tokenizer, "A <|end|>.").ask("Why?", max_new_tokens=2),
         lambda tokenizer: blocks(["One <|end|>.", "Two."], tokenizer, 4).tokens,
-        lambda tokenizer: ToolNameLogitsProcessor(tokenizer, [["f"]], 0).vocabulary.texts,
         lambda tokenizer: (prompt_format(tokenizer), token_table(tokenizer).tolist()),
         lambda tokenizer: DataCollatorForSFT(tokenizer)(
             [{"messages": [*chat("A <|end|>"), {"role": "assistant", "content": "B"}]}]

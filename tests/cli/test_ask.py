@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import pytest
 from document_helpers import pdf
@@ -22,7 +23,7 @@ from study_helpers import FACTS
 from training_helpers import read_jsonl, saved_text_model, write_jsonl
 
 from read_twice import Reader, jrt_prompt
-from read_twice.cli.main import _parse, main
+from read_twice.cli.main import main
 
 DOCUMENT = "Café rules\n\nWe open at nine.\n"
 
@@ -95,7 +96,7 @@ def test_ask_answers_many_questions_from_a_saved_state(kind, tmp_path, capsys):
     ]
     for extra, message in (
         ([*context, "--save-state", state], "already exists"),
-        (["--state", state, "--quest", "Hm?", "--re", "2"], "give --context beside --state"),
+        (["--state", state, "--question", "Hm?", "--repeats", "2"], "give --context beside --state"),
         (["--state", state, "--question", "Hm?", "--context", questions], "another document"),
         (["--question", "Hm?"], "Name the document"),
         (context, "needs a terminal"),
@@ -122,13 +123,16 @@ def test_a_model_that_selects_gives_its_sources(tmp_path, capsys, monkeypatch):
     lines = printed(*context, *many, "--save-state", state)
     assert lines == printed("--state", state, *many) == printed(*context, *many, "--reread")
     records = [json.loads(line) for line in lines.split("\n")[:-1]]
-    assert [(r["sources"], r["source_lines"]) for r in records] == [([fact("Bianca")], [7]), ([fact("Hana")], [31])]
+    assert [[(s["text"], s["line"]) for s in r["sources"]] for r in records] == [
+        [(fact("Bianca"), 7)],
+        [(fact("Hana"), 31)],
+    ]
     one = printed("--state", state, "--question", question("Hana"), "--sources")
     assert one == f"{records[1]['output']}\n  [{context[1]}:31]\n    {fact('Hana')}\n"
     cut = json.loads(printed(*context, *many, "--max-length", "200", "--repeats", "1").split("\n")[0])["sources"]
     assert len(cut) == 1
-    assert document().startswith(cut[0])
-    assert 100 < len(cut[0]) < 200
+    assert document().startswith(cut[0]["text"])
+    assert 100 < len(cut[0]["text"]) < 200
 
     typed = io.StringIO(f"{question('Hana')}\n{'Why? ' * 90}\n{question('Emil')}\n\nNever asked?\n")
     typed.isatty = lambda: True
@@ -184,8 +188,8 @@ def test_sources_in_a_folder_name_their_file_and_page(extra, tmp_path, monkeypat
     ask = ["ask", saved_selecting(tmp_path / "model"), "--max-new-tokens", "1", "--context", "f", *extra]
     assert main([*ask, "--questions", "f/q.txt", "--out", "out.jsonl"]) == 0
     assert "Read 2 in f, and skipped 1" in capsys.readouterr().err
-    places = [[r[f"source_{kind}"] for kind in ("files", "lines", "pages")] for r in read_jsonl(tmp_path / "out.jsonl")]
-    assert places == [[["f/a.txt"], [9], [None]], [["f/b.pdf"], [1], [2]]]
+    places = [[(s["document"], s["line"], s["page"]) for s in r["sources"]] for r in read_jsonl(Path("out.jsonl"))]
+    assert places == [[("f/a.txt", 9, None)], [("f/b.pdf", 1, 2)]]
     (folder / "q.txt").unlink()
     assert main([*ask, "--question", question("Hana"), "--sources"]) == 0
     assert capsys.readouterr().out.endswith(f"  [f/b.pdf, page 2]\n    {fact('Hana')}\n")
@@ -238,10 +242,3 @@ def test_a_fresh_prompt_cites_a_repeated_clause_where_it_stands(tmp_path, capsys
     command = ["ask", saved_selecting(tmp_path / "model"), "--context", *files, "--question", question("Hana")]
     assert main([*command, "--layout", "question_first", "--sources", "--max-new-tokens", "1"]) == 0
     assert capsys.readouterr().out.endswith(f"  [{files[1]}:31]\n    {fact('Hana')}\n")
-
-
-def test_every_abbreviation_that_newer_flags_made_ambiguous_still_works():
-    asked = _parse(["ask", "m", "--e", "cp1252", "--q", "a", "--r", "2"])
-    assert (asked.encoding, asked.question, asked.repeats) == ("cp1252", ["a"], 2)
-    recalled = _parse(["recall", "m", "--out", "o", "--e", "cp1252", "--s", "3", "--c", "99"])
-    assert (recalled.encoding, recalled.skip, recalled.context_length) == ("cp1252", 3, 99)

@@ -1,9 +1,5 @@
 """What `serve` does with each kind of model, and with its own flags."""
 
-import importlib.util
-import os
-from unittest import mock
-
 import pytest
 from helpers import byte_tokenizer, text_model
 from hybrid_models import tiny_hybrid
@@ -24,12 +20,10 @@ from selection_helpers import (
 from server_helpers import chat, generated, in_letters, said, served_by_a_process, serving, start
 
 from read_twice import Reader
-from read_twice.cli.main import main
 from read_twice.reader.memory import Request
 from read_twice.server import service
 
 openai = pytest.importorskip("openai")
-pytestmark = pytest.mark.compat
 
 TOKENIZER = byte_tokenizer(chat=True)
 TOOLS = [{"type": "function", "function": {"name": "area"}}]
@@ -108,15 +102,6 @@ def test_the_command_serves_from_its_own_process_and_ends_on_sigterm(tmp_path):
     assert answer.text == generated(model, TOKENIZER, chat_ids(f"{fact('Hana')}\n\n{question('Hana')}"))
 
 
-def test_what_we_do_not_implement_goes_to_transformers_own_server(tmp_path):
-    saved(byte_teacher(), tmp_path)
-    with mock.patch.object(os, "execv") as execv:
-        assert main(["serve", str(tmp_path), "--continuous-batching", "--cb-block-size", "16", "--port", "81"]) == 0
-    command = execv.call_args.args[1]
-    assert {"--continuous-batching", "--cb-block-size", "16", "--port=81", "--host=127.0.0.1"} <= set(command)
-    assert importlib.util.find_spec(command[2]) is not None
-
-
 @pytest.mark.parametrize(
     "build",
     [selecting, lambda: text_model("jrt"), lambda: tiny_hybrid("bamba", vocab_size=259)],
@@ -184,8 +169,6 @@ def test_a_foreign_model_is_served_and_said_to_reuse_nothing(tmp_path, capfd):
         (["--state", "other.safetensors"] * 2, "Two models"),
         (["--embedder", "any"], "give `slots`"),
         (["--cache-mib", "-1"], "at least 0"),
-        (["--continuous-batching"], "Drop the flag"),
-        (["--api-kee", "a"], "no flag --api-kee"),
     ],
 )
 def test_a_bad_start_ends_with_one_line(flags, cause, tmp_path, monkeypatch, capfd):

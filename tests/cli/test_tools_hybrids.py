@@ -19,7 +19,6 @@ from read_twice.studies.tools.styles import default_style, recorded_style
 from read_twice.studies.tools.training_set import answer_collator
 from read_twice.training.run import with_lora_on_projections
 
-pytestmark = pytest.mark.compat
 GRANITE = "granitemoehybrid"
 
 
@@ -72,7 +71,7 @@ def test_sft_and_eval_use_the_template_unless_a_folder_has_another_style(tmp_pat
         assert len(predictions(tmp_path / out)) == 2
         return recorded_style(tmp_path / out)
 
-    assert tuned("own", "--max_steps", "1") == measured(tmp_path / "own", "a", "--constrain") == "template"
+    assert tuned("own", "--max_steps", "1") == measured(tmp_path / "own", "a", "--grammar") == "template"
     assert tuned("plain", "--max_steps", "1", "--style", "json") == "json"
     assert tuned("plain", "--max_steps", "2", "--resume") == measured(tmp_path / "plain", "b") == "json"
     assert measured(model, "c", "--style", "compact") == measured(model, "c") == "compact"

@@ -24,7 +24,7 @@ def test_a_fine_tuned_model_writes_the_call_that_it_was_taught(kind, tmp_path, c
     assert main([*command, *options]) == 0
     assert "Dropped 1 of 4 turns, for a question of the evaluation" in capsys.readouterr().out
     assert main(evaluate(tmp_path, out, "free", "--pool-sizes", "1")) == 0
-    assert main(evaluate(tmp_path, out, "bound", "--pool-sizes", "1", "--constrain")) == 0
+    assert main(evaluate(tmp_path, out, "bound", "--pool-sizes", "1", "--grammar")) == 0
     free, bound = ([row["hallucinated"] for row in predictions(tmp_path / name).values()] for name in ("free", "bound"))
     assert sum(free) >= 4
     assert not any(bound)

@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from read_twice import GatedSSMConfig, GatedSSMForCausalLM, JRTConfig, JRTForCausalLM
-from read_twice.support.versions import CACHE_NAME
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -70,10 +69,6 @@ def load_fixture(name):
 
 def tokens(*shape, seed=1):
     return torch.randint(2, VOCABULARY - 2, shape, generator=torch.Generator().manual_seed(seed))
-
-
-def cache_of(output):
-    return output[CACHE_NAME]
 
 
 def close(found, expected, tolerance=1e-4):

@@ -36,7 +36,7 @@ def serving(model, *flags):
     assert not isinstance(engine, int), "the server did not start"
     from read_twice.server.listening import Server
 
-    server = Server(engine, "warning")
+    server = Server(engine)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -2,8 +2,10 @@
 
 import json
 
+from llguidance import LLMatcher
 from training_helpers import write_jsonl
 
+from read_twice.chat.grammar import Grammar, lexicon_of
 from read_twice.studies.tools.bfcl import CATEGORIES
 
 THINGS = ("owl", "elm", "fog", "ink", "oar", "yam")
@@ -51,3 +53,13 @@ def study(tmp_path, out, *extra):
     inputs = ["--bfcl", tmp_path / "bfcl", "--data", tmp_path / "calls.jsonl", "--text", tmp_path / "text.txt"]
     sizes = ["--pool-sizes", 2, "--limit", 2, "--max_steps", 2, "--save_steps", 1, "--use_cpu", "--disable_tqdm", 1]
     return ["tools", "study", *map(str, [*extra, "--out", tmp_path / out, *inputs, *sizes])]
+
+
+def names_allow(prompter, text, names):
+    """Whether the grammar that holds only the names lets a model write the whole text."""
+    grammar = Grammar(lexicon_of(prompter.tokenizer, prompter.ends))
+    tools = [{"name": name} for name in names]
+    reply = prompter.format.grammar(grammar, tools, is_single=False, words=None, names_only=True)
+    ids = prompter.tokenizer.encode(text.removesuffix("<|end|>"), add_special_tokens=False)
+    matcher = LLMatcher(grammar.lexicon.backend, grammar.finish(reply), log_level=0)
+    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()

@@ -4,8 +4,6 @@ from transformers import AutoConfig
 
 from read_twice import GatedSSMConfig, JRTConfig
 
-pytestmark = pytest.mark.compat
-
 
 @pytest.mark.parametrize(
     ("kind", "field", "value"),

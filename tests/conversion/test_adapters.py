@@ -48,7 +48,6 @@ def logits(model):
         return model(IDS, **prefix).logits[..., :259]
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize(
     ("kind", "flags", "model_type"),
     [("jrt", [], "jrt"), ("ssm", [], "gated_ssm"), ("ssm", ["--to", "mamba2"], "mamba2"), ("llama", [], "llama")],
@@ -79,7 +78,6 @@ def test_an_adapter_is_a_teacher_and_may_adapt_a_tied_head(tmp_path, monkeypatch
     close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "slots")), logits(adapted))
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("command", [["sft", "--lora", "2"], ["sft"], ["pretrain", "--block-size", "8"]])
 def test_training_starts_from_the_adapter(command, tmp_path, capsys):
     adapted, out = saved_adapter("ssm", tmp_path), tmp_path / "out"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import CPU_BACKENDS, FIXTURES, cache_of, load_fixture
+from helpers import CPU_BACKENDS, FIXTURES, load_fixture
 from safetensors.torch import load_file
 
 CASES = [
@@ -30,7 +30,7 @@ def test_logits_match_the_official_code(name, case, backend):
     mask = want["attention_mask"][:, :first] if "attention_mask" in want else None
     with torch.no_grad():
         output = model(ids[:, :first], prefix_lengths=torch.full(ids.shape[:1], first), official_mask=mask)
-        steps = [model(ids[:, t : t + 1], cache=cache_of(output)).logits for t in range(first, ids.shape[1])]
+        steps = [model(ids[:, t : t + 1], cache=output.cache).logits for t in range(first, ids.shape[1])]
     torch.testing.assert_close(torch.cat([output.logits, *steps], dim=1), want["logits"], atol=1e-4, rtol=0)
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import KINDS, byte_tokenizer, cache_of, close, text_model, tiny, tokens
+from helpers import KINDS, byte_tokenizer, close, text_model, tiny, tokens
 from peft import LoraConfig, PeftModel, get_peft_model
 from training_helpers import PAIRS, QUIET, saved_text_model, write_jsonl
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -17,8 +17,6 @@ from read_twice.cli.options import fastest_device
 from read_twice.conversion.quantize import quantize
 from read_twice.kernels.extension import builds
 from read_twice.kernels.quantized import op
-
-pytestmark = pytest.mark.compat
 
 IDS, every_kind = tokens(2, 12), pytest.mark.parametrize("kind", KINDS)
 ROUNDED = 0.05  # of the largest logit, in these small models with large weights
@@ -60,7 +58,7 @@ def test_pieces_steps_padding_and_packing_change_nothing(kind, backend):
     model = quantize(gentle(kind), "int4")
     # A difference in the last bit can round an activation the other way.
     expected, tolerance = logits(model), 1e-4 if backend == "torch" else 1e-2
-    cache = cache_of(model(IDS[:, :4], prefix_lengths=[4, 4]))
+    cache = model(IDS[:, :4], prefix_lengths=[4, 4]).cache
     pieces = [model(piece, cache=cache).logits for piece in IDS[:, 4:].split([3, 1, 1, 2, 1], dim=1)]
     close(torch.cat(pieces, dim=1), expected[:, 4:], tolerance)
     padded = torch.nn.functional.pad(IDS, (3, 0))

@@ -15,8 +15,6 @@ from transformers import (
 
 from read_twice import GatedSSMForSequenceClassification, JRTForSequenceClassification
 
-pytestmark = pytest.mark.compat
-
 HEADS = [AutoModelForSequenceClassification, AutoModelForTokenClassification]
 every_head, IDS = pytest.mark.parametrize("auto", HEADS), tokens(2, 9)
 

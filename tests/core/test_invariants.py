@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import KINDS, TRITON, cache_of, close, tiny, tokens
+from helpers import KINDS, TRITON, close, tiny, tokens
 
 
 def lengths(*values):
@@ -26,9 +26,9 @@ def test_pieces_equal_one_pass(model, backend, device):
     whole = model(ids, prefix_lengths=prefix).logits
     first, *rest = ids.split([7, 5, 1, 7, 2, 1], dim=1)
     output = model(first, prefix_lengths=prefix)
-    pieces = [output.logits] + [model(piece, cache=cache_of(output)).logits for piece in rest]
+    pieces = [output.logits] + [model(piece, cache=output.cache).logits for piece in rest]
     close(torch.cat(pieces, dim=1), whole)
-    assert cache_of(output).get_seq_length() == 23
+    assert output.cache.get_seq_length() == 23
 
 
 @torch.no_grad()
@@ -36,9 +36,9 @@ def test_every_split_point_and_single_steps_equal_one_pass(model):
     ids, prefix = tokens(1, 140), lengths(6)
     whole = model(ids, prefix_lengths=prefix).logits
     for split in [*range(6, 14), 63, 64, 65, 128, 139]:
-        cache = cache_of(model(ids[:, :split], prefix_lengths=prefix))
+        cache = model(ids[:, :split], prefix_lengths=prefix).cache
         close(model(ids[:, split:], past_key_values=cache).logits, whole[:, split:])
-    cache = cache_of(model(ids[:, :6], prefix_lengths=prefix))
+    cache = model(ids[:, :6], prefix_lengths=prefix).cache
     close(torch.cat([model(token, cache=cache).logits for token in ids[:, 6:].split(1, dim=1)], dim=1), whole[:, 6:])
 
 
@@ -68,7 +68,7 @@ def test_each_model_trains_and_steps_on_triton_as_on_torch(model, backend, devic
         output = model(ids[:, :8], mask, prefix_lengths=lengths(5, 3))
         gradients = torch.autograd.grad(output.logits.square().sum(), list(model.parameters()))
         with torch.no_grad():
-            return output.logits, model(ids[:, 8:], cache=cache_of(output)).logits, *gradients
+            return output.logits, model(ids[:, 8:], cache=output.cache).logits, *gradients
 
     found = results()
     monkeypatch.setenv("READ_TWICE_BACKEND", "torch")
@@ -127,7 +127,7 @@ def test_a_later_token_never_changes_earlier_logits(model, backend, device):
 @torch.no_grad()
 def test_states_are_float32_and_of_constant_size(model, dtype):
     model = model.to(dtype)
-    caches = [cache_of(model(tokens(2, length), prefix_lengths=lengths(1, 1))) for length in (1, 300)]
+    caches = [model(tokens(2, length), prefix_lengths=lengths(1, 1)).cache for length in (1, 300)]
     model(tokens(2, 1), cache=caches[1])
     assert caches[0].nbytes == caches[1].nbytes
     for tensor in caches[1]._named_tensors().values():
@@ -159,7 +159,7 @@ def test_training_evaluation_and_steps_agree_under_gate_control(limit):
 @torch.no_grad()
 def test_any_layout_steps_as_it_reads(overrides):
     model, ids = tiny("jrt", **overrides), tokens(2, 20)
-    cache = cache_of(model(ids[:, :14], prefix_lengths=lengths(14, 3)))
+    cache = model(ids[:, :14], prefix_lengths=lengths(14, 3)).cache
     steps = torch.cat([model(token, cache=cache).logits for token in ids[:, 14:].split(1, dim=1)], dim=1)
     close(steps, model(ids, prefix_lengths=lengths(14, 3)).logits[:, 14:])
 
@@ -169,7 +169,7 @@ def test_any_layout_steps_as_it_reads(overrides):
 def test_the_decode_step_compiles_whole_and_exports(kind):
     model, ids = tiny(kind), tokens(2, 14)
     whole = model(ids, prefix_lengths=lengths(8, 5)).logits
-    start = cache_of(model(ids[:, :8], prefix_lengths=lengths(8, 5)))
+    start = model(ids[:, :8], prefix_lengths=lengths(8, 5)).cache
     graphs = []
     torch.compiler.reset()
     step = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
@@ -178,7 +178,7 @@ def test_the_decode_step_compiles_whole_and_exports(kind):
     for t in range(8, 14):
         close(step(ids[:, t : t + 1].clone(), cache=cache).logits[:, 0], whole[:, t])
         output = exported(ids[:, t : t + 1].clone(), cache=passed)
-        passed = cache_of(output)
+        passed = output.cache
         close(output.logits[:, 0], whole[:, t])
     assert len(graphs) == 1
     assert cache.get_seq_length() == passed.get_seq_length() == 14

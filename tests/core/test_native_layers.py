@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import cache_of, close, tiny, tokens
+from helpers import close, tiny, tokens
 
 from read_twice.kernels import extension
 
@@ -24,7 +24,7 @@ def read(model, steps=6):
     """A padded prompt, a padded piece, and steps, of which one row sits one out."""
     mask = torch.arange(7) >= torch.tensor([[0], [5]])
     output = model(tokens(2, 7), mask, prefix_lengths=[2, 1])
-    logits, cache = [output.logits[:, -1]], cache_of(output)
+    logits, cache = [output.logits[:, -1]], output.cache
     logits.append(model(tokens(2, 3), mask[:, -3:].flip(0), cache=cache).logits[:, -1])
     for step in range(steps):
         mask = torch.tensor([[1], [step != 2]])
@@ -50,7 +50,7 @@ def test_a_prompt_of_several_blocks(kind, options, left_over, build, monkeypatch
 
     def with_a_step_after():
         output = model(ids)
-        return torch.cat([output.logits, model(ids[:, :1], cache=cache_of(output)).logits], dim=1)
+        return torch.cat([output.logits, model(ids[:, :1], cache=output.cache).logits], dim=1)
 
     found = with_a_step_after()
     monkeypatch.setenv("READ_TWICE_BACKEND", "torch")
@@ -58,7 +58,7 @@ def test_a_prompt_of_several_blocks(kind, options, left_over, build, monkeypatch
 
 
 def test_a_step_is_one_native_call_a_layer(model, monkeypatch):
-    cache, module = cache_of(model(tokens(1, 5), prefix_lengths=[5])), mock.Mock(wraps=extension.load())
+    cache, module = model(tokens(1, 5), prefix_lengths=[5]).cache, mock.Mock(wraps=extension.load())
     with torch.no_grad():
         model(tokens(1, 1), cache=cache.copy())  # so that the checks on first use are over
         monkeypatch.setattr(extension, "builds", lambda: {"watched": module})

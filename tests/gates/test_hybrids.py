@@ -19,7 +19,6 @@ from read_twice.conversion.loading import load_model
 from read_twice.gates import memory
 from read_twice.gates.finder import find_gates
 
-pytestmark = pytest.mark.compat
 IDS = tokens(2, 9)
 
 

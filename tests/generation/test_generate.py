@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-from helpers import KINDS, VOCABULARY, byte_tokenizer, cache_of, close, text_model, tiny, tokens
+from helpers import KINDS, VOCABULARY, byte_tokenizer, close, text_model, tiny, tokens
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, TextIteratorStreamer, pipeline
 
 from read_twice.generation.plan import STRATEGIES
-from read_twice.support.versions import CACHE_NAME
-
-pytestmark = pytest.mark.compat
 
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -63,7 +60,7 @@ def test_padded_batches(model, side, options):
     inputs = padded(ROWS, side)
     output = model.generate(**inputs, max_new_tokens=5, **DETAILS, **options)
     assert torch.equal(output.sequences[:, :17], inputs["input_ids"])
-    assert (CACHE_NAME in output) == options.get("use_cache", True)
+    assert ("cache" in output) == options.get("use_cache", True)
     for index, row in enumerate(ROWS):
         check(output, index, slow(model, row, 5))
 
@@ -104,7 +101,7 @@ def test_beam_scores_are_true_likelihoods(model):
 @pytest.mark.parametrize("cached", [0, 6, 9])
 def test_several_samples_from_one_prompt(model, cached):
     prompt = ROWS[2]
-    cache = cache_of(model(prompt[None, :cached], prefix_lengths=[cached])) if cached else None
+    cache = model(prompt[None, :cached], prefix_lengths=[cached]).cache if cached else None
     output = model.generate(
         prompt[None], cache=cache, do_sample=True, num_return_sequences=3, max_new_tokens=4, **DETAILS
     )
@@ -123,9 +120,9 @@ def test_a_second_turn(model, name, form, options):
     inputs = {"input_ids": history if form == "history" else history[:, 6:]}
     if form == "long mask":
         inputs["attention_mask"] = torch.ones_like(history)
-    second = model.generate(**inputs, **{name: cache_of(first)}, max_new_tokens=5, **DETAILS, **options)
+    second = model.generate(**inputs, **{name: first.cache}, max_new_tokens=5, **DETAILS, **options)
     check(second, 0, slow(model, history[0], 5, prefix=4))
-    assert cache_of(second).get_seq_length() == history.shape[1] + 4
+    assert second.cache.get_seq_length() == history.shape[1] + 4
 
 
 @pytest.mark.parametrize("repad", [False, True])
@@ -138,13 +135,13 @@ def test_a_batched_second_turn_after_one_row_stopped_early(model, repad):
     chats = [torch.cat(parts) for parts in zip(ROWS, answers, replies, strict=True)]
     parts = [padded(ROWS), padded(answers, "right"), padded(replies)]
     inputs = padded(chats) if repad else {key: torch.cat([part[key] for part in parts], dim=1) for key in parts[0]}
-    second = model.generate(**inputs, cache=cache_of(first), max_new_tokens=3, **DETAILS)
+    second = model.generate(**inputs, cache=first.cache, max_new_tokens=3, **DETAILS)
     for index, chat in enumerate(chats):
         check(second, index, slow(model, chat, 3, prefix=len(ROWS[index])))
 
 
 def test_a_loaded_state_answers_a_batch_of_questions(model, tmp_path):
-    cache_of(model(ROWS[1][None], prefix_lengths=[4])).save(tmp_path / "state")
+    model(ROWS[1][None], prefix_lengths=[4]).cache.save(tmp_path / "state")
     questions = [tokens(9, seed=5), tokens(2, seed=6)]
     cache = model.cache_class.load(tmp_path / "state")
     output = model.generate(**padded(questions), cache=cache, max_new_tokens=3, **DETAILS)
@@ -154,7 +151,7 @@ def test_a_loaded_state_answers_a_batch_of_questions(model, tmp_path):
 
 def test_an_edited_history_is_refused_and_the_cache_survives(model):
     history = tokens(1, 30)
-    cache = cache_of(model(history[:, :25], prefix_lengths=[25]))
+    cache = model(history[:, :25], prefix_lengths=[25]).cache
     edited = history.clone()
     edited[0, 20] += 1
     for wrong in (edited, history[:, :20]):
@@ -185,8 +182,8 @@ def test_drafts_leave_greedy_output_unchanged(kind, helper):
     output = model.generate(ROWS[1].repeat(1, 2), max_new_tokens=25, **DETAILS, **options)
     assert len(calls) < 25 or helper in ("lookup", "llama")
     check(output, 0, slow(model, ROWS[1].repeat(2), 25))
-    assert cache_of(output).get_seq_length() == 32
-    assert not cache_of(output).is_croppable
+    assert output.cache.get_seq_length() == 32
+    assert not output.cache.is_croppable
 
 
 def test_drafting_for_a_transformer(model):
@@ -200,7 +197,7 @@ def test_drafting_for_a_transformer(model):
 def test_prompt_repeats(model, repeats):
     output = model.generate(**padded(ROWS), prompt_repeats=repeats, max_length=21, **DETAILS)
     assert output.sequences.shape == (3, 21)
-    assert cache_of(output).get_seq_length() == 20
+    assert output.cache.get_seq_length() == 20
     for index, row in enumerate(ROWS):
         check(output, index, slow(model, row.repeat(repeats), 4))
 
@@ -219,7 +216,7 @@ def test_a_second_turn_is_neither_padded_nor_repeated():
     model, options = tiny("jrt"), {"prefix_strategy": "left_pad", "prompt_repeats": 2, "max_new_tokens": 3, **DETAILS}
     first = model.generate(ROWS[1][None], prompt_lookup_num_tokens=2, **options)
     history = torch.cat([first.sequences[0], ROWS[2]])
-    second = model.generate(history[None], cache=cache_of(first), **options)
+    second = model.generate(history[None], cache=first.cache, **options)
     check(second, 0, slow(model, torch.cat([ROWS[1], history]), 3, prefix=12, pads=4))
 
 

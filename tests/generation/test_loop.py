@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import byte_tokenizer, cache_of, close, text_model, tiny, tokens
+from helpers import byte_tokenizer, close, text_model, tiny, tokens
 
 from read_twice import SchemaLogitsProcessor
 from read_twice.conversion.quantize import quantize
@@ -48,7 +48,7 @@ def both_loops(model, ids, processors=list, tolerance=1e-4, **options):
         expected, *expected_effects = run()
     assert torch.equal(found.sequences, expected.sequences)
     assert found_effects == expected_effects
-    ours, theirs = (cache_of(each).snapshot.named_tensors() for each in (found, expected))
+    ours, theirs = (each.cache.snapshot.named_tensors() for each in (found, expected))
     for name, tensor in theirs.items():
         close(ours[name].double(), tensor.double(), tolerance if tensor.is_floating_point() else 0)
     assert read.called
@@ -60,7 +60,6 @@ def test_it_writes_and_keeps_what_transformers_does_past_its_buffers(model, buil
     both_loops(model, tokens(2, 3), attention_mask=mask, max_new_tokens=70)
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("samples", [False, True])
 def test_rows_that_stop_early_keep_their_state_at_the_stop(model, samples):
     options = {"eos_token_id": list(range(2, 10)), "pad_token_id": 0, "do_sample": samples, "repetition_penalty": 1.5}
@@ -77,7 +76,6 @@ def test_narrow_weights(kind, weights):
     both_loops(model.bfloat16() if weights == "bfloat16" else quantize(model, weights), tokens(2, 5), max_new_tokens=8)
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("samples", [False, True])
 @pytest.mark.parametrize(("kind", "options"), [("ssm", {}), ("jrt", {}), ("hybrid", WINDOW_ONLY)], ids=str)
 def test_the_tokens_that_a_grammar_forces_are_read_in_one_pass(kind, options, samples):
@@ -103,7 +101,7 @@ def test_an_interrupt_leaves_the_cache_as_it_was(model):
             raise KeyboardInterrupt
         return scores
 
-    cache = cache_of(model.generate(tokens(1, 4), max_new_tokens=3, return_dict_in_generate=True))
+    cache = model.generate(tokens(1, 4), max_new_tokens=3, return_dict_in_generate=True).cache
     before = {name: tensor.clone() for name, tensor in cache.snapshot.named_tensors().items()}
     with pytest.raises(KeyboardInterrupt):
         model.generate(tokens(1, 1, seed=5), cache=cache, max_new_tokens=20, logits_processor=[interrupt])
@@ -130,7 +128,6 @@ WARPERS = [
 ]
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("settings", WARPERS, ids=str)
 def test_the_native_sampler_draws_what_torch_does(settings, build):
     warpers = transformers.LogitsProcessorList(getattr(transformers, f"{k}LogitsWarper")(v) for k, v in settings)
@@ -152,8 +149,8 @@ def test_a_16_bit_window_is_half_the_size_and_the_same_on_every_route(build, mon
         tiny("hybrid", **WINDOW_ONLY, sliding_window=70, head_dim=18, window_dtype=kind) for kind in (None, "bfloat16")
     )
     output, _ = both_loops(narrow, tokens(2, 66), max_new_tokens=9)
-    ids, cache = output.sequences, cache_of(output)
-    assert cache.nbytes < 0.6 * cache_of(wide(ids)).nbytes
+    ids, cache = output.sequences, output.cache
+    assert cache.nbytes < 0.6 * wide(ids).cache.nbytes
     cache.save(tmp_path / "state")
     with torch.no_grad():
         stepped = narrow(ids[:, -1:], cache=type(cache).load(tmp_path / "state")).logits[:, -1]
@@ -166,7 +163,6 @@ def test_a_16_bit_window_is_half_the_size_and_the_same_on_every_route(build, mon
         assert (found - expected).norm() < 0.3 * (unrounded - expected).norm()
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("length", [4, 5, 6, 7])
 def test_banned_tokens_are_those_that_transformers_bans(length):
     processors = transformers.LogitsProcessorList(

@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import cache_of, close, tiny, tokens
+from helpers import close, tiny, tokens
 from peft import LoraConfig, get_peft_model
 
 from read_twice.generation.prefill import prefill
 
-pytestmark = pytest.mark.compat
 IDS, MASK = tokens(2, 9), (torch.arange(9) >= torch.tensor([[0], [4]])).long()
 
 
@@ -27,7 +26,7 @@ def test_prefill_leaves_the_state_of_generate_in_one_call(model, wrapped):
     cache, logits = prefill(model, IDS, MASK)
     assert len(calls) == 1
     assert torch.equal(logits, expected.logits[0])
-    for name, tensor in cache_of(expected).snapshot.named_tensors().items():
+    for name, tensor in expected.cache.snapshot.named_tensors().items():
         assert torch.equal(cache.snapshot.named_tensors()[name], tensor), name
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import byte_tokenizer, cache_of, close, tiny, tokens
+from helpers import byte_tokenizer, close, tiny, tokens
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from selection_helpers import SLOTS, byte_teacher, chat_ids, document, fact, question, selecting, shortened, text_of
 from transformers import pipeline
@@ -15,7 +15,6 @@ from read_twice import jrt_prompt
 from read_twice.generation.prefill import prefill
 from read_twice.modeling_jrt import skimmer
 
-pytestmark = pytest.mark.compat
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 3, "min_new_tokens": 3}
 DOCUMENT, ASKED, FACT = document(), question("Hana"), fact("Hana")
 
@@ -30,7 +29,7 @@ def test_a_long_prompt_is_the_teachers_short_one():
     expected = byte_teacher().generate(chat_ids(f"{FACT}\n\n{ASKED}", system="Be brief."), **DETAILS)
     close(logits_of(output), logits_of(expected))
     assert torch.equal(output.sequences[:, :-3], ids)
-    assert cache_of(output).get_seq_length() == ids.shape[1] + 2
+    assert output.cache.get_seq_length() == ids.shape[1] + 2
     (((start, end),),) = output.kept_passages
     assert text_of(ids[:, start:end]) == FACT
 

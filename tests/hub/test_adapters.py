@@ -13,8 +13,6 @@ from transformers.integrations import PeftAdapterMixin
 from read_twice import JRTForCausalLM, to_mamba2
 from read_twice.state.fingerprint import fingerprint
 
-pytestmark = pytest.mark.compat
-
 IDS = tokens(2, 14)
 LABELS = IDS.masked_fill(torch.arange(14) < 6, -100)
 

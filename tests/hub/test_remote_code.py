@@ -9,8 +9,6 @@ from helpers import tiny
 
 from read_twice.hub import remote_code
 
-pytestmark = pytest.mark.compat
-
 
 @pytest.mark.parametrize(("kind", "name"), [("jrt", "jrt"), ("ssm", "gated_ssm")])
 def test_a_folder_holds_four_files_of_code_with_no_undefined_name(kind, name, tmp_path):

@@ -162,7 +162,6 @@ def test_a_card_names_no_base_that_the_hub_lacks(hub):
     assert "has the [Based]" in card.text
 
 
-@pytest.mark.compat
 def test_a_branch_keeps_its_card_and_tokenizer(hub, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(saved_text_model("ssm", tmp_path / "ssm"))
     own = {"README.md": b"Main's card.", "tokenizer_config.json": b"{}"}

@@ -236,15 +236,6 @@ def test_an_unknown_model_is_refused_and_ours_are_left_alone():
     assert not any(isinstance(part, Fast) for part in use_fast_kernels(tiny("ssm")).modules())
 
 
-@pytest.mark.compat
-def test_an_old_transformers_is_named_and_nothing_changes(monkeypatch):
-    model = tiny_hybrid("bamba")
-    monkeypatch.setattr(switch.transformers, "__version__", "5.17.0")
-    with pytest.warns(UserWarning, match=r"5\.27 or later, not 5\.17\.0"):
-        use_fast_kernels(model)
-    assert [type(part) for part in model.modules()] == [type(part) for part in tiny_hybrid("bamba").modules()]
-
-
 @pytest.mark.parametrize("name", ["GraniteMoeHybridMambaLayer", "GraniteMoeHybridMLP", "GraniteMoeHybridAttention"])
 def test_a_layer_that_transformers_now_computes_otherwise_is_refused(name, monkeypatch):
     model = tiny_hybrid("granitemoehybrid").train()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import KINDS, cache_of, close, tiny, tokens
+from helpers import KINDS, close, tiny, tokens
 from kernel_cases import WINDOW_CASES, attention_inputs, scan_inputs, window_inputs
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -33,7 +33,7 @@ def test_triton_offsets_past_two_to_the_31():
 def test_triton_decode_never_synchronises_and_replays_as_a_cuda_graph(kind):
     model, ids = tiny(kind).cuda(), tokens(2, 14).cuda()
     whole = model(ids, prefix_lengths=[8, 5]).logits
-    start = cache_of(model(ids[:, :8], prefix_lengths=[8, 5]))
+    start = model(ids[:, :8], prefix_lengths=[8, 5]).cache
     compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
     cache = start.copy()
     for t in range(8, 14):
@@ -80,7 +80,7 @@ def test_the_widest_heads_train_on_any_card():
 @torch.no_grad()
 def test_the_first_call_may_be_a_cuda_graph(monkeypatch):
     model, ids = tiny("based").cuda(), tokens(2, 9).cuda()
-    whole, start = model(ids).logits, cache_of(model(ids[:, :8]))
+    whole, start = model(ids).logits, model(ids[:, :8]).cache
     monkeypatch.setattr(features, "_feature_tables", {})
     compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
     for _ in range(3):  # warm up, capture, replay

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import cache_of, close, tiny, tokens
+from helpers import close, tiny, tokens
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -111,7 +111,7 @@ def test_a_parameter_of_the_wrong_size_never_reaches_native_code():
 
 @torch.no_grad()
 def step(model, batch=2):
-    cache = cache_of(model(tokens(batch, 5), prefix_lengths=[5] * batch))
+    cache = model(tokens(batch, 5), prefix_lengths=[5] * batch).cache
     return torch.cat([model(tokens(batch, 1, seed=seed), cache=cache).logits for seed in range(3)]).float()
 
 

@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-from helpers import cache_of, close, tiny, tiny_config, tiny_teacher, tokens
+from helpers import close, tiny, tiny_config, tiny_teacher, tokens
 
 from read_twice.conversion.loading import load_model
 from read_twice.conversion.teacher import PRESETS, Preset, build_hybrid, hybrid_config, load_teacher, window_control
 from read_twice.core.layout import Layout
 from read_twice.modeling_jrt.rotary import rotate
-
-pytestmark = pytest.mark.compat
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TEACHERS = [
@@ -30,7 +28,7 @@ def converted(teacher, preset, recall_layers=(1,)):
 def state_bytes(model, length=1):
     with torch.no_grad():
         ids = torch.ones(1, length, dtype=torch.long, device=model.device)
-        return cache_of(model(ids, prefix_lengths=[1])).nbytes
+        return model(ids, prefix_lengths=[1]).cache.nbytes
 
 
 @pytest.mark.parametrize("features", [0, 3])
@@ -83,7 +81,7 @@ def test_only_the_branch_reaches_past_the_window():
 @torch.no_grad()
 def test_positions_far_past_the_teachers_length_read_like_early_ones():
     model, ids = converted(tiny_teacher("llama"), Preset(9, 0, 5, 0)), tokens(1, 40)
-    cache = cache_of(model(ids[:, :10]))
+    cache = model(ids[:, :10]).cache
     far = cache.copy()
     far.commit(far.snapshot._replace(positions=far.snapshot.positions + 10**9))
     close(model(ids, cache=far).logits[:, -10:], model(ids, cache=cache).logits[:, -10:])
@@ -140,6 +138,6 @@ def test_impossible_fields_are_named(overrides):
 
 
 def test_a_state_is_refused_by_a_model_with_other_sinks():
-    cache = cache_of(tiny("hybrid")(tokens(1, 9), prefix_lengths=[3]))
+    cache = tiny("hybrid")(tokens(1, 9), prefix_lengths=[3]).cache
     with pytest.raises(ValueError, match="another model"):
         tiny("hybrid", num_sink_tokens=3)(tokens(1, 1), cache=cache.copy())

@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from helpers import cache_of, close, tiny, tokens
+from helpers import close, tiny, tokens
 from torch.nn import functional as F
-
-pytestmark = pytest.mark.compat
 
 
 @pytest.fixture
@@ -100,7 +98,7 @@ def test_bad_arguments_are_named(jrt, arguments, message):
 
 
 def test_a_cache_keeps_its_prefix(jrt):
-    cache = cache_of(jrt(tokens(1, 6), prefix_lengths=[6]))
+    cache = jrt(tokens(1, 6), prefix_lengths=[6]).cache
     with pytest.raises(ValueError, match="already fixed"):
         jrt(tokens(1, 4), cache=cache, prefix_lengths=[4])
     close(jrt(tokens(1, 4), cache=cache.copy(), prefix_lengths=[6]).logits, jrt(tokens(1, 4), cache=cache).logits)

@@ -1,6 +1,7 @@
 """`Reader` with transformers' hybrids. The oracle is the stock model, reading each whole prompt afresh."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,6 @@ from read_twice import Reader, jrt_prompt, scale_decay, use_fast_kernels
 from read_twice.reader import continuing
 from read_twice.support.tensor_files import read_metadata, write_tensors
 
-pytestmark = pytest.mark.compat
 TOKENIZER, SHORT = byte_tokenizer(chat=True), {"max_new_tokens": 2, "min_new_tokens": 2}
 TEXTS, GRANITE = ["The owl is grey.", "Elms grow."], "granitemoehybrid"
 WHOLE = "\n\n".join(TEXTS)
@@ -51,7 +51,7 @@ def test_documents_batches_history_and_files_give_the_logits_of_a_fresh_prompt(f
     prompts = [jrt_prompt(TOKENIZER, WHOLE, question, 1, system="Hi").input_ids for question in questions]
     expected = torch.cat([fresh(model, ids) for ids in prompts])
     close(asked(reader, questions), expected)
-    first = reader.ask("Hm?", max_new_tokens=1)._replace(text="Owls")
+    first = replace(reader.ask("Hm?", max_new_tokens=1), text="Owls")
     chat = chat_ids(f"{WHOLE}\n\nHm?", "Owls", "Why?", system="Hi")
     close(asked(reader, "Why?", history=[first]), fresh(model, chat))
 

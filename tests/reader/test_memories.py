@@ -13,7 +13,7 @@ from read_twice import Reader
 from read_twice.reader.memory import Request
 from read_twice.support.tensor_files import read_metadata, read_tensors, write_tensors
 
-pytestmark = [pytest.mark.compat, pytest.mark.filterwarnings("ignore:This text is longer")]
+pytestmark = pytest.mark.filterwarnings("ignore:This text is longer")
 TOKENIZER, SHORT = byte_tokenizer(chat=True), {"max_new_tokens": 4}
 TEXTS, ASKED = [document()[:500], document()[500:900]], [question("Abel"), "Hm?"]
 KINDS = {

@@ -1,5 +1,7 @@
 """`Reader`, with a model that selects and with those that keep a state."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from document_helpers import docx, pdf
@@ -8,7 +10,7 @@ from hybrid_models import text_hybrid
 from peft import LoraConfig, get_peft_model
 from selection_helpers import NAMES, byte_teacher, chat_ids, document, fact, question, selecting, text_of
 
-from read_twice import Passage, Reader, jrt_prompt
+from read_twice import Answer, Passage, Reader, jrt_prompt
 from read_twice.chat import seams
 from read_twice.prompting import prompt as prompt_module
 from read_twice.reader import index, states
@@ -16,7 +18,6 @@ from read_twice.reader import reader as reader_module
 from read_twice.reader.memory import Request
 from read_twice.selection import corpus
 
-pytestmark = pytest.mark.compat
 TOKENIZER, DOCUMENT, SHORT = byte_tokenizer(chat=True), document(), {"max_new_tokens": 4}
 
 
@@ -44,7 +45,7 @@ def test_sources_name_their_document_and_line_however_it_was_saved():
     reader.ask(question("Abel"), **SHORT)
     first, later = reader.read(windows, "second.txt").ask([question("Bianca"), question("Hana")], **SHORT)
     assert first.sources == [Passage(fact("Bianca"), "1", 7)]
-    assert later.sources == [Passage(fact("Hana"), "second.txt", 8)]
+    assert later.sources == [Passage(fact("Hana"), "second.txt", 8, context="second.txt")]
 
 
 def test_sources_name_their_file_and_page_in_a_saved_reader_too(tmp_path):
@@ -57,9 +58,9 @@ def test_sources_name_their_file_and_page_in_a_saved_reader_too(tmp_path):
     reader = Reader(model, TOKENIZER, folder).read(text, encoding="utf-16")
     answers = reader.ask(asked, **SHORT)
     assert [answer.sources for answer in answers] == [
-        [Passage(fact("Carlos"), str(folder / "a.pdf"), 2, 2)],
-        [Passage(fact("Dalia"), str(folder / "b.docx"), 3)],
-        [Passage(fact("Hana"), str(text), 7)],
+        [Passage(fact("Carlos"), str(folder / "a.pdf"), 2, 2, "a.pdf")],
+        [Passage(fact("Dalia"), str(folder / "b.docx"), 3, context="b.docx")],
+        [Passage(fact("Hana"), str(text), 7, context="c.txt")],
     ]
     reader.save(tmp_path / "saved")
     loaded = Reader.load(tmp_path / "saved", model, TOKENIZER, [folder, text], encoding="utf-16")
@@ -124,7 +125,7 @@ def test_the_prompt_holds_the_history_the_cue_and_the_repeats_and_text_stays_tex
     def prompt(*args):
         return reader.prepare(Request(*args)).ids
 
-    old = [reader.ask(asked, **SHORT)._replace(text="149")]
+    old = [replace(reader.ask(asked, **SHORT), text="149")]
     assert fact("Hana") in [source.text for source in reader.ask("And her code?", history=old, **SHORT).sources]
     assert (
         prompt(asked, [("Old " * 90, "No"), ("Hi", "Yo")])
@@ -172,8 +173,8 @@ def test_a_transformer_without_slots_reads_everything_for_each_question():
     model = byte_teacher()
     reader = Reader(model, TOKENIZER, ["One.", "Two."])
     first = reader.ask("What?", **SHORT)
-    assert tuple(first) == (written(model, chat_ids("One.\n\nTwo.\n\nWhat?")), [], "What?")
-    later = reader.ask("Why?", history=[first._replace(text="Owls")], **SHORT)
+    assert first == Answer(written(model, chat_ids("One.\n\nTwo.\n\nWhat?")), [], "What?")
+    later = reader.ask("Why?", history=[replace(first, text="Owls")], **SHORT)
     assert later.text == written(model, chat_ids("What?", "Owls", "One.\n\nTwo.\n\nWhy?"))
 
 
@@ -196,7 +197,7 @@ def test_a_state_is_continued_through_documents_and_a_conversation():
     first = reader.ask("What?", **SHORT)
     assert (first.text, first.sources) == (written(model, chat_ids("One.\n\nTwo.\n\nWhat?", system="Be brief.")), [])
     chat = chat_ids("One.\n\nTwo.\n\nWhat?", "Owls", "Why?", system="Be brief.")
-    assert reader.ask("Why?", history=[first._replace(text="Owls")], **SHORT).text == written(model, chat)
+    assert reader.ask("Why?", history=[replace(first, text="Owls")], **SHORT).text == written(model, chat)
 
 
 @pytest.mark.parametrize(("kind", "span"), [("ssm", "2,048"), ("jrt", "12"), ("hybrid", "7")])

@@ -63,9 +63,9 @@ def test_a_variable_reaches_the_template_as_text():
 def test_reasoning_is_kept_out_of_the_answer_and_of_its_stream(template, special, written, reasoning, text, capsys):
     reader = reader_with(template, special)
     answer = stream_answer(reader, "Hm?", **writing(reader, written))
-    assert (answer.reasoning, answer.text, len(answer)) == (reasoning, text, 3)
+    assert (answer.reasoning, answer.text) == (reasoning, text)
     assert capsys.readouterr().out == f"{text}\n"
-    assert answer._replace(text="").reasoning == pickle.loads(pickle.dumps(answer)).reasoning == reasoning
+    assert pickle.loads(pickle.dumps(answer)).reasoning == reasoning
 
 
 def test_reasoning_that_is_cut_short_is_no_answer():

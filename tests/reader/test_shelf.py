@@ -1,7 +1,6 @@
 """A reader as a library: its documents can be listed, replaced, removed and refreshed."""
 
 import json
-import pickle
 from pathlib import Path
 from unittest import mock
 
@@ -77,14 +76,6 @@ def test_a_saved_state_says_that_a_file_is_gone_and_cannot_forget_it_alone():
     assert len(reader.read("More.").documents) == 4
 
 
-def test_a_passage_keeps_its_context_and_still_unpacks_into_four():
-    (source, *_) = Reader(selecting(), TOKENIZER, Path("f")).prepare(Request(question("Hana"))).sources
-    assert (len(source), pickle.loads(pickle.dumps(source)).context, source._replace(line=1).context) == (
-        4,
-        *["Hana.txt"] * 2,
-    )
-
-
 def test_ask_keeps_what_was_finished_and_changes_a_saved_file(capsys, monkeypatch):
     ask, encode, calls = (
         ["ask", saved_selecting("model"), "--max-new-tokens", "2"],
@@ -115,7 +106,7 @@ def test_ask_keeps_what_was_finished_and_changes_a_saved_file(capsys, monkeypatc
     Path("q.txt").write_text(f"Who won the cup?\n{question('Hana')}\n")
     assert main([*ask, "--state", "index", "--questions", "q.txt", "--decline"]) == 0
     first, second = map(json.loads, capsys.readouterr().out.splitlines())
-    assert (first["found"], first["output"], second["found"], second["source_contexts"][0]) == (
+    assert (first["found"], first["output"], second["found"], second["sources"][0]["context"]) == (
         False,
         "",
         True,

@@ -19,7 +19,6 @@ from read_twice.prompting.tool_prompts import BRIEF, Prompting, record_style, us
 from read_twice.reader.opening import OpeningState
 from read_twice.reader.tool_caller import ToolCaller
 
-pytestmark = pytest.mark.compat
 TOKENIZER = byte_tokenizer(chat=True)
 THINGS = [f"{first}{second}" for first in ("ka", "lo", "mi", "nu", "po") for second in ("bar", "dex", "fin", "gum")]
 

@@ -69,7 +69,9 @@ def test_a_reader_gives_the_pinned_scores_and_sources(pinned_model):
                 torch.tensor(case[name]),
                 3e-3,
             )
-        assert [list(source[:3]) for source in reader.prepare(Request(case["question"])).sources] == case["sources"]
+        assert [
+            [source.text, source.document, source.line] for source in reader.prepare(Request(case["question"])).sources
+        ] == case["sources"]
 
 
 def test_a_head_that_matches_a_synonym_finds_what_no_word_does(monkeypatch):

@@ -14,7 +14,6 @@ from server_helpers import chat, generated, in_letters, said, serving, writing
 from read_twice.server.cache import StoredStates
 
 openai = pytest.importorskip("openai")
-pytestmark = pytest.mark.compat
 
 TOKENIZER = byte_tokenizer(chat=True)
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("area", "sum")]
@@ -108,7 +107,7 @@ def test_an_answer_ends_before_its_stop(client, stream):
 
 
 def test_our_options_pass_through_generation_config(client, served, capfd):
-    answer = chat(client, "Hello there", extra_body={"generation_config": json.dumps({"prompt_repeats": 2})})
+    answer = chat(client, "Hello there", extra_body={"generation_config": {"prompt_repeats": 2}})
     assert answer.text == generated(served, TOKENIZER, chat_ids("Hello there"), prompt_repeats=2)
     assert "read more than once" in capfd.readouterr().err
 
@@ -226,9 +225,9 @@ def test_responses_make_calls_and_take_their_results(client):
         ({"messages": said([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "only text"),
         ({"messages": []}, "not empty"),
         ({"chat_template_kwargs": {"thinks": True}}, "`thinks`"),
-        ({"generation_config": '{"num_return_sequences": 2}'}, "`num_return_sequences`"),
+        ({"generation_config": {"num_return_sequences": 2}}, "`num_return_sequences`"),
         ({"generation_config": {"num_beams": "2"}}, "must be a number"),
-        ({"generation_config": '{"custom_generate": "x"}'}, "no option"),
+        ({"generation_config": {"custom_generate": "x"}}, "no option"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_gets_a_400(client, fields, cause):
@@ -242,8 +241,6 @@ def test_the_other_endpoints_refuse_too_and_idle_fields_pass(client):
         client.responses.create(model=client.model, input="Hi", previous_response_id="a")
     with pytest.raises(openai.BadRequestError, match="logprobs"):
         client.completions.create(model=client.model, prompt="Hi", logprobs=0)
-    with pytest.raises(openai.BadRequestError, match="only text"):
-        client.audio.transcriptions.create(model=client.model, file=b"")
     assert chat(client, "Hi", n=1, user="a", seed=None, response_format={"type": "text"}) == chat(client, "Hi")
 
 

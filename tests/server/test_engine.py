@@ -22,7 +22,6 @@ from read_twice.server import engine, listening  # noqa: E402
 from read_twice.server.job import Channel, Refusal  # noqa: E402
 from read_twice.server.settings import MAX_BODY  # noqa: E402
 
-pytestmark = pytest.mark.compat
 TOKENIZER = byte_tokenizer(chat=True)
 
 
@@ -142,11 +141,13 @@ def test_four_hundred_mixed_requests_each_get_their_due(client):
         lambda: raw(client, route, rng.choice(bad)) == 400: 35,
         lambda: raw(client, route, rng.choice(endless), waits=False) is None: 15,
         lambda: raw(client, route, b"{", length=9, waits=False) is None: 7,
-        lambda: raw(client, "/reset", b"") == 200: 3,
     }
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda kind: kind(), rng.choices(list(kinds), list(kinds.values()), k=400)))
-    assert raw(client, "/reset", b"") == 200  # which waits for every answer, so none was left running
+    deadline = time.monotonic() + 30
+    while client.engine._decoding and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not client.engine._decoding
 
 
 def test_a_key_is_asked_for_and_an_open_address_is_warned_of(tmp_path):
@@ -154,7 +155,7 @@ def test_a_key_is_asked_for_and_an_open_address_is_warned_of(tmp_path):
     with serving(tmp_path, "--api-key", "s3cret") as client:
         with pytest.raises(openai.AuthenticationError):
             client.models.list()
-        assert raw(client, "/reset", b"") == 401
+        assert raw(client, "/v1/completions", b"{}") == 401
         assert client.with_options(api_key="s3cret").models.list().data
     with pytest.raises(Refusal, match="stopping"):
         client.engine.submit([])

@@ -6,20 +6,18 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, cache_of, close, tiny, tokens
+from helpers import ROOT, close, tiny, tokens
 from transformers import DynamicCache
 
 from read_twice import JRTCache
 from read_twice.state.layers import STATE_KINDS, flatten_state
-
-pytestmark = pytest.mark.compat
 
 IDS = tokens(3, 20)
 PREFIX = torch.tensor([8, 3, 5])
 
 
 def read(model, length=10):
-    return cache_of(model(IDS[:, :length], prefix_lengths=PREFIX, use_cache=True))
+    return model(IDS[:, :length], prefix_lengths=PREFIX, use_cache=True).cache
 
 
 def rest(model, start=10):

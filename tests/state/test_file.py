@@ -5,18 +5,18 @@ import random
 
 import pytest
 import torch
-from helpers import ROOT, cache_of, close, tiny, tokens
+from helpers import ROOT, close, tiny, tokens
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from read_twice import GatedSSMCache, JRTCache
+from read_twice.state.file import STATE_VERSION
 
-pytestmark = pytest.mark.compat
 IDS = tokens(2, 14)
 
 
 def saved(model, path, length=10):
-    cache_of(model(IDS[:, :length], prefix_lengths=[8, 3])).save(path, overwrite=True)
+    model(IDS[:, :length], prefix_lengths=[8, 3]).cache.save(path, overwrite=True)
     return path
 
 
@@ -65,8 +65,8 @@ def test_other_files_are_named(tmp_path):
     for content, message in (
         (whole[:-9], "truncated"),
         (whole[:-2000] + bytes(2000), "checksum"),
-        (whole.replace(b'"version":"2"', b'"version":"9"'), "Upgrade"),
-        (whole.replace(b'"version":"2"', b'"version":"1"'), "checksum"),
+        (whole.replace(f'"version":"{STATE_VERSION}"'.encode(), b'"version":"9"'), "Upgrade"),
+        (whole.replace(f'"version":"{STATE_VERSION}"'.encode(), b'"version":"1"'), "checksum"),
         (whole.replace(b'"checksum"', b'"checksun"'), "checksum"),
     ):
         path.write_bytes(content)

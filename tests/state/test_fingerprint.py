@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import cache_of, close, tiny, tokens
+from helpers import close, tiny, tokens
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
@@ -13,7 +13,6 @@ from read_twice import GatedSSMCache
 from read_twice.state import fingerprint as fingerprints
 from read_twice.state.fingerprint import fingerprint, identify
 
-pytestmark = pytest.mark.compat
 IDS = tokens(2, 14)
 
 
@@ -24,7 +23,7 @@ def wide(seed=0):
 
 @torch.no_grad()
 def read(model):
-    return cache_of(model(IDS[:, :10], use_cache=True))
+    return model(IDS[:, :10], use_cache=True).cache
 
 
 def projection(model):

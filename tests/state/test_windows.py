@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import cache_of, close, tiny, tokens
+from helpers import close, tiny, tokens
 
 
 def keys_of(cache):
@@ -20,7 +20,7 @@ def hybrid(request, monkeypatch):
 
 
 def test_steps_copy_the_window_only_when_its_buffer_is_full(hybrid):
-    cache, buffers = cache_of(hybrid(tokens(2, 3), prefix_lengths=[3, 3])), []
+    cache, buffers = hybrid(tokens(2, 3), prefix_lengths=[3, 3]).cache, []
     for step in range(21):
         hybrid(tokens(2, 1, seed=step), cache=cache)
         buffers.append(keys_of(cache).untyped_storage())
@@ -30,7 +30,7 @@ def test_steps_copy_the_window_only_when_its_buffer_is_full(hybrid):
 
 def test_copies_crops_and_steps_in_any_order_give_the_logits_of_one_pass(hybrid):
     rng, ids = random.Random(0), tokens(1, 3)
-    branches = [(cache_of(hybrid(ids, prefix_lengths=[3])), ids)]
+    branches = [(hybrid(ids, prefix_lengths=[3]).cache, ids)]
     for step in range(50):
         cache, ids = branches.pop(rng.randrange(len(branches)))
         if rng.random() < 0.3:
@@ -46,11 +46,11 @@ def test_copies_crops_and_steps_in_any_order_give_the_logits_of_one_pass(hybrid)
 
 
 def test_a_long_call_leaves_no_long_buffer(hybrid):
-    keys = keys_of(cache_of(hybrid.generate(tokens(1, 100), max_new_tokens=1, return_dict_in_generate=True)))
+    keys = keys_of(hybrid.generate(tokens(1, 100), max_new_tokens=1, return_dict_in_generate=True).cache)
     assert keys.untyped_storage().nbytes() == keys.nbytes
 
 
 def test_a_state_from_inference_mode_goes_on_outside_it(hybrid):
     with torch.inference_mode():
-        cache = cache_of(hybrid(tokens(1, 4)[:, :3], prefix_lengths=[3]))
+        cache = hybrid(tokens(1, 4)[:, :3], prefix_lengths=[3]).cache
     close(hybrid(tokens(1, 4)[:, 3:], cache=cache).logits, hybrid(tokens(1, 4), prefix_lengths=[3]).logits[:, 3:])

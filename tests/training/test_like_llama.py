@@ -13,8 +13,6 @@ from training_helpers import QUIET, same_weights
 
 from read_twice import DataCollatorForJRT, DataCollatorForSFT
 
-pytestmark = pytest.mark.compat
-
 TOKENIZER, RATE = byte_tokenizer(), 0.1
 SHAPES = [(9, 4), (5, 2), (12, 7), (7, 1)]  # each document's length, and its prompt's
 DOCUMENTS = [(tokens(length, seed=length), prompt) for length, prompt in SHAPES]

@@ -94,7 +94,6 @@ def test_fine_tuning_knows_its_model_and_data_by_content(name, tmp_path, capsys)
     assert "(the data differs; the model differs)" in refusal(command, capsys)
 
 
-@pytest.mark.compat
 def test_a_released_record_is_still_read(tmp_path, capsys):
     command, checkpoint = pretrain_command(tmp_path, "run", *TWO_STEPS, "--resume"), tmp_path / "run" / "checkpoint-2"
     assert main([*command, "--prefix-share", "1"]) == 0  # as that release trained

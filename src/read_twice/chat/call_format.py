@@ -88,8 +88,13 @@ class CallFormat:
 
     # Constraining
 
-    def grammar(self, grammar: Grammar, tools: Sequence[Tool], is_single: bool, words: str | None) -> str:
-        """A reply of valid calls to these tools. It may instead be `words`, an expression, which may be ANY_TEXT."""
+    def grammar(
+        self, grammar: Grammar, tools: Sequence[Tool], is_single: bool, words: str | None, names_only: bool = False
+    ) -> str:
+        """A reply of valid calls to these tools. It may instead be `words`, an expression, which may be ANY_TEXT.
+
+        With `names_only`, the arguments are free.
+        """
         call = grammar.rule("")  # its body is known only once its parts are, which refer to it
         place = len(grammar.rules) - 1
 
@@ -99,7 +104,10 @@ class CallFormat:
             more = [] if is_single or self.between is None else [f"{grammar.marks(text + self.between)} {call}"]
             return f"({' | '.join(ends + more)})"
 
-        grammar.rules[place] += " | ".join(self._call_rule(grammar, tool, after) for tool in tools)
+        if names_only:
+            grammar.rules[place] += self._call_with_free_arguments(grammar, tools, after, call)
+        else:
+            grammar.rules[place] += " | ".join(self._call_rule(grammar, tool, after) for tool in tools)
         calls = f"{SPACE} {grammar.marks(self.opening)} {call}"
         if words != ANY_TEXT:
             return calls if words is None else f"{calls} | {words}"
@@ -109,6 +117,27 @@ class CallFormat:
             return f"{ANY_TEXT} ({grammar.marks(self.opening)} {call})?"
         rest = self.opening.partition(self.trigger)[2]
         return f"{ANY_TEXT} | {grammar.until(self.trigger)} {grammar.marks(rest)} {call}"
+
+    def _call_with_free_arguments(
+        self, grammar: Grammar, tools: Sequence[Tool], after: Callable[[str], str], call: str
+    ) -> str:
+        form = self.arguments
+
+        def any_name(followed_by: str) -> str:
+            return f"({' | '.join(grammar.marks(tool['name'] + followed_by) for tool in tools)})"
+
+        if isinstance(form, str):
+            return f"{any_name(form)} {grammar.json({'type': 'object'}, self.separators)} {after('')}"
+        if form.first == "(":
+            return f"{any_name(form.first)} {grammar.balanced_text()} {after(form.last)}"
+        # In tags, the arguments run up to the first mark that can end a call.
+        rest = grammar.until(form.last + self.closing)
+        if self.between is not None and self.between.startswith(self.closing):
+            rest += f" ({grammar.marks(self.between.removeprefix(self.closing))} {call})?"
+        elif self.between is not None:
+            rest = f"({rest} | {grammar.until(form.last + self.between)} {call})"
+        without_arguments = [after(tool["name"] + form.none) for tool in tools]
+        return " | ".join([f"{any_name(form.first)} {rest}", *without_arguments])
 
     def _call_rule(self, grammar: Grammar, tool: Tool, after: Callable[[str], str]) -> str:
         schema, form, name = arguments_schema(tool), self.arguments, tool["name"]
@@ -222,8 +251,13 @@ def _read_value(text: str, parameter: Any, form: Keywords) -> tuple[Any, str]:
     return value, text[end + len(form.end) :]
 
 
-PYTHON_LIST = CallFormat("[", "), ", ")]", Keywords("(", "=", "", ", ", "", "(", ("'", "'"), is_python=True))
-ONE_A_LINE = CallFormat("[", ")]\n[", ")]", Keywords("(", "=", "", ", ", "", "(", ('"', '"'), is_python=True))
+PYTHON_KEYWORDS = Keywords(
+    first="(", assign="=", end="", between=", ", last="", none="(", quote=("'", "'"), is_python=True
+)
+PYTHON_LIST = CallFormat(opening="[", between="), ", closing=")]", arguments=PYTHON_KEYWORDS)
+ONE_A_LINE = CallFormat(
+    opening="[", between=")]\n[", closing=")]", arguments=PYTHON_KEYWORDS._replace(quote=('"', '"'))
+)
 
 
 def learn_format(write: Callable[[list[Call]], str]) -> CallFormat | None:

@@ -75,6 +75,15 @@ class Grammar:
         layout = {"whitespace_flexible": False, "item_separator": separators[0], "key_separator": separators[1]}
         return self.rule(f"%json {json.dumps(({} if schema is True else schema) | {'x-guidance': layout})}")
 
+    def balanced_text(self) -> str:
+        """Any text whose brackets and quotes are closed, such as a Python call's arguments."""
+        name = self.rule("")
+        plain = r"""/[^()\[\]{}'"]+/"""
+        strings = [r"""/'([^'\\]|\\.)*'/""", r"""/"([^"\\]|\\.)*"/"""]
+        nested = [f'"{opening}" {name} "{closing}"' for opening, closing in ("()", "[]", "{}")]
+        self.rules[-1] += f"({' | '.join([plain, *strings, *nested])})*"
+        return name
+
     def finish(self, reply: str, open_reasoning: str = "") -> str:
         """The whole grammar. A reply may reason first, and must end a block that its prompt has opened."""
         if open_reasoning:

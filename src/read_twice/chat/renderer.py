@@ -18,8 +18,16 @@ MARKER = "zq0marker"  # stands for a field, in a form that no template escapes o
 ASK = {"role": "user", "content": "a"}
 
 
-def cure(choice: str) -> str:
-    return f"Pass --chat-template {choice}, or `chat_template={choice!r}` to the collator."
+class UnfitTemplateError(ValueError):
+    """The chat template cannot render a conversation, and the template named `choice` can."""
+
+    def __init__(self, fault: str, choice: str) -> None:
+        super().__init__(f"{fault} Pass --chat-template {choice}, or `chat_template={choice!r}` to the collator.")
+        self.fault = fault
+        self.choice = choice
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return UnfitTemplateError, (self.fault, self.choice)
 
 
 class Renderer:
@@ -52,7 +60,7 @@ class Renderer:
         except (TemplateError, TypeError, LookupError, RecursionError) as error:
             has_tools = tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
             choice = "with-tools" if has_tools and not self.mentions("folded.messages") else "plain"
-            raise ValueError(f"The chat template refuses the conversation ({error}). {cure(choice)}") from None
+            raise UnfitTemplateError(f"The chat template refuses the conversation ({error}).", choice) from None
 
     def _spelled(self, message: Message) -> Message:
         message = dict(message)
@@ -144,7 +152,7 @@ class Renderer:
         lost = [(what, choice) for marker, what, choice in markers.made if marker not in text]
         if needed := {what: choice for what, choice in lost if choice}:
             choice = "plain" if "plain" in needed.values() else "with-tools"
-            raise ValueError(f"The chat template leaves out {' and '.join(needed)}. {cure(choice)}")
+            raise UnfitTemplateError(f"The chat template leaves out {' and '.join(needed)}.", choice)
         keys = [*options, *(key for message in messages for key in own_keys(message))]
         return [what for what, _ in lost] + [f"`{key}`" for key in keys if not self.mentions(key)]
 

@@ -16,7 +16,6 @@ from read_twice.cli.options import (
     add_model_arguments,
     add_selection_arguments,
     json_object,
-    keep_abbreviations,
     open_model,
     positive,
 )
@@ -65,9 +64,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection_arguments(parser)
     parser.add_argument(
         "--chat-template-kwargs", type=json_object, metavar="JSON", help='such as {"enable_thinking": true}'
-    )
-    keep_abbreviations(
-        parser, {"--question": "--q", "--repeats": "--r", "--encoding": "--e", "--device": "--de", "--reread": "--rer"}
     )
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from read_twice.cli.options import DTYPES, keep_abbreviations, positive
+from read_twice.cli.options import DTYPES, positive
 from read_twice.conversion.convert import TARGETS, convert
 from read_twice.conversion.quantize import BITS
 from read_twice.conversion.teacher import PRESETS
@@ -30,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration", nargs="+", metavar="PATH", help="text to round int4 on, or none (default: the model's own)"
     )
     parser.add_argument("--window-dtype", choices=["bfloat16"], help="halves a converted model's state")
-    keep_abbreviations(parser, {"--dtype": "--d"})
 
 
 def run(args: argparse.Namespace) -> None:

@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from read_twice.cli.options import keep_abbreviations
 from read_twice.cli.preset_flags import add_preset_arguments, presets_of
 from read_twice.studies.experiments import (
     associative_recall,
@@ -42,7 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or one to resume")
     parser.add_argument("--seed", type=int, default=0, help="the first of the runs' seeds (default: 0)")
     add_preset_arguments(parser)
-    keep_abbreviations(parser, {"--seed": "--s"})
 
 
 def run(args: argparse.Namespace) -> None:

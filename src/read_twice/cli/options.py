@@ -109,14 +109,6 @@ def add_selection_arguments(parser: argparse.ArgumentParser | argparse._Argument
     )
 
 
-def keep_abbreviations(parser: argparse.ArgumentParser, shortest: dict[str, str]) -> None:
-    """Keeps each flag's abbreviations, down to its `shortest`, which newer flags would have made ambiguous."""
-    actions = parser._option_string_actions
-    for flag, start in shortest.items():
-        for length in range(len(start), len(flag)):
-            actions.setdefault(flag[:length], actions[flag])
-
-
 def add_bfcl_argument(parser: argparse.ArgumentParser, flag: str) -> None:
     parser.add_argument(flag, metavar="DIR", help="BFCL's v4 files (default: fetched from its publisher)")
 

@@ -7,7 +7,6 @@ from read_twice.cli.options import (
     add_encoding_argument,
     add_model_arguments,
     add_selection_arguments,
-    keep_abbreviations,
     open_study_model,
     positive,
 )
@@ -49,7 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     long.add_argument("--full-model", metavar="TEACHER", help="the teacher, for the methods passage and everything")
     long.add_argument("--skip", type=positive, default=0, metavar="N", help="--joined: leave out the first N questions")
     add_selection_arguments(long)
-    keep_abbreviations(parser, {"--context-length": "--c", "--encoding": "--e", "--skip": "--s"})
 
 
 def _run_on_long_documents(args: argparse.Namespace, files: dict[str, list[Question]]) -> str | None:

@@ -11,7 +11,6 @@ from read_twice.cli.options import (
     add_encoding_argument,
     add_model_arguments,
     add_tool_prompt_arguments,
-    keep_abbreviations,
     open_study_model,
     positive,
 )
@@ -46,13 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--beta", type=float, help="retrieve imperfectly: 0 is random, and large values are BM25")
     parser.add_argument("--seed", type=int, default=0, help="of the pools (default: 0)")
     add_tool_prompt_arguments(parser)
-    parser.add_argument("--constrain", action="store_true", help="let the model name only tools of its pool")
     parser.add_argument("--limit", type=positive, metavar="N", help="evenly spaced questions of each category")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
     parser.add_argument("--max-new-tokens", type=positive, default=256, help="default: 256")
     parser.add_argument("--decay-scale", type=float, metavar="S", help="scale the gates' decay first")
     add_serving_arguments(parser)
-    keep_abbreviations(parser, {"--seed": "--se", "--tokenizer": "--t", "--help": "--h", "--device": "--de"})
 
 
 def _splits(args: argparse.Namespace) -> dict[str, list[Entry]]:
@@ -69,9 +66,6 @@ def run(args: argparse.Namespace) -> None:
     require(
         not args.as_offered or retrieval == Retrieval(), "--as-offered has no pools. Drop --order, --beta and --seed."
     )
-    require(
-        not (args.constrain and serving), "--constrain is for the paper's setting. Drop it; --grammar holds names too."
-    )
     for module in ("bm25s", "matplotlib"):
         needs(module)
     splits = _splits(args)
@@ -83,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
     repeats = args.repeats or recorded_repeats(args.out) or (tuned_style(tokenizer) or Prompting()).repeats
     if not args.style and PartialState().is_main_process:
         print(f"Showing the tools in the style {style}.")
-    evaluation = Evaluation(retrieval, Prompting(style, repeats), args.constrain, args.max_new_tokens, serving)
+    evaluation = Evaluation(retrieval, Prompting(style, repeats), max_new_tokens=args.max_new_tokens, serving=serving)
     sizes = [OWN_TOOLS] if args.as_offered else args.pool_sizes
     results = evaluation.run(args.out, model, tokenizer, splits, sizes, args.limit, args.batch_size)
     if PartialState().is_main_process:

@@ -34,7 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train a LoRA adapter on every projection")
     parser.add_argument("--train-gates", action="store_true", help="train the gates beside the adapter")
     parser.add_argument("--chat-template", metavar="CHOICE", help="with-tools, plain or a Jinja file, as in `sft`")
-    parser.add_argument("--skip-bad-records", action="store_true", help="as it does anyway; it counts them")
 
 
 def _resumed_style(args: argparse.Namespace) -> str | None:
@@ -44,7 +43,6 @@ def _resumed_style(args: argparse.Namespace) -> str | None:
 def run(args: argparse.Namespace) -> None:
     require(0 <= args.renamed <= 1, f"--renamed must be a share from 0 to 1, not {args.renamed}.")
     args.style, args.repeats = args.style or _resumed_style(args), args.repeats or 1
-    del args.skip_bad_records
     job = training_job(args, **{"learning_rate": 2e-4} if args.lora else {})
     overlap = Overlap([entry for category in CATEGORIES for entry in read_entries(category, args.bfcl)])
     model = load_model(args.model, keep_adapter=bool(args.lora), dtype="float32")

@@ -54,7 +54,7 @@ class RecurrentConfig(PreTrainedConfig):
         return None
 
     def validate(self) -> None:
-        """transformers calls this when saving. Its own version, in 5.17, renames "conv" layers in place."""
+        """transformers calls this when saving. Its own version refuses our `layer_types`."""
         self.check()
 
     @classmethod

@@ -17,11 +17,10 @@ from read_twice.generation.plan import ReadingPlan
 from read_twice.generation.reading import read_by_plan
 from read_twice.kernels.dispatch import Operator
 from read_twice.selection.select import Selector
-from read_twice.state.cache import RecurrentCache
+from read_twice.state.cache import RecurrentCache, either_cache
 from read_twice.state.history import History
 from read_twice.state.layers import LayerState
 from read_twice.state.snapshot import Recording, Snapshot
-from read_twice.support.versions import CACHE_NAME, either_cache
 
 
 def newest_columns(name: str, tensor: Tensor | None, like: Tensor, cache: RecurrentCache | None) -> Tensor | None:
@@ -104,7 +103,7 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
             **kwargs: what trainers add. `seq_idx` and `cu_seq_lens_q` mark packed documents too.
 
         Returns:
-            `last_hidden_state`, [batch, length, hidden], and the cache under the installed transformers' name for it.
+            `last_hidden_state`, [batch, length, hidden], and `cache`.
         """
         tokens = the_input(input_ids, inputs_embeds)
         layout: Layout | None = kwargs.pop("layout", None)  # a head that takes a loss has made it already
@@ -127,7 +126,7 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
             output_hidden_states = self.config.output_hidden_states
 
         last, all_hidden = self._run_layers(hidden, input_ids, layout, cache, bool(output_hidden_states))
-        output = BaseModelOutputWithPast(last_hidden_state=last, hidden_states=all_hidden, **{CACHE_NAME: cache})
+        output = BaseModelOutputWithPast(last_hidden_state=last, hidden_states=all_hidden, cache=cache)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
     def _place_prefix(

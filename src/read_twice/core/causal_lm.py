@@ -22,9 +22,8 @@ from read_twice.generation.mixin import RecurrentGenerationMixin
 from read_twice.generation.plan import ReadingPlan
 from read_twice.hub.adapters import CarriesSettings
 from read_twice.kernels.layer_ops.native import UnreadableError
-from read_twice.state.cache import RecurrentCache
+from read_twice.state.cache import RecurrentCache, either_cache
 from read_twice.support.checks import require
-from read_twice.support.versions import CACHE_NAME, either_cache
 
 
 @dataclass
@@ -117,7 +116,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             **kwargs: what trainers add, such as `num_items_in_batch`, `shift_labels` and `seq_idx`.
 
         Returns:
-            `logits`, the cache under the installed transformers' name for it, and with `labels` the `loss`.
+            `logits`, `cache`, and with `labels` the `loss`.
         """
         tokens = the_input(input_ids, inputs_embeds)
         cache = either_cache(cache, past_key_values)
@@ -162,8 +161,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             masked = None if mlm_targets is None else mlm_targets[:, kept]
             real_logits = logits[..., : self.config.unpadded_vocab_size].contiguous()  # as in `generate` and TRL
             losses = self._losses(real_logits, targets[:, kept].contiguous(), masked, kwargs)
-        state = {CACHE_NAME: output.get(CACHE_NAME)}
-        result = RecurrentLMOutput(logits=logits, hidden_states=output.hidden_states, **losses, **state)
+        result = RecurrentLMOutput(logits=logits, hidden_states=output.hidden_states, cache=output.cache, **losses)
         return result if return_dict else result.to_tuple()
 
     def _calls_only_its_layers(self) -> bool:

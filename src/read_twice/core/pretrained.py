@@ -100,8 +100,6 @@ class RecurrentPreTrainedModel(SelfContained):
             cure = "Use the config saved with them."
             if "misshapen: score." in listed:
                 cure = "For a new head with other labels, pass `ignore_mismatched_sizes=True`."
-            elif "modules_to_save" in listed:
-                cure = "This transformers cannot load `modules_to_save`; use `PeftModel.from_pretrained`."
             raise ValueError(f"The weights of {source} do not fit the config ({listed}). {cure}")
         if foreign is not None:
             model.name_or_path = model.config.name_or_path = os.fspath(source or "")

@@ -12,9 +12,6 @@ from read_twice.kernels.quantized.op import FloatCopy, quantized_linear
 class QuantizedLinear(nn.Linear):
     """It is an `nn.Linear` so that PEFT adapts it."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"float_copy": FloatCopy()} | state)  # an earlier release's pickle has none
-
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, packing: Packing) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features, self.packing = packing.inputs, packing.outputs, packing

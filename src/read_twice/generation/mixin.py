@@ -17,12 +17,11 @@ from read_twice.generation.loop import write_tokens
 from read_twice.generation.plan import ReadingPlan, first_given, plan_for_options, with_prompt_arguments
 from read_twice.generation.reading import with_selection
 from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively
-from read_twice.state.cache import RecurrentCache
+from read_twice.state.cache import RecurrentCache, either_cache
 from read_twice.support.checks import require
-from read_twice.support.versions import CACHE_NAME, either_cache
 
 # Our loop leaves to transformers' any call with another model argument, or with one of these options.
-PLAIN_ARGUMENTS = {CACHE_NAME, "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}
+PLAIN_ARGUMENTS = {"cache", "attention_mask", "inputs_embeds", "logits_to_keep", "use_cache"}
 FURTHER_OUTPUTS = ("output_scores", "output_logits", "output_hidden_states", "output_attentions")
 
 
@@ -123,11 +122,11 @@ class RecurrentGenerationMixin(GenerationMixin):
                 _gather_shards_for(self.base_model, "early_heads")
                 call.plan = self._select(plan, cache, prompt, first_given(kwargs.get("attention_mask"), unpadded))
             with call.running():
-                output = super().generate(inputs, generation_config, processors, *args, **kwargs, **{CACHE_NAME: cache})
+                output = super().generate(inputs, generation_config, processors, *args, **kwargs, cache=cache)
 
         withholds_cache = option("use_cache") is False and not (call.is_callers or plan.is_draft)
-        if withholds_cache and hasattr(output, CACHE_NAME):
-            output = type(output)(**{name: value for name, value in output.items() if name != CACHE_NAME})
+        if withholds_cache and hasattr(output, "cache"):
+            output = type(output)(**{name: value for name, value in output.items() if name != "cache"})
         if self.config.slots and isinstance(output, ModelOutput):
             selection, count = call.plan.selection, 1 if prompt is None else len(prompt)
             output["kept_passages"] = [None] * count if selection is None else selection.passages
@@ -197,7 +196,7 @@ class RecurrentGenerationMixin(GenerationMixin):
         decoder, chooser = Decoder(self, call.cache, call.is_kept), Chooser(logits_processor, bool(config.do_sample))
         pad = int(config._pad_token_tensor) if pads else None
         ids = write_tokens(decoder, input_ids, logits, chooser, stopping_criteria, pad, streamer)
-        return GenerateDecoderOnlyOutput(ids, **{CACHE_NAME: call.cache}) if config.return_dict_in_generate else ids
+        return GenerateDecoderOnlyOutput(ids, cache=call.cache) if config.return_dict_in_generate else ids
 
     def _may_take_own_loop(self, call: GenerateCall, input_ids: Tensor) -> bool:
         own = RecurrentGenerationMixin.prepare_inputs_for_generation
@@ -235,6 +234,6 @@ class RecurrentGenerationMixin(GenerationMixin):
         """
         call = GenerateCall.current()
         follow_the_kernels()
-        if call is not None and call.cache is kwargs.get(CACHE_NAME):
+        if call is not None and call.cache is kwargs.get("cache"):
             kwargs |= call.step_arguments(input_ids, kwargs.get("attention_mask"))
         return super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)

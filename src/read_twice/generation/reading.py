@@ -17,7 +17,6 @@ from read_twice.selection.shorten import ShortBatch, shorten_batch
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.history import History
 from read_twice.support.rows import take
-from read_twice.support.versions import CACHE_NAME
 
 HiddenStates = tuple[Tensor, ...]  # each layer's input and the last output, [batch, tokens, hidden]
 
@@ -82,7 +81,7 @@ def read_by_plan(
         return BaseModelOutputWithPast(_read_completions(backbone, tokens, mask, prefix_mask, plan))
     cache = backbone.cache_class() if cache is None else cache
     hidden, all_hidden = Prefiller(backbone, cache, plan, keeps_hidden).read(tokens, mask)
-    return BaseModelOutputWithPast(hidden, hidden_states=all_hidden, **{CACHE_NAME: cache})
+    return BaseModelOutputWithPast(hidden, hidden_states=all_hidden, cache=cache)
 
 
 @dataclass(frozen=True)

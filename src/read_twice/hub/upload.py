@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
 
 from read_twice.hub.cards import CARD_FILE, new_card, note_origin
-from read_twice.hub.remote_code import GENERATED, PACKAGE, auto_map, remote_files
+from read_twice.hub.remote_code import PACKAGE, auto_map, remote_files
 from read_twice.support.files import write_text
 
 TOKENIZER_FILE = "tokenizer_config.json"
@@ -48,9 +48,6 @@ class SelfContained(PreTrainedModel):
     def _write_code(self, folder: Path) -> None:
         for name, source in remote_files(self._auto_classes(), self.config.model_type).items():
             write_text(folder / name, source)
-        for path in folder.glob(f"{PACKAGE}_*.py"):  # the first release's, which the new config no longer names
-            if path.read_bytes().startswith(GENERATED.encode()):
-                path.unlink()
 
     def push_to_hub(self, repo_id: str, *args: Any, tokenizer: Any = None, **kwargs: Any) -> Any:
         """Uploads the weights, code, generation config, a tokenizer and a model card in one commit.

@@ -1,10 +1,8 @@
 """Switches one of transformers' recurrent models to our kernels."""
 
-import warnings
 from typing import TypeVar
 
 import transformers
-from packaging.version import Version
 from torch import nn
 
 from read_twice.core.backbone import RecurrentBackbone
@@ -20,11 +18,8 @@ from read_twice.support.versions import NEWEST_TESTED, warn_if_untested
 
 Model = TypeVar("Model", bound=nn.Module)
 
-OLDEST_TRANSFORMERS = "5.27"  # older ones have another cache, and some of their layers drop a call's further arguments
 SUPPORTED = "Mamba-2, Granite 4.0-H, Falcon-H1, Nemotron-H, Bamba, Zamba2, Qwen3-Next and Qwen3.5"
-PACKING_NEEDS = (
-    f"--packing needs a JRT or GatedSSM model, or one of {SUPPORTED} on transformers {OLDEST_TRANSFORMERS} or later."
-)
+PACKING_NEEDS = f"--packing needs a JRT or GatedSSM model, or one of {SUPPORTED}."
 # The names of transformers' classes, by what replaces their `forward`.
 CLASSES: dict[type[Fast], tuple[str, ...]] = {
     FastBackbone: (
@@ -70,13 +65,6 @@ def use_fast_kernels(model: Model) -> Model:
     if any(isinstance(module, RecurrentBackbone) for module in model.modules()):
         return model
     require(is_hybrid(model), f"Our kernels serve transformers' own {SUPPORTED}, not {type(model).__name__}.")
-    if Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).release:
-        warnings.warn(
-            f"Our kernels need transformers {OLDEST_TRANSFORMERS} or later, not {transformers.__version__}. The model "
-            "is unchanged: it runs more slowly, and mixes packed documents. Run `pip install -U transformers`.",
-            stacklevel=2,
-        )
-        return model
     warn_if_untested()
     changes = [(module, mixin) for module in model.modules() if (mixin := _mixin_for(module))]
     for module, mixin in changes:

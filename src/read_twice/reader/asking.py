@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -95,21 +96,8 @@ def _answered(reader: Reader, records: Sequence[Record], options: dict[str, Any]
         for record, answer in zip(batch, reader.ask([record["question"] for record in batch], **options), strict=True):
             reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
             verdict = {"correct": contains(answer.text, record["answers"])} if "answers" in record else {}
-            yield (
-                record
-                | {"output": answer.text, "found": answer.found}
-                | reasoning
-                | verdict
-                | _source_fields(answer.sources)
-            )
-
-
-def _source_fields(sources: Sequence[Passage]) -> dict[str, list[Any]]:
-    if not sources:
-        return {"sources": []}
-    columns = map(list, zip(*sources, strict=True))
-    fields = dict(zip(("sources", "source_files", "source_lines", "source_pages"), columns, strict=True))
-    return fields | {"source_contexts": [source.context for source in sources]}
+            sources = {"sources": [asdict(source) for source in answer.sources]}
+            yield record | {"output": answer.text, "found": answer.found} | reasoning | verdict | sources
 
 
 def converse(reader: Reader, shows_sources: bool, **options: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.conversion.migrate import upgrade_reader_header
 from read_twice.data.documents import Document, Origin
 from read_twice.reader.shelf import Entry, Shelf
 from read_twice.state.file import STATE_FORMAT, STATE_VERSION
@@ -98,7 +99,7 @@ def read_saved(path: FilePath) -> SavedFile:
     is_before_checksums = (kind, fields["version"]) == (STATE_FORMAT, "1")
     tensors = read_tensors(path, fields, needs_checksum=not is_before_checksums)
     try:
-        given = dict(json.loads(fields[HEADER])) if HEADER in fields else _earlier_header(kind, fields)
+        given = dict(json.loads(upgrade_reader_header(fields)[HEADER]))
         version = str(given.pop("version", HEADER_VERSION))
         header = Header(**given) if version in ("1", str(HEADER_VERSION)) else Header()
         if header.shelf is not None:
@@ -109,12 +110,3 @@ def read_saved(path: FilePath) -> SavedFile:
         raise damaged_file(path, "its header cannot be read") from None
     require_version(path, {"version": version}, range(1, HEADER_VERSION + 1))
     return SavedFile(path, kind, int(fields["version"]), header, fields, tensors)
-
-
-def _earlier_header(kind: str, fields: dict[str, str]) -> dict[str, Any]:
-    """What a file without a header says in its own words. Its memory checks the rest."""
-    if kind == HYBRID_FORMAT:
-        known = {"model_type": fields["model_type"], "fingerprint": fields["fingerprint"]}
-        parsed = {name: json.loads(fields[name]) for name in ("system", "documents")}
-        return known | parsed | {"tokenizer": fields["vocabulary"]}
-    return {"system": json.loads(fields["system"])} if kind == INDEX_FORMAT else {}

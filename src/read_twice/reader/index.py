@@ -4,6 +4,7 @@ import itertools
 import json
 import unicodedata
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -217,7 +218,7 @@ class IndexMemory:
         span = stripped(self.corpus.tokens, range(max(body, excerpt.span.start), excerpt.span.stop))
         line = 1 + self.corpus.line_at(span.start) - self.corpus.line_at(body)
         passage = cited(self._text(span) if span else "", label.name, label.pages, line)
-        return passage.under("\n".join(map(self._text, excerpt.context)))
+        return replace(passage, context="\n".join(map(self._text, excerpt.context)))
 
     def _text(self, span: range) -> str:
         return self.framer.tokenizer.decode(self.corpus.ids_of(span), clean_up_tokenization_spaces=False).strip()

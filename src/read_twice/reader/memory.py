@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -13,15 +14,9 @@ from read_twice.reader.continuing import State
 from read_twice.selection.scorers import Scorer
 
 
-class _PassageFields(NamedTuple):
-    text: str
-    document: str
-    line: int
-    page: int | None = None
-
-
-class Passage(_PassageFields):
-    """A part of a document that the model read for an answer. It unpacks into its first four attributes.
+@dataclass(frozen=True)
+class Passage:
+    """A part of a document that the model read for an answer.
 
     Attributes:
         text: its words.
@@ -31,20 +26,11 @@ class Passage(_PassageFields):
         context: what the model saw above it, a line each: its file's name, its headings, a table's header or a lead-in.
     """
 
+    text: str
+    document: str
+    line: int
+    page: int | None = None
     context: str = ""
-
-    def _replace(self, **fields: Any) -> "Passage":
-        return super()._replace(**fields).under(self.context)
-
-    def under(self, context: str) -> "Passage":
-        """A copy with this context.
-
-        Args:
-            context: as the attribute.
-        """
-        copy = Passage(*self)
-        copy.context = context
-        return copy
 
 
 def cited(text: str, name: str, pages: Sequence[int], line: int) -> Passage:

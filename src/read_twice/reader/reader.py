@@ -6,7 +6,8 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from dataclasses import dataclass
+from typing import Any, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -40,14 +41,9 @@ EMPTY = "The reader holds no document; call `read` first."
 Sources = Source | Sequence[Source]
 
 
-class _AnswerFields(NamedTuple):
-    text: str
-    sources: list[Passage]
-    question: str
-
-
-class Answer(_AnswerFields):
-    """What `Reader.ask` returns. It unpacks into its first three attributes.
+@dataclass(frozen=True)
+class Answer:
+    """What `Reader.ask` returns.
 
     Attributes:
         text: what the model wrote, without any reasoning.
@@ -58,13 +54,11 @@ class Answer(_AnswerFields):
             Without slots, nothing is checked.
     """
 
+    text: str
+    sources: list[Passage]
+    question: str
     found: bool = True
     reasoning: str | None = None
-
-    def _replace(self, **fields: Any) -> "Answer":
-        changed = super()._replace(**fields)
-        vars(changed).update(vars(self))
-        return changed
 
 
 class Reader:
@@ -291,11 +285,11 @@ class Reader:
                 streamer.nothing_matches()
             written = iter(self._continue(wanted, batch_size, max_new_tokens, options) if wanted else ())
             for prompt in prompts:
-                is_withheld, question = decline and not prompt.found, asked[len(answers)]
-                answers.append(
-                    Answer("", [], question) if is_withheld else self._answer(question, prompt, next(written))
-                )
-                answers[-1].found = prompt.found
+                question = asked[len(answers)]
+                if decline and not prompt.found:
+                    answers.append(Answer("", [], question, found=False))
+                else:
+                    answers.append(self._answer(question, prompt, next(written)))
             if not wanted and streamer is not None:
                 streamer.end()
         return answers[0] if isinstance(questions, str) else answers
@@ -319,12 +313,9 @@ class Reader:
 
     def _answer(self, question: str, prompt: Prompt, ids: list[int]) -> Answer:
         reasoning, text = self.framer.read_reply(ids)
-        answer = Answer(text, prompt.sources, question)
-        if reasoning is not None:
-            answer.reasoning = reasoning
-            if not text:
-                warnings.warn("The model reasoned, and gave no answer. Raise `max_new_tokens`.", stacklevel=3)
-        return answer
+        if reasoning is not None and not text:
+            warnings.warn("The model reasoned, and gave no answer. Raise `max_new_tokens`.", stacklevel=3)
+        return Answer(text, prompt.sources, question, prompt.found, reasoning)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes what it keeps to a safetensors file, with its slots, scorers, system message and template variables.

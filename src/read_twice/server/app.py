@@ -14,9 +14,9 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from read_twice.server.engine import RESET, Engine, Task, Waiting
+from read_twice.server.engine import Engine, Task, Waiting
 from read_twice.server.job import Channel, Delta, Job, Refusal
-from read_twice.server.replies import ChatReply, CompletionReply, Reply, ResponsesReply, error_body, event, status_of
+from read_twice.server.replies import ChatReply, CompletionReply, Reply, ResponsesReply, error_body, status_of
 from read_twice.server.requests import (
     ChatRequest,
     CompletionRequest,
@@ -24,10 +24,9 @@ from read_twice.server.requests import (
     Json,
     ResponsesRequest,
     Writing,
-    read_json,
 )
-from read_twice.server.settings import MAX_BODY, say
-from read_twice.server.tasks import decide, embed
+from read_twice.server.settings import MAX_BODY
+from read_twice.server.tasks import embed
 from read_twice.support.checks import require
 
 CLIENT_LEFT = 499  # a status that nobody receives
@@ -37,7 +36,7 @@ EVENTS = "text/event-stream"
 class Exchange:
     """One request's work, from the event loop's side. If the client leaves, the work is given up."""
 
-    def __init__(self, request: Request, works: Sequence[Job | Task | str]) -> None:
+    def __init__(self, request: Request, works: Sequence[Job | Task]) -> None:
         self._loop = asyncio.get_running_loop()
         self._queues = [asyncio.Queue[Any]() for _ in works]
         self._channels = [Channel(functools.partial(self._send, queue)) for queue in self._queues]
@@ -111,8 +110,6 @@ async def _write(request: Request, body_class: type[Writing], reply_class: type[
         "Ask about a saved document at /v1/chat/completions or /v1/responses.",
     )
     jobs = [replace(job, document=document) for job in await asyncio.to_thread(body.jobs)]
-    if settings.logs_requests:
-        say(f"{request.url.path} for {body.model or settings.model}, with {jobs[0].options}.")
     exchange, reply = Exchange(request, jobs), reply_class(body, body.model or settings.model)
     if not body.stream:
         return JSONResponse(reply.whole([await exchange.outcome(index) for index in range(len(jobs))]))
@@ -154,31 +151,6 @@ async def embeddings(request: Request) -> Response:
     _require_among([str(settings.embedder), settings.model], body.model)
     task = functools.partial(embed, body.texts(), body.encoding_format == "base64")
     return JSONResponse(await Exchange(request, [task]).outcome())
-
-
-@routes.post("/v1/systemone")
-async def systemone(request: Request) -> Response:
-    body = await asyncio.to_thread(read_json, await _content(request))
-    _require_among([_engine(request).settings.model], body.get("model"))
-    return JSONResponse(await Exchange(request, [functools.partial(decide, body)]).outcome())
-
-
-@routes.post("/v1/audio/transcriptions")
-async def transcriptions() -> Response:
-    raise ValueError("This model reads only text.")
-
-
-@routes.post("/reset")
-async def reset(request: Request) -> Response:
-    return JSONResponse(await Exchange(request, [RESET]).outcome())
-
-
-@routes.post("/load_model")
-async def load_model(request: Request) -> Response:
-    name = _engine(request).settings.model
-    _require_among([name], read_json(await _content(request)).get("model"))
-    ready = await Exchange(request, [lambda *_: {"status": "ready", "model": name, "cached": True}]).outcome()
-    return Response(event(ready), media_type=EVENTS)
 
 
 def _described(name: str) -> Json:

@@ -18,11 +18,10 @@ MAX_PAUSED = 4  # requests that may be paused inside one another
 STOPPING = "The server is stopping."
 
 Task = Callable[[Service, Pause], Any]  # other work than an answer. It returns the reply.
-RESET = "reset"
 
 
 class Waiting(NamedTuple):
-    work: Job | Task | str
+    work: Job | Task
     channel: Channel
 
 
@@ -30,10 +29,12 @@ class Engine:
     """It loads the model at once, so that a bad start fails before the server listens."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        self.settings, self._service = settings, Service(settings)
+        self.settings = settings
+        self._service = Service(settings)
         for notice in self._service.notices():
             say(notice)
-        self._is_loaded, self._is_stopping, self._paused = True, False, 0
+        self._is_stopping = False
+        self._paused = 0
         self._waiting: deque[Waiting] = deque()
         self._channels: list[Channel] = []  # of all that has not finished
         self._changed = threading.Condition()
@@ -70,13 +71,13 @@ class Engine:
 
     @property
     def _decoding(self) -> int:
-        return len(self._service.batch.rows) if self._is_loaded and self._service.batch is not None else 0
+        return len(self._service.batch.rows) if self._service.batch is not None else 0
 
     def _take_a_turn(self) -> None:
         """Begins the requests that are waiting, as far as there is room, and then writes one token of each answer."""
         for _ in range(len(self._waiting)):
             with self._changed:
-                if not self._waiting or not self._has_room_for(self._waiting[0]):
+                if not self._waiting or not self._has_room:
                     break
                 work, channel = self._waiting.popleft()
             if not channel.is_closed:
@@ -84,23 +85,11 @@ class Engine:
                     self._begin(work, channel)
         self._step()
 
-    def _has_room_for(self, request: Waiting) -> bool:
-        if request.work == RESET:
-            return not (self._decoding or self._paused)
+    @property
+    def _has_room(self) -> bool:
         return self._decoding < MAX_BATCH and self._paused < MAX_PAUSED
 
-    def _begin(self, work: Job | Task | str, channel: Channel) -> None:
-        if isinstance(work, str):
-            if self._is_loaded:
-                self._step()
-                self._is_loaded = False
-                del self._service
-            return channel.finish({"status": "ok"})
-        if not self._is_loaded:
-            try:
-                self._service, self._is_loaded = Service(self.settings), True
-            except (OSError, ValueError) as error:
-                raise Refusal(503, f"The model could not be loaded again. {error}") from None
+    def _begin(self, work: Job | Task, channel: Channel) -> None:
         began = time.monotonic()
 
         def pause() -> None:
@@ -119,7 +108,7 @@ class Engine:
             channel.finish(work(self._service, pause))
 
     def _step(self) -> None:
-        if not self._is_loaded or (batch := self._service.batch) is None:
+        if (batch := self._service.batch) is None:
             return
 
         def fail_all(error: Exception) -> None:

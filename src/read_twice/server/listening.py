@@ -18,10 +18,8 @@ GRACE = 3  # seconds for replies to be sent, and then for the engine to pause
 class Server(uvicorn.Server):
     """uvicorn would wait for every answer to be finished."""
 
-    def __init__(self, engine: Engine, log_level: str) -> None:
-        super().__init__(
-            uvicorn.Config(build_app(engine), log_level=log_level, ws="none", timeout_graceful_shutdown=GRACE)
-        )
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(uvicorn.Config(build_app(engine), ws="none", timeout_graceful_shutdown=GRACE))
         self.engine = engine
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -29,7 +27,7 @@ class Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
 
-def serve(settings: ServerSettings, host: str, port: int, log_level: str) -> None:
+def serve(settings: ServerSettings, host: str, port: int) -> None:
     """The port is taken before the model is loaded, and accepts connections only afterwards."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
@@ -43,7 +41,7 @@ def serve(settings: ServerSettings, host: str, port: int, log_level: str) -> Non
         engine = Engine(settings)
         say(f"Listening on http://{host}:{port}/v1")
         try:
-            Server(engine, log_level).run([listener])
+            Server(engine).run([listener])
         finally:
             engine.stop(GRACE)
 

@@ -1,7 +1,6 @@
 """A request's `generation_config`: those options of `generate` that a client may set."""
 
 import functools
-import json
 from typing import Any
 
 from transformers import GenerationConfig
@@ -13,9 +12,11 @@ COLDEST = 1e-5  # a lower temperature is greedy
 OUR_OPTIONS = ("prompt_repeats", "prefix_strategy")
 NOT_OPTIONS = ("transformers_version", "_from_model_config")  # a saved config has them
 REFUSED_OPTIONS = ("max_length", "stop_strings", "token_healing", "is_assistant", "return_dict_in_generate")
-# Words in the names of the options that take text, a list or an object.
-STRUCTURED = (
-    "_id", "suppress", "bias", "strings", "strategy", "implementation", "config", "early_stopping", "decay", "layers"
+STRUCTURED_OPTIONS = (  # they take text, a list or an object; all others take a number or a flag
+    "bad_words_ids", "begin_suppress_tokens", "cache_config", "cache_implementation",
+    "compile_config", "continuous_batching_config", "decoder_start_token_id", "dola_layers", "early_stopping",
+    "eos_token_id", "exponential_decay_length_penalty", "force_words_ids", "forced_eos_token_id", "prefix_strategy",
+    "sequence_bias", "stop_strings", "suppress_tokens", "watermarking_config",
 )  # fmt: skip
 LARGEST = {"num_beams": MAX_BEAMS, "max_new_tokens": MAX_NEW_TOKENS, "prompt_lookup_num_tokens": 256}
 
@@ -29,17 +30,12 @@ def is_option(name: str) -> bool:
     return name in _known() and name not in REFUSED_OPTIONS
 
 
-def generation_options(given: Any) -> dict[str, Any]:
-    """`given` is an object, or its JSON text as transformers' clients send it."""
-    try:
-        given = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"`generation_config` is not valid JSON ({error}).") from None
-    require(isinstance(given, dict), "`generation_config` must be a JSON object, or the text of one.")
+def generation_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The options that a request sets, after checking them."""
     options = {name: value for name, value in given.items() if value is not None and name not in NOT_OPTIONS}
     for name, value in options.items():
         require(name in _known(), f"`generation_config` has `{name:.40}`, which is no option of `generate`.")
-        is_structured = any(word in name for word in STRUCTURED)
+        is_structured = name in STRUCTURED_OPTIONS
         require(is_structured or isinstance(value, int | float), f"`{name}` must be a number, true or false.")
         asks_for_more = name.startswith("output_") or (name == "num_return_sequences" and value != 1)
         is_refused = value and (name in REFUSED_OPTIONS or asks_for_more)

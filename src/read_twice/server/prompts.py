@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +12,7 @@ from read_twice.chat.encoding import TextGuard
 from read_twice.chat.frame import Exchange
 from read_twice.chat.messages import Message
 from read_twice.chat.reasoning import open_block
-from read_twice.chat.renderer import Renderer
+from read_twice.chat.renderer import Renderer, UnfitTemplateError
 from read_twice.generation.plan import copies_of_prompt
 from read_twice.prompting.tool_prompts import BRIEF, PRIMED, Prompting, ToolPrompter, usual_style
 from read_twice.reader.index import composed
@@ -80,9 +79,8 @@ class Prompter:
             if reader is not None and reader.slots is None:
                 return self._continuing(job, reader)
             return self._chat(job, reader)
-        except ValueError as error:
-            message = re.sub(r"Pass (--chat-template \S+), or .*", r"Start the server with \1.", str(error))
-            raise ValueError(message) from None
+        except UnfitTemplateError as error:
+            raise ValueError(f"{error.fault} Start the server with --chat-template {error.choice}.") from None
 
     def _request(self, job: Job, messages: Sequence[Message]) -> ToolRequest:
         copies = copies_of_prompt(self.model, job.options)

@@ -5,6 +5,7 @@ import json
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from read_twice.server.job import Delta, Refusal, Result
@@ -19,9 +20,8 @@ def status_of(error: Exception) -> int:
 
 
 def error_body(error: Exception) -> Json:
-    """OpenAI's clients read `error`, and transformers' read `detail`."""
     kind = ERROR_TYPES.get(status_of(error), "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind}, "detail": str(error)}
+    return {"error": {"message": str(error), "type": kind}}
 
 
 def event(data: Json) -> str:
@@ -29,7 +29,7 @@ def event(data: Json) -> str:
 
 
 def _ours(result: Result) -> Json:
-    sources = [source._asdict() | {"context": source.context} for source in result.sources]
+    sources = [asdict(source) for source in result.sources]
     return {
         OUR_FIELD: {"sources": sources, "found": result.found, "tools_shown": result.shown, "warnings": result.warnings}
     }

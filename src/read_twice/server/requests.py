@@ -89,7 +89,7 @@ class Writing(Body):
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    generation_config: Json | str = {}
+    generation_config: Json = {}
 
     def jobs(self) -> list[Job]:
         raise NotImplementedError

@@ -181,7 +181,7 @@ class Service:
         line = 1 + sum(token.newlines for token in self.selector.vocabulary.describe(ids[: excerpt.span.start]))
         parts = [ids[span.start : span.stop] for span in (*excerpt.context, excerpt.span)]
         *context, text = (self.tokenizer.decode(part, clean_up_tokenization_spaces=False).strip() for part in parts)
-        return Passage(text, "prompt", line).under("\n".join(context))
+        return Passage(text, "prompt", line, context="\n".join(context))
 
     def _longest_answer(self, job: Job, prompt_length: int, prepared: Prepared) -> int:
         usual = max(self.model.generation_config.max_new_tokens or 0, DEFAULT_MAX_TOKENS)
@@ -241,8 +241,6 @@ class Service:
         arguments |= {"stopping_criteria": StoppingCriteriaList([streaming])} | (
             {} if has_beams else {"streamer": streaming}
         )
-        if self.settings.compiles and self.batch is None and answer.prepared.document is None:
-            arguments.setdefault("cache_implementation", "static")
         with torch.random.fork_rng():  # so a request that runs while this one pauses leaves its draws as they were
             torch.manual_seed(answer.job.seed or 0)
             written = self.model.generate(**arguments)

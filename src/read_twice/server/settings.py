@@ -28,8 +28,6 @@ class ServerSettings:
         variables: of the chat template, unless a request has its own.
         max_length: of a prompt with its answer.
         seed: from which requests without one get theirs.
-        compiles: whether another model than ours decodes with a static cache, which transformers compiles.
-        decision_config: for /v1/systemone.
     """
 
     model: str
@@ -42,11 +40,8 @@ class ServerSettings:
     variables: dict[str, Any] = field(default_factory=dict)
     max_length: int | None = None
     seed: int | None = None
-    compiles: bool = False
-    decision_config: str | None = None
     api_key: str | None = None
     allows_any_origin: bool = False
-    logs_requests: bool = False
 
     @property
     def names(self) -> list[str]:

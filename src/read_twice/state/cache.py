@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from transformers import Cache, PreTrainedModel
 
-from read_twice.state.file import read_state, state_metadata
-from read_twice.state.layers import LayerState, kind_of_unnamed, unflatten_state
+from read_twice.state.file import Upgrade, read_state, state_metadata
+from read_twice.state.layers import LayerState
 from read_twice.state.signature import Signature
 from read_twice.state.snapshot import Recording, Snapshot
 from read_twice.state.windows import alone_in_memory
@@ -30,6 +30,7 @@ class RecurrentCache(Cache):
     """
 
     model_type: ClassVar[str]
+    upgrade_file: ClassVar[Upgrade | None] = None  # set by the package root
 
     def __init__(self) -> None:
         """Makes an empty cache, which the first model to use it fills."""
@@ -147,9 +148,6 @@ class RecurrentCache(Cache):
     def __setstate__(self, state: dict[str, Any]) -> None:
         RecurrentCache.__init__(self)
         self._snapshot, self._signature = state["_snapshot"], Signature(state["_fingerprint"])
-        if self._snapshot is not None and type(self._snapshot.states[0]) is tuple:  # pickled by the first release
-            states = (unflatten_state(kind_of_unnamed(self.model_type, flat), flat) for flat in state["_snapshot"][0])
-            self._snapshot = self._snapshot._replace(states=tuple(states))
 
     def detach(self: CacheT) -> CacheT:
         """A copy cut off from the autograd graph, for truncated backpropagation through time.
@@ -256,7 +254,7 @@ class RecurrentCache(Cache):
             path: a file that `save` wrote, in this release or an earlier one.
         """
         cache = cls()
-        cache._snapshot, fingerprint = read_state(path, cls.model_type)
+        cache._snapshot, fingerprint = read_state(path, cls.model_type, cls.upgrade_file)
         cache._signature = Signature(fingerprint)
         return cache
 
@@ -340,3 +338,10 @@ class RecurrentCache(Cache):
             yield
         finally:
             self._recordings = [] if was_recording else None
+
+
+def either_cache(cache: Any, past_key_values: Any) -> Any:
+    """The cache that a caller gave under either of its names."""
+    if cache is not None and past_key_values is not None and cache is not past_key_values:
+        raise ValueError("`cache` and `past_key_values` are two names for one argument; pass only one.")
+    return past_key_values if cache is None else cache

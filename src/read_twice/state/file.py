@@ -1,12 +1,13 @@
 """The file format of saved states; docs/checkpoints.md describes it."""
 
 import json
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from read_twice.state.layers import HybridState, kind_of_unnamed
-from read_twice.state.snapshot import Snapshot, Structure, layer_tensors
+from read_twice.state.layers import HybridState
+from read_twice.state.snapshot import Snapshot
 from read_twice.support.tensor_files import (
     FilePath,
     damaged_file,
@@ -16,14 +17,14 @@ from read_twice.support.tensor_files import (
 )
 
 STATE_FORMAT = "read-twice-state"
-STATE_VERSION = 3  # only a state with 16-bit windows needs it. Version 1 has neither `checksum` nor `state_kinds`.
+STATE_VERSION = 3
+Upgrade = Callable[[dict[str, str], dict[str, Tensor]], dict[str, str]]  # gives an earlier version today's metadata
 
 
 def state_metadata(snapshot: Snapshot, model_type: str, fingerprint: str) -> dict[str, str]:
-    is_narrow = any(tensor.dtype == torch.bfloat16 for tensor in snapshot.named_tensors().values())
     return {
         "format": STATE_FORMAT,
-        "version": str(STATE_VERSION if is_narrow else 2),
+        "version": str(STATE_VERSION),
         "model_type": model_type,
         "fingerprint": fingerprint,
         "state_kinds": json.dumps([kind for kind, _ in snapshot.structure]),
@@ -31,13 +32,17 @@ def state_metadata(snapshot: Snapshot, model_type: str, fingerprint: str) -> dic
     }
 
 
-def read_state(path: FilePath, model_type: str) -> tuple[Snapshot, str]:
+def read_state(path: FilePath, model_type: str, upgrade: Upgrade | None) -> tuple[Snapshot, str]:
     """The state, and the fingerprint of the model that wrote it. That model checks the layers' shapes."""
     metadata = read_metadata(path)
     _check_header(path, metadata, model_type)
     named = read_tensors(path, metadata, needs_checksum=metadata["version"] != "1")
     try:
-        snapshot = Snapshot.from_named(named, _structure(metadata, named))
+        if upgrade is not None:
+            metadata = upgrade(metadata, named)
+        kinds = json.loads(metadata["state_kinds"])
+        sizes = json.loads(metadata["state_sizes"])
+        snapshot = Snapshot.from_named(named, list(zip(kinds, sizes, strict=True)))
     except KeyError as error:
         raise damaged_file(path, f"it lacks {error}") from None
     except (TypeError, ValueError, RecursionError):
@@ -50,22 +55,12 @@ def read_state(path: FilePath, model_type: str) -> tuple[Snapshot, str]:
 def _check_header(path: FilePath, metadata: dict[str, str], model_type: str) -> None:
     if metadata.get("format") != STATE_FORMAT or not {"version", "model_type", "fingerprint"} <= set(metadata):
         raise ValueError(f"{path} is not a saved state; write one with the cache's `save`.")
-    require_version(path, metadata, (1, 2, STATE_VERSION))
+    require_version(path, metadata, range(1, STATE_VERSION + 1))
     if metadata["model_type"] != model_type:
         raise ValueError(
             f"{path} holds the state of a {metadata['model_type']} model, not of a {model_type} model; load it with "
             "that model's cache class."
         )
-
-
-def _structure(metadata: dict[str, str], named: dict[str, Tensor]) -> Structure:
-    sizes = json.loads(metadata["state_sizes"])
-    if metadata["version"] == "1":
-        layers = (layer_tensors(named, layer, size) for layer, size in enumerate(sizes))
-        kinds = [kind_of_unnamed(metadata["model_type"], tensors) for tensors in layers]
-    else:
-        kinds = json.loads(metadata["state_kinds"])
-    return list(zip(kinds, sizes, strict=True))
 
 
 def _fault_in(named: dict[str, Tensor], snapshot: Snapshot) -> str | None:

@@ -88,12 +88,3 @@ def unflatten_state(kind: str, tensors: Sequence[Tensor]) -> LayerState:
     window, sinks, rest = Window(*tensors[:2]), Sinks(*tensors[2:4]), tensors[4:]
     branch = BranchState(LinearState(*rest[:2]), LinearState(*rest[2:])) if rest else None
     return HybridState(window, sinks, branch)
-
-
-def kind_of_unnamed(model_type: str, tensors: Sequence[Tensor]) -> str:
-    """The first release stored no kinds, but its tensors tell them apart."""
-    if model_type == "gated_ssm":
-        return "ssm"
-    if len(tensors) == 2:
-        return "linear" if tensors[1].dim() == 3 else "window"
-    return "conv" if len(tensors) == 1 else "hybrid"

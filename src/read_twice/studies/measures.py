@@ -13,7 +13,6 @@ from read_twice.reader.answers import GREEDY
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.runner import digest
-from read_twice.support.versions import CACHE_NAME
 
 
 class _Clock(StoppingCriteria):
@@ -62,4 +61,4 @@ def cost(model: PreTrainedModel, ids: list[int], new_tokens: int) -> dict[str, f
     )
     start, first, *_, last = clock.times
     speeds = {"prefill": len(ids) / (first - start), "decode": new_tokens / (last - first)}
-    return speeds | {"bytes": cache_bytes(output[CACHE_NAME])}
+    return speeds | {"bytes": cache_bytes(output.cache)}

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from read_twice.chat.conversations import Conversation
 from read_twice.chat.encoding import TextGuard
-from read_twice.chat.renderer import Renderer, cure
+from read_twice.chat.renderer import Renderer, UnfitTemplateError
 from read_twice.chat.tags import split_results
 from read_twice.support.checks import require
 from read_twice.training.examples import Example
@@ -56,7 +56,8 @@ class AnswerEncoder:
         return self._with_stop(self.guard.plain(text) + ([] if end is None else [end]))
 
     def _chat(self, conversation: Conversation) -> Encoded:
-        require(self.tokenizer.chat_template, f"The tokenizer has no chat template for this record. {cure('plain')}")
+        if not self.tokenizer.chat_template:
+            raise UnfitTemplateError("The tokenizer has no chat template for this record.", "plain")
         conversation = self._with_one_notation(conversation)
         messages, tools, options = self.guard.hide([conversation.messages, conversation.tools, conversation.options])
         answers = [
@@ -76,11 +77,12 @@ class AnswerEncoder:
                 remarks.append("an empty answer, which teaches the model to say nothing")
             prompt = self.renderer.render(messages[:index], tools, options, is_prompt=True)
             whole = self.renderer.render(messages[: index + 1], tools, options)
-            require(
-                whole.startswith(prompt) and whole != prompt,
-                f"With message {index + 1} added, the chat template rewrites the text before it, so the answer "
-                f"cannot be told from its prompt. {cure('plain')}",
-            )
+            if not whole.startswith(prompt) or whole == prompt:
+                raise UnfitTemplateError(
+                    f"With message {index + 1} added, the chat template rewrites the text before it, so the answer "
+                    "cannot be told from its prompt.",
+                    "plain",
+                )
             before, answer = self._tokens(prompt, whole[len(prompt) :])
             examples.append(_example(before, self._with_stop(answer)))
         return Encoded(examples, remarks)

@@ -15,7 +15,6 @@ from read_twice.conversion.selection.probes import invent_probes
 from read_twice.selection.corpus import Chunk
 from read_twice.selection.vocabulary import prompt_format
 
-compat = pytest.mark.compat
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -26,7 +25,6 @@ def converted(teacher, folder, *flags):
         return main(["convert", str(folder / "teacher"), str(folder / "model"), *flags])
 
 
-@compat
 @pytest.mark.parametrize(
     ("kind", "overrides"),
     [

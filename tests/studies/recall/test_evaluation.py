@@ -24,7 +24,6 @@ QUESTIONS = [Question(**fact) for fact in FACTS[:2]]
 TASK = own_task(QUESTIONS, TOKENIZER, is_chat=True, context_length=None, distance=None, limit=None)
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_hybrids_saved_state_answers_as_a_fresh_prompt_for_fewer_tokens(family, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "ANSWER_TOKENS", 4)

@@ -1,14 +1,12 @@
 """Tools and calls in a model's own chat template."""
 
 import pytest
-import torch
 from chat_helpers import USES_AREA, calling, said
 from helpers import byte_tokenizer
-from tool_helpers import tool
+from tool_helpers import names_allow, tool
 from tool_templates import TEMPLATES, tool_tokenizer
 
 from read_twice.chat.calls import Call, parse_calls
-from read_twice.chat.marked_names import MarkedNameLogitsProcessor
 from read_twice.chat.own_template import has_own_template, own_template
 from read_twice.prompting.tool_prompts import NO_CALL, Prompting, ToolPrompter
 from read_twice.studies.tools.bfcl import Entry
@@ -51,27 +49,12 @@ def test_what_is_taught_follows_the_prompt_of_the_evaluation_and_scores_as_right
     assert score(entry, answer.removesuffix("<|end|>"), ["geo.plot"])["correct"]
 
     def allows(text, pool):
-        ids, processor = torch.tensor([tokenizer.encode(text)]), MarkedNameLogitsProcessor(tokenizer, [pool], 0)
-        places = (place for place in range(len(ids[0])) if "geo.plot" in text[max(0, place - 9) : place + 9])
-        return all(processor(ids[:, :t], torch.zeros(1, 264))[0, ids[0, t]] == 0 for t in places)
+        return names_allow(ToolPrompter(tokenizer, Prompting("template")), text, pool)
 
     assert allows(answer, ["geo.plot", "geo.plots"])
     assert not allows(answer, ["geo.plots"])
     assert not allows(answer, ["geo"])
     assert not allows("geo.plots".join(answer.rsplit("geo.plot", 1)), ["geo.plot"])
-
-
-def test_the_constraint_sees_a_name_that_opens_inside_a_token_and_leaves_arguments_free():
-    tokenizer = byte_tokenizer()
-    tokenizer.add_tokens(['"go', '"no', "=no"])
-    processor = MarkedNameLogitsProcessor(tokenizer, [["go"]], 0)
-
-    def allowed(text):
-        return (processor(torch.tensor([tokenizer.encode(text)]), torch.zeros(1, 264))[0, 259:262] == 0).tolist()
-
-    assert allowed('{"name": ') == allowed("It's {'arguments': {'a': '}'}, 'name':") == [True, False, True]
-    assert allowed("<function") == [True, True, False]
-    assert all(allowed('{"name": "go", "arguments": {"name": ') + allowed('<function=go><parameter=a>{"name": '))
 
 
 def test_a_conversation_keeps_its_messages_and_a_reply_its_words():

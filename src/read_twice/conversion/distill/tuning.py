@@ -25,7 +25,6 @@ from read_twice.conversion.distill.context import Context
 from read_twice.conversion.distill.examples import PIECES, Examples
 from read_twice.core.labels import IGNORE
 from read_twice.support.settings import write_json
-from read_twice.support.versions import CACHE_NAME
 from read_twice.training.checkpoints import last_whole_checkpoint
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
@@ -90,11 +89,11 @@ class Distiller(nn.Module):
         whole, is_known = torch.cat([before, ids]), torch.equal(read, before)
         output = self.models[1](
             (ids if is_known else whole)[None],
-            **{CACHE_NAME: cache if is_known else None},
+            cache=cache if is_known else None,
             use_cache=True,
             logits_to_keep=len(ids),
         )
-        self.teacher_caches[row] = whole, output[CACHE_NAME]
+        self.teacher_caches[row] = whole, output.cache
         return output.logits[0].float().log_softmax(-1)
 
 

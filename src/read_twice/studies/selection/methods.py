@@ -24,7 +24,6 @@ from read_twice.studies.recall.prompts import ANSWER_TOKENS
 from read_twice.studies.runner import Row
 from read_twice.studies.selection.tasks import Case, LongTask, Need
 from read_twice.support.optional import needs
-from read_twice.support.versions import CACHE_NAME
 
 EMBEDDERS_METHODS, TEACHERS_METHODS = ("fused", "embedder"), ("passage", "everything")
 FILLING_METHODS = ("bm25_filled", "truncation", "before_question")
@@ -176,11 +175,11 @@ class Comparison:
         shared = max(1, int((one[: len(other)] == other[: len(one)]).cumprod(0).sum()) - 4)
         with torch.no_grad():
             output = self.teacher(one[None, :shared].to(self.teacher.device), use_cache=True, logits_to_keep=1)
-        return output[CACHE_NAME], shared
+        return output.cache, shared
 
     def _from_everything(self, case: Case) -> tuple[str, int]:
         rows = rows_of(jrt_prompt(self.tokenizer, self.task.document, case.question, repeats=1))
         cache, shared = self._teachers_cache
-        (output,) = first_lines(self.teacher, self.tokenizer, rows, ANSWER_TOKENS, **{CACHE_NAME: cache})
+        (output,) = first_lines(self.teacher, self.tokenizer, rows, ANSWER_TOKENS, cache=cache)
         cache.crop(shared - cache.get_seq_length())
         return output, len(rows[0])

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.marked_names import MarkedNameLogitsProcessor
-from read_twice.chat.tool_names import ToolNameLogitsProcessor
+from read_twice.chat.call_format import PYTHON_LIST
+from read_twice.chat.grammar import ANY_TEXT, SPACE, Grammar, GrammarLogitsProcessor, lexicon_of
 from read_twice.configuration.base import slots_of
 from read_twice.generation.plan import copies_of_prompt
 from read_twice.prompting.tool_prompts import Prompting, ToolPrompter
@@ -153,11 +153,23 @@ class Asker:
         processors, outputs = LogitsProcessorList(), list[str]()
         if asked:
             if self.evaluation.constrained:
-                constraint = ToolNameLogitsProcessor if template is None else MarkedNameLogitsProcessor
-                names = [[tool["name"] for tool in prompt.shown] for prompt in asked]
-                processors.append(constraint(self.tokenizer, names, max(len(prompt.ids) for prompt in asked)))
+                processors.append(self._holding_names(asked))
             rows, longest = [prompt.ids for prompt in asked], self.evaluation.max_new_tokens
             outputs = continuations(self.model, self.tokenizer, rows, longest, logits_processor=processors)
         # Without its opening, a thought that was cut short would pass for the answer.
         opening = self.prompter.open_reasoning if template is None else template.opened_thought
         return [{"output": opening + outputs.pop(0) if prompt.ids else ""} for prompt in prompts]
+
+    def _holding_names(self, prompts: list[ToolPrompt]) -> GrammarLogitsProcessor:
+        """Lets each reply call only the tools that its prompt shows, with any arguments, or make no call."""
+        form = self.prompter.format
+        if form is None:
+            raise ValueError("The chat template writes calls in a way that is not understood. Use --style json.")
+        lexicon = lexicon_of(self.tokenizer, self.caller.ends(self.prompter))
+        no_call = f'{SPACE} "[" "]"' if form == PYTHON_LIST else ANY_TEXT
+        grammars = []
+        for prompt in prompts:
+            grammar = Grammar(lexicon)
+            reply = form.grammar(grammar, prompt.shown, is_single=False, words=no_call, names_only=True)
+            grammars.append(grammar.finish(reply, self.prompter.open_reasoning))
+        return GrammarLogitsProcessor(lexicon, grammars)
