@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.core.backbone import RecurrentBackbone, the_input
-from read_twice.core.labels import checked_labels, next_token_targets
+from read_twice.core.labels import checked_labels, next_token_targets, require_real_tokens
 from read_twice.core.layers import is_stock, project
 from read_twice.core.layout import Layout
 from read_twice.core.native_layers import NativeLayers
@@ -22,9 +22,8 @@ from read_twice.generation.mixin import RecurrentGenerationMixin
 from read_twice.generation.plan import ReadingPlan
 from read_twice.hub.adapters import CarriesSettings
 from read_twice.kernels.layer_ops.native import UnreadableError
-from read_twice.state.cache import RecurrentCache
+from read_twice.state.cache import RecurrentCache, either_cache
 from read_twice.support.checks import require
-from read_twice.support.versions import CACHE_NAME, either_cache
 
 
 @dataclass
@@ -117,7 +116,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             **kwargs: what trainers add, such as `num_items_in_batch`, `shift_labels` and `seq_idx`.
 
         Returns:
-            `logits`, the cache under the installed transformers' name for it, and with `labels` the `loss`.
+            `logits`, `cache`, and with `labels` the `loss`.
         """
         tokens = the_input(input_ids, inputs_embeds)
         cache = either_cache(cache, past_key_values)
@@ -132,6 +131,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         if labels is not None or mlm_targets is not None:
             layout = self.model.lay_out(tokens, attention_mask, position_ids, cache, kwargs)
             labels = checked_labels(layout, labels, kwargs.get("shift_labels"), position_ids)
+            require_real_tokens(labels, self.config.unpadded_vocab_size)
             prefix = self._prefix_for_loss(layout, cache, input_ids, labels, mlm_targets, **prefix)
             targets = next_token_targets(layout, labels, kwargs.get("shift_labels"))
             if self.config.slots is not None and cache is None and not torch.compiler.is_compiling():
@@ -159,9 +159,9 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         logits, losses = project(self.lm_head, output.last_hidden_state[:, kept]), {}
         if targets is not None:
             masked = None if mlm_targets is None else mlm_targets[:, kept]
-            losses = self._losses(logits, targets[:, kept].contiguous(), masked, kwargs)
-        state = {CACHE_NAME: output.get(CACHE_NAME)}
-        result = RecurrentLMOutput(logits=logits, hidden_states=output.hidden_states, **losses, **state)
+            real_logits = logits[..., : self.config.unpadded_vocab_size].contiguous()  # as in `generate` and TRL
+            losses = self._losses(real_logits, targets[:, kept].contiguous(), masked, kwargs)
+        result = RecurrentLMOutput(logits=logits, hidden_states=output.hidden_states, cache=output.cache, **losses)
         return result if return_dict else result.to_tuple()
 
     def _calls_only_its_layers(self) -> bool:
