@@ -42,6 +42,7 @@ from read_twice.reader.schema_processor import SchemaLogitsProcessor
 from read_twice.reader.tool_caller import ToolReply
 from read_twice.reader.toolbox import Toolbox
 from read_twice.state.cache import RecurrentCache
+from read_twice.support.example_models import example_model
 from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
 from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
 
@@ -72,6 +73,7 @@ __all__ = [
     "ToolReply",
     "Toolbox",
     "convert",
+    "example_model",
     "jrt_prompt",
     "memory_lengths",
     "scale_decay",

@@ -49,8 +49,7 @@ def study(tmp_path, out, *extra):
             for n in range(4)
         ]
         write_jsonl(tmp_path / "calls.jsonl", calls)
-        (tmp_path / "text.txt").write_text("A line of plain text that is long enough to be kept for pretraining.\n")
-    inputs = ["--bfcl", tmp_path / "bfcl", "--data", tmp_path / "calls.jsonl", "--text", tmp_path / "text.txt"]
+    inputs = ["--bfcl", tmp_path / "bfcl", "--data", tmp_path / "calls.jsonl"]
     sizes = ["--pool-sizes", 2, "--limit", 2, "--max_steps", 2, "--save_steps", 1, "--use_cpu", "--disable_tqdm", 1]
     return ["tools", "study", *map(str, [*extra, "--out", tmp_path / out, *inputs, *sizes])]
 

@@ -12,7 +12,8 @@ from read_twice.prompting.tool_prompts import STYLES
 from read_twice.studies.presets import described
 from read_twice.studies.tools.changes import Changes, chosen_parts
 from read_twice.studies.tools.recipes import RECIPES
-from read_twice.studies.tools.study import run_parts
+from read_twice.studies.tools.study import read_splits, run_parts
+from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require, require_positive
 from read_twice.support.files import require_output_folder
 from read_twice.support.optional import needs
@@ -26,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data", nargs="+", help="tool calls to train on (default, except for small: Nemotron Agentic)"
     )
-    parser.add_argument("--text", nargs="+", default=[], help="plain text, for the models that small pretrains")
     add_bfcl_argument(parser, "--bfcl")
     add_encoding_argument(parser)
     parser.add_argument("--part", choices=("gates", "lora"), help="default: all of the recipe's; with --model, gates")
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         style=args.style,
     )
     wanted = args.part or ("gates" if args.model else None)
-    parts = chosen_parts(args.recipe, wanted, changes, has_text=bool(args.text))
+    parts = chosen_parts(args.recipe, wanted, changes)
     by_part = {name: presets_of(args, part) for name, part in parts.items()}
     runs = {folder: {name: own[folder] for name, own in by_part.items()} for folder in next(iter(by_part.values()))}
     if args.show:
@@ -76,15 +76,7 @@ def run(args: argparse.Namespace) -> None:
         needs(module)
     training = parse_trainer_flags(args, args.out)  # refuses unknown flags before any work
     require(not training.resume_from_checkpoint, "A study resumes by itself; drop --resume_from_checkpoint.")
+    trainings = Trainings(partial(parse_trainer_flags, args), args.other_flags)
+    splits = read_splits(args.bfcl)
     for folder, own in runs.items():
-        run_parts(
-            folder,
-            own,
-            bfcl_folder=args.bfcl,
-            text_sources=args.text,
-            encoding=args.encoding,
-            arguments=partial(parse_trainer_flags, args),
-            flags=args.other_flags,
-            only=args.only,
-            serving=serving_of(args),
-        )
+        run_parts(folder, own, splits, args.encoding, trainings, args.only, serving_of(args))

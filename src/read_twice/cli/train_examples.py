@@ -1,6 +1,7 @@
 """Train the example models beside their baselines on invented records, and ask them all about real ones."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +14,17 @@ from read_twice.studies.records.lexicon import Lexicon
 from read_twice.studies.records.recipe import RECIPE
 from read_twice.studies.records.study import RecordStudy, run_names
 from read_twice.studies.runner import processes
+from read_twice.studies.tools.conversations import usable_turns
+from read_twice.studies.tools.evaluation import Serving
+from read_twice.studies.tools.recipes import RECIPES
+from read_twice.studies.tools.study import read_splits, run_parts
 from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require
 from read_twice.support.optional import needs
 from read_twice.support.settings import require_claimable
 from read_twice.training.corpus import texts
+
+UNDER_GRAMMAR = Serving(grammar=True, tool_choice="required")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,13 +49,22 @@ def run(args: argparse.Namespace) -> None:
     for folder, recipe in recipes.items():
         require_claimable(folder)
         require(set(args.only or ()) <= set(run_names(recipe)), f"--only takes: {', '.join(run_names(recipe))}.")
-    needs("matplotlib")
+    require(args.data or not args.bfcl, "--bfcl is for the tool study. Give --data too.")
+    for module in ("matplotlib", "bm25s"):
+        needs(module)
     training = parse_trainer_flags(args, args.out)  # refuses unknown flags before any work
     require(not training.resume_from_checkpoint, "This resumes by itself; drop --resume_from_checkpoint.")
     trainings = Trainings(partial(parse_trainer_flags, args), args.other_flags)
     state = processes()
+    splits = read_splits(args.bfcl) if args.data else {}  # so that bad files are refused before hours of training
+    if args.data:
+        usable_turns(Sources(args.data, args.encoding), None, reports=False)
     lexicon = Lexicon(texts(Sources(args.text, args.encoding).records(["text"]), "text"))
     for folder, recipe in recipes.items():
         report = RecordStudy(folder, recipe, lexicon, trainings, args.development).run(args.only)
         if state.is_main_process:
             print(f"\n{report}\nWrote {folder}")
+        if args.data and args.only is None:
+            gated = str(folder / "examples" / "gated-ssm")
+            sweep = replace(RECIPES["small"]["gates"], gated=gated, data=args.data)
+            run_parts(folder, {"gates": sweep}, splits, args.encoding, trainings, serving=UNDER_GRAMMAR)

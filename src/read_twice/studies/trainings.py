@@ -27,14 +27,18 @@ class Trainings:
             claim(folder, settings, version, compared_as={"flags": decisive_flags})
 
     def train_once(
-        self, folder: Path, fields: dict[str, Any], work: Callable[[TrainingArguments, str | None], None]
+        self, folder: Path, fields: dict[str, Any], work: Callable[[TrainingArguments, str | None], None], seed: int = 0
     ) -> None:
-        """Unless `folder` holds a finished run, calls `work` with the arguments and a checkpoint to resume from."""
+        """Unless `folder` holds a finished run, calls `work` with the arguments and a checkpoint to resume from.
+
+        `seed` is added to Trainer's own.
+        """
         is_done = is_whole(folder)
         PartialState().wait_for_everyone()
         if is_done:
             return
         training = self.arguments(folder, **{"save_steps": 100, "save_total_limit": 2} | fields)
+        training.seed += seed
         set_seed(training.seed)
         work(training, last_whole_checkpoint(folder))
         for checkpoint in folder.glob("checkpoint-*") if training.should_save else ():

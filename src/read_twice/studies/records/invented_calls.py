@@ -8,7 +8,7 @@ from read_twice.chat.messages import Message
 from read_twice.chat.tools import Tool
 from read_twice.studies.records.lexicon import Lexicon, number, spelled
 
-TYPES = {"integer": 8, "number": 2, "string": 7, "boolean": 1}  # with their weights
+TYPES = {"integer": 16, "number": 4, "string": 14, "boolean": 2, "array": 2}  # with their weights
 VERBS = ("get", "find", "calculate", "search", "create", "check", "convert", "update", "analyze", "generate")
 OPENINGS = ("{verb} the", "{verb} a", "What is the", "Can you {verb} the", "I need to {verb}", "Please {verb}")
 LINKS = (" ", " with ", " with a ", " for ", " of ", " in ", " from ", " to ", " at ", ", ", " and ", " and a ")
@@ -49,11 +49,21 @@ class Topic:
     def sentence(self, opening: str, words: list[str]) -> str:
         """Returns a description that holds the words. Some go on to give examples, which are not to be copied."""
         rng = self.rng
-        said = " ".join([opening, *self.filler(3), *words, *self.filler(7)])
+        said = " ".join([opening, *self.filler(3), *words, *self.filler(9)])
         if rng.random() < 0.25 * self.wordiness:
             example = self.lexicon.value(rng, 2)
             said += rng.choice([f" (e.g., {example})", f". Default is {example}", f", such as '{example}'"])
         return said + "." * (rng.random() < 0.7)
+
+
+def _schema(topic: Topic) -> dict[str, Any]:
+    rng = topic.rng
+    kind = rng.choices(list(TYPES), list(TYPES.values()))[0]
+    if kind == "array":
+        return {"type": kind, "items": {"type": rng.choice(["integer", "number", "string"])}}
+    if kind == "string" and rng.random() < 0.1:
+        return {"type": kind, "enum": topic.lexicon.draw(rng, rng.randint(2, 4))}
+    return {"type": kind}
 
 
 def _tool(topic: Topic, most_parameters: int) -> tuple[Tool, list[str]]:
@@ -66,21 +76,28 @@ def _tool(topic: Topic, most_parameters: int) -> tuple[Tool, list[str]]:
     if rng.random() < 0.35:
         name = f"{spelled(topic.some_words(rng.randint(1, 2)), 'snake_case')}.{name}"
     properties = {}
-    for _ in range(rng.randint(1, most_parameters)):
+    for _ in range(rng.randint(1, most_parameters) if rng.random() < 0.98 else 0):
         parameter = topic.some_words(rng.choices([1, 2, 3], [10, 7, 1])[0])
         if rng.random() < 0.06:
             parameter = [rng.choice("abcnxyz")]
         digit = rng.choice("12") * (rng.random() < 0.08)
-        kind = rng.choices(list(TYPES), list(TYPES.values()))[0]
-        properties["_".join(parameter) + digit] = {"type": kind, "description": topic.sentence("The", parameter)}
+        properties["_".join(parameter) + digit] = _schema(topic) | {"description": topic.sentence("The", parameter)}
     required = list(properties)[: rng.randint(max(1, len(properties) - 2), len(properties) + 1)]
     parameters = {"type": "object", "properties": properties, "required": required}
     return {"name": name, "description": topic.sentence(verb.title(), subject), "parameters": parameters}, subject
 
 
-def _value(topic: Topic, kind: str) -> tuple[Any, str]:
+def _value(topic: Topic, schema: dict[str, Any]) -> tuple[Any, str]:
     """Returns a value, and how a request writes it."""
     rng = topic.rng
+    kind = schema["type"]
+    if "enum" in schema:
+        choice = rng.choice(schema["enum"])
+        return choice, choice
+    if kind == "array":
+        items = [_value(topic, schema["items"]) for _ in range(rng.randint(2, 4))]
+        listed = ", ".join(written for _, written in items)
+        return [item for item, _ in items], rng.choice([listed, f"[{listed}]"])
     if kind == "boolean":
         return True, ""
     if kind == "string":
@@ -108,7 +125,7 @@ def _request(topic: Topic, tool: Tool, subject: list[str]) -> tuple[str, dict[st
         is_required = name in schema["required"]
         if not is_required and rng.random() >= OPTIONAL_GIVEN:
             continue
-        arguments[name], written = _value(topic, parameter["type"])
+        arguments[name], written = _value(topic, parameter)
         is_named = is_shuffled or not is_required or not written or rng.random() < 0.5
         pattern = rng.choice(NAMED_VALUES) if is_named else "{value}"
         phrases.append(

@@ -89,6 +89,12 @@ JRT = {
     "use_official_mask": False,
 }  # fmt: skip
 BASED = JRT | {"use_encoder": False}
+BASED_FOR_ONE_READING = BASED | {  # the best of the shapes tried: the window's bytes go to sharper linear attention
+    "num_hidden_layers": 5,
+    "layer_types": ["conv", "linear_attention", "conv", "linear_attention", "conv"],
+    "feature_dim": 12,
+    "conv_size": 160,
+}
 GATED_SSM = {
     "hidden_size": 96,
     "num_hidden_layers": 5,
@@ -109,11 +115,11 @@ TRANSFORMER = {
 }
 
 READS_ONCE = Curriculum(twice_until=0.0, twice_share=0.0)
-FULL_GROWN = Curriculum(asks_all_until=0.0, varying=(0.0, 0.0), growing=(0.0, 0.0), twice_until=0.0)
+FULL_GROWN = Curriculum(asks_all_until=0.0, varying=(0.0, 0.0), growing=(0.0, 0.0), most_fields=20, twice_until=0.0)
 
 RECIPE = Recipe(
     compared={
-        "based-once": Course("jrt", BASED, READS_ONCE),
+        "based-once": Course("jrt", BASED_FOR_ONE_READING, READS_ONCE),
         "based": Course("jrt", BASED, second_loss=HINT),
         "gated-ssm": Course("gated-ssm", GATED_SSM, second_loss=HINT, hint_layer=3),
         "jrt-plain": Course("jrt", JRT),

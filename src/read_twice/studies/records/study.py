@@ -135,11 +135,11 @@ class RecordStudy:
             if calls is not None:
                 invent = CallLessons(tokenizer, self.lexicon, calls, invent)
                 record_style(tokenizer, PROMPTING)
-            steps = Steps(invent, plan.steps, plan.tokens_per_step, training.seed + seed)
+            steps = Steps(invent, plan.steps, plan.tokens_per_step, training.seed)
             train_on_steps(model, tokenizer, course, steps, training, checkpoint)
 
         fields: dict[str, Any] = TRAINER_FIELDS | {"learning_rate": course.learning_rate, "seed": 0}
-        self.trainings.train_once(folder / "model", fields, work)
+        self.trainings.train_once(folder / "model", fields, work, seed)
 
     def _outcome(self, folder: Path, course: Course) -> Outcome:
         model = load_model(str(folder / "model"), dtype="float32").to(PartialState().device)

@@ -37,11 +37,9 @@ class Changes:
         fields: dict[str, Any] = {name: value for name in SAME_FIELDS if (value := getattr(self, name)) is not None}
         if self.model:
             fields["gated"] = self.model
-            if part.pretraining:  # its baselines are matched to the model that it would have pretrained
-                fields["baselines"] = ()
         if self.baselines:
             fields["baselines"] = tuple(_baseline(source) for source in self.baselines)
-        if self.pool_sizes:
+        if self.pool_sizes and part.constrained_sizes:
             still_measured = [size for size in part.constrained_sizes if size in self.pool_sizes]
             fields["constrained_sizes"] = still_measured or self.pool_sizes[:1]
         return dataclasses.replace(part, **fields)
@@ -52,13 +50,11 @@ def _baseline(source: str) -> Arm:
     return Arm(f"baseline-{label}", source)
 
 
-def chosen_parts(recipe: str, wanted: str | None, changes: Changes, has_text: bool) -> dict[str, Part]:
-    """The recipe's part `wanted`, or all of them, changed and checked. `has_text`: there is text to pretrain on."""
+def chosen_parts(recipe: str, wanted: str | None, changes: Changes) -> dict[str, Part]:
+    """The recipe's part `wanted`, or all of them, changed and checked."""
     require(wanted in (None, *RECIPES[recipe]), f"The recipe {recipe} has no part {wanted}.")
     parts = {name: changes.applied_to(part) for name, part in RECIPES[recipe].items() if wanted in (None, name)}
     for part in parts.values():
         require(part.data, "Name the tool calls to train on with --data.")
         require(len({arm.name for arm in part.arms}) == len(part.arms), "Two models have the same name; rename one.")
-        is_pretrained = part.pretraining and any(arm.source in part.pretraining.shapes for arm in part.arms)
-        require(has_text or not is_pretrained, "This recipe pretrains its models; name plain text with --text.")
     return parts

@@ -63,8 +63,9 @@ def write_comparison(
         table(["First name written", "Tools", "Right, %", "Another of the pool", "From training", "Other"], origins),
         table(["Tools", "The pool's first tool is the right one, %"], first),
         table([f"Lead over {reference}", "Tools", *points], gaps),
-        table(["Gain from constraining names", "Tools", *points], effects),
     ]
+    if effects:
+        sections.append(table(["Gain from constraining names", "Tools", *points], effects))
     if styles and TEMPLATE in styles.values():  # the models may then have been shown different prompts
         sections.append(table(["Model", "Style of its prompts"], list(styles.items())))
     if served:

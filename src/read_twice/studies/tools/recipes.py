@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from read_twice.prompting.tool_prompts import Prompting
-from read_twice.studies.tools.pretraining import Pretraining
+from read_twice.prompting.tool_prompts import BRIEF, Prompting
 from read_twice.studies.tools.training_set import Sampling
+from read_twice.support.checks import require_integer
+from read_twice.support.example_models import example_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-h-350m"
@@ -13,7 +14,7 @@ NEMOTRON = "hf://datasets/nvidia/Nemotron-Agentic-v1/data/tool_calling.jsonl"
 
 
 class Arm(NamedTuple):
-    """One fine-tuned model. `source` is a folder, a hub id or an architecture to pretrain.
+    """One fine-tuned model. `source` is a folder or a hub id.
 
     With a `preset`, the source is a teacher to convert first.
     """
@@ -29,9 +30,10 @@ class Arm(NamedTuple):
 class Part:
     """Models that are fine-tuned and measured alike.
 
-    `gated` is swept over `scales`, and also reads twice. `training` holds fields of `TrainingArguments`. Pools of
-    `constrained_sizes` are measured again with the names constrained, and all sizes again at each of `betas`. A
-    `style` holds for every model. Without one, a published hybrid has its own template, and any other `sampling`'s.
+    `gated` is swept over `scales`, and with `reads_twice` one more copy does that. `training` holds fields of
+    `TrainingArguments`, and all is repeated for each of `seeds`. Pools of `constrained_sizes` are measured again with
+    the names constrained, and all sizes again at each of `betas`. A `style` holds for every model. Without one, a model
+    has the style that it was tuned in, a published hybrid its own template, and any other `sampling`'s.
     """
 
     baselines: tuple[Arm, ...]
@@ -41,7 +43,8 @@ class Part:
     constrained_sizes: tuple[int, ...]
     gated: str | None = None
     scales: tuple[float, ...] = ()
-    pretraining: Pretraining | None = None
+    reads_twice: bool = True
+    seeds: int = 1
     lora: int | None = None
     betas: tuple[float, ...] = ()
     limit: int | None = None
@@ -52,6 +55,9 @@ class Part:
     max_records: int | None = None
     style: str | None = None
 
+    def __post_init__(self) -> None:
+        require_integer("seeds", self.seeds)
+
     @property
     def arms(self) -> list[Arm]:
         """The first is the one that the others are compared with."""
@@ -59,22 +65,11 @@ class Part:
             return list(self.baselines)
         scales = sorted({1.0, *self.scales}, key=lambda scale: (scale != 1, scale))
         swept = [Arm(f"gated-s{scale:g}", self.gated, scale) for scale in scales]
-        return [*swept, Arm("gated-s1-twice", self.gated, repeats=2), *self.baselines]
+        twice = [Arm("gated-s1-twice", self.gated, repeats=2)] if self.reads_twice else []
+        return [*swept, *twice, *self.baselines]
 
 
 SCHEDULE = {"lr_scheduler_type": "linear", "warmup_steps": 0.05, "num_train_epochs": 1, "adam_beta2": 0.95}
-SHAPES: dict[str, dict[str, Any]] = {  # 2.1 million parameters each, to within 2%
-    "gated-ssm": {"hidden_size": 192, "num_hidden_layers": 6, "head_dim": 48, "state_size": 128},
-    "jrt": {
-        "hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 432,
-        "layer_types": ["conv", "linear_attention", "sliding_attention", "linear_attention"], "sliding_window": 64,
-        "encoder_length": 2048, "use_official_mask": False,
-    },
-    "transformer": {
-        "hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 472,
-        "attention_bias": True,
-    },
-}  # fmt: skip
 
 RECIPES = {
     "paper": {
@@ -111,17 +106,16 @@ RECIPES = {
     },
     "small": {
         "gates": Part(
-            gated="gated-ssm",
-            scales=(0.03, 0.2, 5.0),
-            baselines=(Arm("jrt", "jrt"), Arm("transformer", "transformer")),
-            pretraining=Pretraining(
-                SHAPES, 2048, 256, 6000, SCHEDULE | {"learning_rate": 4e-3, "per_device_train_batch_size": 8}
-            ),
-            sampling=Sampling(Prompting("compact"), 4, 512, "best_first", single_calls=True, renamed=0.5, draws=5),
+            gated=example_model("gated-ssm"),
+            scales=(0.1, 10.0),
+            reads_twice=False,  # it never saw its tools twice
+            seeds=3,
+            baselines=(),
+            sampling=Sampling(Prompting(BRIEF), 4, 1024, "best_first", single_calls=True, draws=3),
             training=SCHEDULE
-            | {"learning_rate": 1.5e-3, "per_device_train_batch_size": 8, "train_sampling_strategy": "group_by_length"},
+            | {"learning_rate": 1e-3, "per_device_train_batch_size": 8, "train_sampling_strategy": "group_by_length"},
             pool_sizes=(1, 2, 4, 8),
-            constrained_sizes=(4,),
+            constrained_sizes=(),
             batch_size=32,
             max_new_tokens=80,
         ),

@@ -1,19 +1,15 @@
 """Runs one part of a recipe: prepares each model, fine-tunes it, measures it, and reports them together."""
 
-import re
-import shutil
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate import PartialState
 from peft import PeftModel
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
-from read_twice.chat.calls import write_calls
 from read_twice.chat.own_template import own_template
 from read_twice.configuration.base import slots_of
 from read_twice.conversion.adapters import is_adapter
@@ -22,7 +18,7 @@ from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.data.records import Sources
 from read_twice.gates.finder import SUPPORTED, has_gates
 from read_twice.gates.scaling import scale_decay
-from read_twice.prompting.tool_prompts import TEMPLATE, Prompting, describe, record_style
+from read_twice.prompting.tool_prompts import TEMPLATE, Prompting, record_style
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.runner import digest, processes
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, Tool, contents, read_entries
@@ -33,14 +29,12 @@ from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import Retrieval
 from read_twice.studies.tools.recipes import Arm, Part
 from read_twice.studies.tools.report import Results, write_report
+from read_twice.studies.tools.seeds import write_seed_report
 from read_twice.studies.tools.styles import default_style, recorded_style
-from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator, new_name
+from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator
+from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require
-from read_twice.support.settings import claim
 from read_twice.training.callbacks import MemoryLengthCallback
-from read_twice.training.checkpoints import is_whole, last_whole_checkpoint
-from read_twice.training.corpus import texts
-from read_twice.training.provenance import decisive_flags
 from read_twice.training.run import train, with_lora_on_projections
 
 VERSION = 1  # of the folder
@@ -48,12 +42,17 @@ CATEGORY = "simple_python"
 ROOMY_EXAMPLE, ROOMY_ANSWER = 4096, 256  # tokens, at least, for a wordier style than a recipe was measured out for
 
 
+class Measured(NamedTuple):
+    """One seed's results in free decoding and as served, and their report."""
+
+    free: Results
+    served: Results
+    report: str
+
+
 @dataclass
 class Study:
-    """`arguments` makes a run's `TrainingArguments` from its folder and fields, and `flags` names what it changes.
-
-    With `serving`, each model is measured that way too.
-    """
+    """With `serving`, each model is measured that way too. The first seed's work is in `folder` itself."""
 
     folder: Path
     part: Part
@@ -61,9 +60,7 @@ class Study:
     overlap: Overlap
     turns: Sequence[Turn]
     listed: Sequence[Tool]
-    text: Sequence[str]
-    arguments: Callable[..., TrainingArguments]
-    flags: Sequence[str]
+    trainings: Trainings
     serving: Serving | None = None
 
     @cached_property
@@ -76,62 +73,46 @@ class Study:
         return digest([said, self.listed, contents(self.entries)])
 
     def run(self, only: Collection[str] | None = None) -> str:
-        """The report. With `only`, the named arms are prepared for a later run, and nothing is reported."""
-        self._claim(self.folder, {"study": "tools"})
-        results: dict[float | None, Results] = {}
-        constrained, served, styles = Results(), Results(), {}
-        for arm in self.part.arms:
-            if only is None or arm.name in only:
-                model, tokenizer, prompting = self._tuned(arm)
-                measure, styles[arm.name] = partial(self._measure, arm, model, tokenizer, prompting), prompting.style
-                if self.serving is not None:
-                    served[arm.name] = measure(self.part.pool_sizes, serving=self.serving)
-                for beta in (None, *self.part.betas):
-                    results.setdefault(beta, {})[arm.name] = measure(self.part.pool_sizes, beta)
+        """Returns the report. With `only`, the named arms are prepared for a later run, and nothing is reported."""
+        self.trainings.claim(self.folder, {"study": "tools"}, VERSION)
+        is_reporting = only is None and PartialState().is_main_process
+        arms = [arm for arm in self.part.arms if only is None or arm.name in only]
+        seeds = [self._run_seed(seed, arms, is_reporting) for seed in range(self.part.seeds)]
+        if len(seeds) == 1 or not is_reporting:
+            return seeds[0].report
+        decodings = {"Free decoding": [seed.free for seed in seeds]}
+        if self.serving is not None:
+            decodings["With --grammar or --select"] = [seed.served for seed in seeds]
+        return write_seed_report(self.folder, decodings)
+
+    def _run_seed(self, seed: int, arms: Sequence[Arm], is_reporting: bool) -> Measured:
+        folder = self.folder / f"seed-{seed}" if seed else self.folder
+        by_beta: dict[float | None, Results] = {beta: {} for beta in (None, *self.part.betas)}
+        constrained = Results()
+        served = Results()
+        styles = {}
+        for arm in arms:
+            model, tokenizer, prompting = self._tuned(arm, folder / arm.name, seed)
+            measure = partial(self._measure, folder / arm.name, model, tokenizer, prompting)
+            styles[arm.name] = prompting.style
+            if self.serving is not None:
+                served[arm.name] = measure(self.part.pool_sizes, serving=self.serving)
+            for beta, results in by_beta.items():
+                results[arm.name] = measure(self.part.pool_sizes, beta)
+            if self.part.constrained_sizes:
                 constrained[arm.name] = measure(self.part.constrained_sizes, constrained=True)
-                del model, measure  # before the next one is loaded
-        if only is not None or not PartialState().is_main_process:
-            return ""
+            del model, measure  # before the next one is loaded
+        free = by_beta[None]
+        if not is_reporting:
+            return Measured(free, served, "")
         for beta in self.part.betas:
-            write_report(self.folder, results[beta], True, f"report-beta-{beta:g}")
-        return write_comparison(
-            self.folder, results[None], constrained, self.entries, self.data.tools.keys(), styles, served
-        )
-
-    def _claim(self, folder: Path, settings: dict[str, Any]) -> None:
-        with PartialState().main_process_first():
-            claim(folder, settings, VERSION, compared_as={"flags": decisive_flags})
-
-    def _train_once(self, folder: Path, fields: dict[str, Any], work: Callable[..., None]) -> None:
-        """`work` takes the arguments and a checkpoint to resume from."""
-        is_done = is_whole(folder)
-        PartialState().wait_for_everyone()
-        if not is_done:
-            training = self.arguments(folder, **{"save_steps": 100, "save_total_limit": 2} | fields)
-            set_seed(training.seed)
-            work(training, last_whole_checkpoint(folder))
-            for checkpoint in folder.glob("checkpoint-*") if training.should_save else ():
-                shutil.rmtree(checkpoint)
-            PartialState().wait_for_everyone()
-
-    def _lines(self) -> list[list[str]]:
-        """Sentences, tools under new names, and requests with their calls. None overlaps the evaluation."""
-        require(self.text, "Pretraining needs plain text; name some with --text.")
-        sentences = [s for text in self.text for s in re.split(r"(?<=[.!?])\s+|\n", text) if len(s) > 40]
-        rng, turns = Random(0), self.data.turns
-        tools = [tool | {"name": new_name(tool, rng, self.overlap)} for tool in [*self.data.distractors] * 4]
-        said = [turn.asked[-1] for turn in turns] + [write_calls([call]) for turn in turns for call in turn.calls]
-        return [sentences, [describe(tool, self.part.sampling.prompting.style) for tool in tools], said]
+            write_report(folder, by_beta[beta], True, f"report-beta-{beta:g}")
+        report = write_comparison(folder, free, constrained, self.entries, self.data.tools.keys(), styles, served)
+        return Measured(free, served, report)
 
     def _base(self, arm: Arm) -> str:
         """The checkpoint that the arm starts from."""
-        recipe = self.part.pretraining
-        if recipe is not None and arm.source in recipe.shapes:
-            folder, shape = self.folder / "pretrained" / arm.source, {"shapes": recipe.shapes[arm.source]}
-            inputs = {"data": self.data_digest, "text": digest(self.text), "flags": self.flags}
-            self._claim(folder, asdict(recipe) | shape | inputs)
-            self._train_once(folder, recipe.training, lambda *run: recipe.run(arm.source, self._lines(), *run))
-        elif arm.preset is not None:
+        if arm.preset is not None:
             folder = self.folder / "hybrids" / arm.name
             with PartialState().main_process_first():
                 if not folder.exists():
@@ -153,8 +134,10 @@ class Study:
         length = sampling.max_length if style == sampling.prompting.style else max(sampling.max_length, ROOMY_EXAMPLE)
         return replace(sampling, prompting=Prompting(style, arm.repeats), max_length=length * arm.repeats)
 
-    def _tuned(self, arm: Arm) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, Prompting]:
-        base, folder, part = self._base(arm), self.folder / arm.name, self.part
+    def _tuned(self, arm: Arm, folder: Path, seed: int) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, Prompting]:
+        """Fine-tunes the arm in `folder` if that is not done. `seed` is added to Trainer's."""
+        base = self._base(arm)
+        part = self.part
         model = load_model(base, dtype="float32").requires_grad_(True)
         tokenizer, is_gated = load_tokenizer(base, model.config), has_gates(model)
         require(
@@ -163,7 +146,8 @@ class Study:
         )
         sampling = self._sampling(arm, model, tokenizer)
         settings = {"base": fingerprint(model), "scale": arm.scale, "lora": part.lora, "data": self.data_digest}
-        self._claim(folder, settings | asdict(sampling) | {"training": part.training, "flags": self.flags})
+        settings |= asdict(sampling) | {"training": part.training, "flags": self.trainings.flags}
+        self.trainings.claim(folder, settings, VERSION)
 
         def fine_tune(training: TrainingArguments, checkpoint: str | None) -> None:
             if arm.scale != 1:
@@ -177,7 +161,7 @@ class Study:
             callbacks = [MemoryLengthCallback()] * is_gated
             train(training, checkpoint, callbacks, model=adapted, train_dataset=examples, **parts)
 
-        self._train_once(folder / "model", part.training, fine_tune)
+        self.trainings.train_once(folder / "model", part.training, fine_tune, seed)
         # Read back, so that a resumed study measures the same weights as an unbroken one.
         device = PartialState().device
         dtype = "bfloat16" if part.training.get("bf16") and device.type != "cpu" else "float32"
@@ -188,7 +172,7 @@ class Study:
 
     def _measure(
         self,
-        arm: Arm,
+        folder: Path,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         prompting: Prompting,
@@ -202,29 +186,28 @@ class Study:
         longest = max(part.max_new_tokens, ROOMY_ANSWER) if prompting.style == TEMPLATE else part.max_new_tokens
         evaluation = Evaluation(Retrieval(beta=beta), prompting, constrained, longest, serving)
         asked = {CATEGORY: self.entries}, sizes, part.limit, part.batch_size, part.offset
-        return evaluation.run(self.folder / arm.name / name, model, tokenizer, *asked)[CATEGORY]
+        return evaluation.run(folder / name, model, tokenizer, *asked)[CATEGORY]
+
+
+def read_splits(bfcl_folder: str | None) -> dict[str, list[Entry]]:
+    """Returns all of BFCL's categories, since no training data may overlap any of them."""
+    return {category: read_entries(category, bfcl_folder) for category in CATEGORIES}
 
 
 def run_parts(
     folder: Path,
     parts: Mapping[str, Part],
-    *,
-    bfcl_folder: str | None,
-    text_sources: Sequence[str],
+    splits: Mapping[str, Sequence[Entry]],
     encoding: str,
-    arguments: Callable[..., TrainingArguments],
-    flags: Sequence[str],
+    trainings: Trainings,
     only: Collection[str] | None = None,
     serving: Serving | None = None,
 ) -> None:
     """Reads the data, runs each part as a `Study` in a subfolder of its name, and prints its report."""
     state = processes()
-    splits = {category: read_entries(category, bfcl_folder) for category in CATEGORIES}
     overlap = Overlap([entry for entries in splits.values() for entry in entries])
-    text = list(texts(Sources(text_sources, encoding).records(["text"]), "text"))
     for name, part in parts.items():
         turns, listed = usable_turns(Sources(part.data, encoding), part.max_records, state.is_main_process)
-        study = Study(folder / name, part, splits[CATEGORY], overlap, turns, listed, text, arguments, flags, serving)
-        report = study.run(only)
+        report = Study(folder / name, part, splits[CATEGORY], overlap, turns, listed, trainings, serving).run(only)
         if state.is_main_process:
             print(f"\n{report}\nWrote {folder / name}")
