@@ -117,7 +117,7 @@ def known_flags(command=None):
     parser = argparse.ArgumentParser()
     add_commands(parser, "command", {command: COMMANDS[command]} if command else COMMANDS)
     flags = _flags_of(parser) | OTHER_FLAGS.get(command, set())
-    if command in (None, "distill", "pretrain", "sft", "tools"):
+    if command in (None, "distill", "pretrain", "sft", "tools", "train-examples"):
         flags |= _flags_of(HfArgumentParser(TrainingArguments))
     return flags if command else flags.union(*OTHER_FLAGS.values())
 

@@ -11,19 +11,17 @@ from tool_helpers import study
 from training_helpers import saved_text_model
 from transformers import Trainer
 
+from read_twice import example_model
 from read_twice.cli.main import main
 from read_twice.conversion.branch_file import teacher_digest, write_branches
 from read_twice.conversion.loading import load_model
 from read_twice.conversion.teacher import PRESETS, build_hybrid, hybrid_config
-from read_twice.studies.tools.recipes import RECIPES, SHAPES
+from read_twice.studies.tools.recipes import RECIPES
 
 
-def test_the_study_pretrains_sweeps_resumes_and_refuses_other_settings(tmp_path, monkeypatch, capsys):
-    part, small = RECIPES["small"]["gates"], {"hidden_size": 64, "num_hidden_layers": 2, "head_dim": 16}
-    shapes = {name: shape | small for name, shape in SHAPES.items()}
-    shapes["jrt"]["layer_types"] = ["conv", "linear_attention"]
-    pretraining = dataclasses.replace(part.pretraining, shapes=shapes, vocab_size=300, blocks=32)
-    monkeypatch.setitem(RECIPES["small"], "gates", dataclasses.replace(part, pretraining=pretraining, max_new_tokens=3))
+def test_the_study_sweeps_resumes_and_refuses_other_settings(tmp_path, monkeypatch, capsys):
+    changes = {"seeds": 2, "reads_twice": True, "constrained_sizes": (2,), "max_new_tokens": 3}
+    monkeypatch.setitem(RECIPES["small"], "gates", dataclasses.replace(RECIPES["small"]["gates"], **changes))
     options, save = ["--part", "gates", "--decay-scales", "0.1", "--betas", "0"], Trainer._save_checkpoint
 
     def killed(trainer, *args, **kwargs):
@@ -31,22 +29,25 @@ def test_the_study_pretrains_sweeps_resumes_and_refuses_other_settings(tmp_path,
         if trainer.state.global_step == 1:
             raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch:  # once in pretraining, and once in fine-tuning
+    with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_save_checkpoint", killed)
-        assert [main(study(tmp_path, "a", *options, "--only", "gated-s0.1")) for _ in range(2)] == [130, 130]
+        assert main(study(tmp_path, "a", *options, "--only", "gated-s0.1")) == 130
     assert main(study(tmp_path, "a", *options)) == 0
-    assert main(study(tmp_path, "b", *options, "--only", "gated-s0.1")) == 0
+    assert main(study(tmp_path, "b", *options, "--only", "gated-s0.1", "--set", "seeds=1")) == 0
     resumed, unbroken, base = (
         load_file(tmp_path / folder / "model.safetensors")
-        for folder in ("a/gates/gated-s0.1/model", "b/gates/gated-s0.1/model", "a/gates/pretrained/gated-ssm")
+        for folder in ("a/gates/gated-s0.1/model", "b/gates/gated-s0.1/model", example_model("gated-ssm"))
     )
     for name, weight in unbroken.items():
         close(resumed[name], weight)
         if "A_log" in name:
             close(weight, base[name] + torch.tensor(0.1).log(), 0.01)
     folder = tmp_path / "a" / "gates"
-    for arm in ("gated-s1", "gated-s0.1", "gated-s1-twice", "jrt", "transformer"):
+    for arm in ("gated-s1", "gated-s0.1", "gated-s1-twice"):
         assert f"| {arm} | 2 | 2 |" in (folder / "report.md").read_text()
+        assert f"| {arm} | 2 | " in (folder / "report-seeds.md").read_text()
+    second_seed = load_file(folder / "seed-1/gated-s0.1/model/model.safetensors")
+    assert not all(torch.equal(second_seed[name], weight) for name, weight in resumed.items())
     assert "Retriever recall" in (folder / "report-beta-0.md").read_text()
     assert not list(folder.rglob("checkpoint-*"))
     assert json.loads((folder / "gated-s1-twice/free/settings.json").read_text())["prompting"]["repeats"] == 2

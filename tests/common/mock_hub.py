@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -25,6 +26,12 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = self.public_url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.branches = {}, {}
+
+    def environment(self):
+        """For another process that is to use this Hub alone, with a cache of its own in the current folder."""
+        kept = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "TRITON_"))}
+        own = {"HF_ENDPOINT": self.url, "HF_TOKEN": "hf_dummy", "HF_HOME": os.path.abspath("home")}
+        return kept | own | {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
     def files_at(self, repository, revision):
         others = {branch: files for (name, branch), files in self.branches.items() if name == repository}

@@ -41,7 +41,7 @@ def predictions(folder):
     return {row["key"]: row for row in rows}
 
 
-def study(tmp_path, out, *extra):
+def study_inputs(tmp_path):
     if not (tmp_path / "bfcl").exists():
         write_bfcl(tmp_path / "bfcl")
         calls = [
@@ -49,7 +49,11 @@ def study(tmp_path, out, *extra):
             for n in range(4)
         ]
         write_jsonl(tmp_path / "calls.jsonl", calls)
-    inputs = ["--bfcl", tmp_path / "bfcl", "--data", tmp_path / "calls.jsonl"]
+    return ["--bfcl", tmp_path / "bfcl", "--data", tmp_path / "calls.jsonl"]
+
+
+def study(tmp_path, out, *extra):
+    inputs = study_inputs(tmp_path)
     sizes = ["--pool-sizes", 2, "--limit", 2, "--max_steps", 2, "--save_steps", 1, "--use_cpu", "--disable_tqdm", 1]
     return ["tools", "study", *map(str, [*extra, "--out", tmp_path / out, *inputs, *sizes])]
 

@@ -1,6 +1,5 @@
 """Pushes and downloads with the real client, against a Hub on loopback."""
 
-import os
 import runpy
 import subprocess
 import sys
@@ -107,11 +106,8 @@ def test_a_pushed_repository_stands_alone(hub, tmp_path):
     answers["tuned"] = "Hello", merged.generate(**inputs, max_new_tokens=8)
 
     torch.save({"answers": answers, "adapted": pushed_adapter("me/ssm")}, "expected.pt")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "TRITON_"))}
-    environment |= {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_dummy", "HF_HOME": str(tmp_path / "home")}
-    environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     command = [sys.executable, "-c", WITHOUT_THE_PACKAGE]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, input="")
+    result = subprocess.run(command, env=hub.environment(), capture_output=True, text=True, input="")
     assert result.returncode == 0, result.stderr[-3000:]
 
 

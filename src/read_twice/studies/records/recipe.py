@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from read_twice.configuration.base import has_encoder
 from read_twice.studies.records.call_lessons import CallCurriculum
 from read_twice.studies.records.collator import HINT, MASKED
 from read_twice.studies.records.lessons import Curriculum
+from read_twice.studies.small_models import CONFIGS
 from read_twice.support.checks import require
 
 
@@ -31,6 +33,20 @@ class Course:
 
     def __post_init__(self) -> None:
         require(self.second_loss in (HINT, MASKED, None), f"`second_loss` must be {HINT}, {MASKED} or null.")
+        require(self.architecture in CONFIGS, f"`architecture` must be one of {', '.join(CONFIGS)}.")
+        config = CONFIGS[self.architecture](**self.shape)
+        require(
+            self.architecture != "transformer" or self.second_loss is None,
+            "A Transformer takes no second loss. Set `second_loss` to null.",
+        )
+        require(
+            self.second_loss != MASKED or has_encoder(config),
+            f"The masked loss needs an encoder. Set `second_loss` to {HINT} or null.",
+        )
+        require(
+            self.second_loss != HINT or 0 < self.hint_layer < config.num_hidden_layers,
+            f"`hint_layer` must be from 1 to {config.num_hidden_layers - 1}, so that some layers follow it.",
+        )
 
 
 @dataclass(frozen=True)
