@@ -144,7 +144,7 @@ RECIPE = Recipe(
         "transformer": Course("transformer", TRANSFORMER, READS_ONCE),
     },
     shipped={
-        "jrt": Sequel("jrt-hint", replace(FULL_GROWN, steps=4000, tokens_per_step=2048), 6e-3),
+        "jrt": Sequel("jrt-hint", replace(FULL_GROWN, steps=4000, tokens_per_step=2048), 3e-3),
         "based": Sequel("based", replace(FULL_GROWN, steps=4000, tokens_per_step=2048), 6e-3),
         "gated-ssm": Sequel(
             "gated-ssm", replace(FULL_GROWN, steps=12000, tokens_per_step=2048), 6e-3, CallCurriculum()

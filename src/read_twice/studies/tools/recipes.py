@@ -113,7 +113,7 @@ RECIPES = {
             baselines=(),
             sampling=Sampling(Prompting(BRIEF), 4, 1024, "best_first", single_calls=True, draws=3),
             training=SCHEDULE
-            | {"learning_rate": 1e-3, "per_device_train_batch_size": 8, "train_sampling_strategy": "group_by_length"},
+            | {"learning_rate": 5e-4, "per_device_train_batch_size": 8, "train_sampling_strategy": "group_by_length"},
             pool_sizes=(1, 2, 4, 8),
             constrained_sizes=(),
             batch_size=32,
