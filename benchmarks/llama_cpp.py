@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,7 +72,7 @@ class Peer:
         for weight in original.parameters():
             checksum = zlib.crc32(weight.detach().contiguous().numpy(), checksum)
         self.programs, self.stem = llama.programs, llama.cache / f"{original.config.model_type}-{checksum:08x}"
-        self.attends, self.ubatches, self.later_answers = original.config.model_type == "llama", {}, {}
+        self.attends, self.ubatches = original.config.model_type == "llama", {}
         self.probe = llama.probe
         if not self._path("F32").exists():
             write_gguf(original, self._path("unfinished"))
@@ -115,34 +114,11 @@ class Peer:
                 return Phases(row["t_pp"], row["t_tg"])
         raise SystemExit(f"llama-batched-bench printed no result in {ATTEMPTS} runs.")
 
-    def answers(self, kind: str, settings: Settings, document: int, question: int, new: int) -> Phases:
-        """A first answer about a document, and the best of three from its cache. The document is read only once."""
-        reading, (samples,) = self._at_depth(kind, settings, [torch.get_num_threads()], document, question, new)
-        return Phases(reading + samples[0], min(samples))
-
-    def later_answer(self, kind: str, settings: Settings, document: int, question: int, new: int) -> float:
-        """The second time of `answers` alone, which lets every core fill the cache. Their own time is kept too."""
-        wanted, work = torch.get_num_threads(), (kind, settings, document, question, new)
-        if (wanted, work) not in self.later_answers:
-            threads = list(dict.fromkeys([len(os.sched_getaffinity(0)), wanted]))
-            _, samples = self._at_depth(kind, settings, threads, document, question, new)
-            self.later_answers |= {(count, work): min(times) for count, times in zip(threads, samples, strict=True)}
-        return self.later_answers[wanted, work]
-
-    def _at_depth(
-        self, kind: str, settings: Settings, threads: list[int], depth: int, question: int, new: int
-    ) -> tuple[float, list[list[float]]]:
-        """llama-bench does not report how long it takes to reach the depth, so that is read off its progress lines."""
-        command = self._command("llama-bench", kind, settings, threads)
-        command += map(str, ["-d", depth, "-p", 0, "-n", 0, "-pg", f"{question},{new}", "-r", 3, "-o", "json"])
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with subprocess.Popen([*command, "--progress"], text=True, env=environment(), **pipes) as process:
-            lines = [(line, time.perf_counter()) for line in process.stderr]
-            printed = process.stdout.read()
-        if process.returncode:
-            raise SystemExit("llama-bench failed:\n" + "".join(line for line, _ in lines))
-        start, end = (next(at for line, at in lines if f": {stage} run 1/" in line) for stage in ("depth", "prompt"))
-        return end - start, [[sample / 1e9 for sample in row["samples_ns"]] for row in json.loads(printed)]
+    def decode_at_depth(self, kind: str, settings: Settings, depth: int, steps: int, rounds: int) -> list[float]:
+        """The seconds of each round of `steps` steps. llama-bench reads the `depth` tokens before them only once."""
+        command = self._command("llama-bench", kind, settings, [torch.get_num_threads()])
+        (row,) = json.loads(run(*command, "-d", depth, "-p", 0, "-n", steps, "-r", rounds, "-o", "json"))
+        return [sample / 1e9 for sample in row["samples_ns"]]
 
     def _command(self, program: str, kind: str, settings: Settings, threads: list[int]) -> list[str]:
         start = [str(self.programs / program), "-m", str(self.file(kind)), "-t", ",".join(map(str, threads))]

@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--slots", type=int)
-    parser.add_argument("--embedder")
+    parser.add_argument("--embedder", help="default: none")
     args = parser.parse_args()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
     tokenizer, options = AutoTokenizer.from_pretrained(args.model), {"slots": args.slots, "embedder": args.embedder}

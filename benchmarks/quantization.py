@@ -67,7 +67,7 @@ def main() -> None:
         print(f"| {name} | {found:.3f} | {found / exact - 1:+.2%} |", flush=True)
 
     report("int8", perplexity(in_bytes := quantize(model, "int8"), blocks))
-    if model.config.exact_span:
+    if "full_attention" in model.config.layer_types:
         narrow = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32", window_dtype="bfloat16")
         report("int8, 16-bit window", perplexity(quantize(narrow, "int8"), blocks))
     report("int4, not calibrated", perplexity(quantize(model, "int4"), blocks))

@@ -9,20 +9,15 @@ from typing import Any
 
 import torch
 from harness import Harness, Phases, in_turns
-from llama_cpp import Settings
 from neighbour import busy_neighbour
-from subjects import SmolLM2, Subject
+from subjects import NARROW, SmolLM2, Subject
 from transformers.generation import BaseStreamer
 
-from read_twice import Reader, jrt_prompt
-from read_twice.conversion.selection.probes import invent_probes
 from read_twice.kernels.extension import new_floats
 
 ROUNDS = 5  # the range of five ratios holds their true median with a chance of 94%
 THEIRS = ("F32", "F16", "Q8_0", "Q4_0")
-PROMPT, BATCH_PROMPT, SHORT_PROMPT, DOCUMENT, NEW_TOKENS = 512, 128, 32, 8192, 32
-LATER_QUESTIONS = 3
-DOCUMENT_SEED = 1000  # `convert` chooses the skimming heads on documents of other seeds
+PROMPT, BATCH_PROMPT, SHORT_PROMPT, LONG_CONTEXT, NEW_TOKENS = 512, 128, 32, 4096, 32
 
 
 class Clock(BaseStreamer):
@@ -77,12 +72,9 @@ def record(bench: Harness, cases: list[dict[str, Any] | None], times: dict[str, 
 
 
 def memory_alone(model: Any, prompt: int) -> Callable[[], Phases]:
-    """Times a plain sum over the bytes that the steps must read: the weights, and the state as far as it is filled."""
-    model(torch.zeros(1, 1, dtype=torch.long), cache=(cache := model.cache_class()))
-    filled = (prompt + NEW_TOKENS / 2) / model.config.slots if model.config.slots else 1
-    block = new_floats(
-        [int(sum(weight.nbytes for weight in model.parameters()) + filled * cache.nbytes) // 4], zeroed=True
-    )
+    """Times a plain sum over the bytes that the steps must read: the weights, and the state."""
+    cache = model(torch.zeros(1, prompt + NEW_TOKENS // 2, dtype=torch.long), logits_to_keep=1).cache
+    block = new_floats([int(sum(weight.nbytes for weight in model.parameters()) + cache.nbytes) // 4], zeroed=True)
 
     def read() -> Phases:
         start = time.perf_counter()
@@ -129,47 +121,19 @@ def beside_a_neighbour(bench: Harness, subject: Subject) -> None:
         record(bench, [None, wanted], {name: turns for (count, name), turns in times.items() if count == threads})
 
 
-def invented_document(tokenizer: Any) -> tuple[str, list[str]]:
-    """DOCUMENT tokens of invented facts, and questions about the first part."""
-    text, probes = invent_probes(DOCUMENT_SEED, 1 + LATER_QUESTIONS)
-    seeds = itertools.count(DOCUMENT_SEED + 1)
-    while len(ids := tokenizer.encode(text, add_special_tokens=False, verbose=False)) < DOCUMENT:
-        text += "\n\n" + invent_probes(next(seeds), 0)[0]
-    return tokenizer.decode(ids[:DOCUMENT]), [probe.question for probe in probes]
-
-
-def long_document(bench: Harness, subject: SmolLM2) -> None:
-    """We skim and read what the question picks. llama.cpp's teacher reads all of it, and keeps that in its cache."""
-    first, later = (case(subject, f"{which} answer", 1, DOCUMENT, NEW_TOKENS) for which in ("first", "later"))
-    if not (bench.wants(**first) or bench.wants(**later)):
+def decode_in_long_context(bench: Harness, subject: SmolLM2) -> None:
+    """Each contender reads the context once, and then takes all its rounds, so they do not alternate."""
+    wanted = case(subject, "decode", 1, LONG_CONTEXT, NEW_TOKENS)
+    if not bench.wants(**wanted):
         return
-    model, tokenizer, peer = subject.ours("int8"), subject.tokenizer, subject.peer
-    document, questions = invented_document(tokenizer)
-    prompts = [jrt_prompt(tokenizer, document, question, repeats=1)["input_ids"] for question in questions]
-    columns = zip(*(ids[0].tolist() for ids in prompts), strict=False)
-    shared = next(place for place, tokens in enumerate(columns) if len(set(tokens)) > 1)
-    asked = round(sum(ids.shape[1] - shared for ids in prompts[1:]) / LATER_QUESTIONS)
-    reader = Reader(model, tokenizer, document)
-
-    def ask(question: str) -> float:
+    times = {}
+    for kind in ("int8", NARROW):
+        model = subject.ours(kind)
+        ids = torch.randint(model.config.vocab_size, (1, LONG_CONTEXT))
         clock = Clock()
-        reader.ask(question, max_new_tokens=NEW_TOKENS, eos_token_id=None, streamer=clock)
-        return sum(clock.phases(NEW_TOKENS))
-
-    def ours() -> Phases:
-        """What a question costs depends on the passages that it picks, so the later time is a mean."""
-        whole = sum(timed_generate(model, prompts[0], NEW_TOKENS))
-        return Phases(whole, sum(map(ask, questions[1:])) / LATER_QUESTIONS)
-
-    def name(settings: Settings) -> str:
-        return f"llama.cpp, Q8_0, {settings}"
-
-    trials = {each: peer.answers("Q8_0", each, shared // 4, asked, NEW_TOKENS) for each in peer.settings(DOCUMENT)}
-    for_first, for_later = (min(trials, key=lambda each: trials[each][phase]) for phase in range(2))
-    before, theirs, after = ours(), peer.answers("Q8_0", for_first, shared, asked, NEW_TOKENS), ours()
-    record(bench, [first], {"ours, int8": [before, after], name(for_first): [theirs]})
-    if bench.wants(**later):
-        times = {"ours, int8": [before.second, after.second], name(for_first): [theirs.second]}
-        if for_later != for_first:
-            times[name(for_later)] = [peer.later_answer("Q8_0", for_later, shared, asked, NEW_TOKENS)]
-        bench.record(times)
+        model.generate(ids, max_new_tokens=1 + ROUNDS * NEW_TOKENS, do_sample=False, streamer=clock)
+        times[f"ours, {kind}"] = [end - start for start, end in itertools.pairwise(clock.times[1::NEW_TOKENS])]
+    for settings in subject.peer.settings(LONG_CONTEXT):
+        rounds = subject.peer.decode_at_depth("Q8_0", settings, LONG_CONTEXT, NEW_TOKENS, ROUNDS)
+        times[f"llama.cpp, Q8_0, {settings}"] = rounds
+    bench.record(times)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from read_twice import Reader
 from read_twice.reader.memory import Request
 from read_twice.selection.budget import Budget
+from read_twice.selection.embedder import DEFAULT_EMBEDDER
 
 CHUNK, OVERLAP = 112, 16  # tokens, so that three fit 512 slots
 RANK_OFFSET = 60  # of reciprocal rank fusion
@@ -19,7 +20,7 @@ RANK_OFFSET = 60  # of reciprocal rank fusion
 def add_reader_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model")
     parser.add_argument("--slots", type=int)
-    parser.add_argument("--embedder")
+    parser.add_argument("--embedder", default=DEFAULT_EMBEDDER, type=lambda name: None if name == "none" else name)
 
 
 def open_reader(args: argparse.Namespace) -> Reader:

@@ -24,8 +24,8 @@ def beside_llama_cpp(bench: Harness, subject: Subject, thread_counts: list[int])
         if subject.is_large:
             continue
         quantized.batch_decode(bench, subject)
-        if isinstance(subject, SmolLM2) and threads == max(thread_counts):  # llama.cpp takes minutes over it
-            quantized.long_document(bench, subject)
+        if isinstance(subject, SmolLM2):
+            quantized.decode_in_long_context(bench, subject)
     if 2 in thread_counts and not subject.is_large:
         quantized.beside_a_neighbour(bench, subject)
 

@@ -36,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a converted model")
     parser.add_argument("bfcl", help="a folder of BFCL's v4 files")
-    parser.add_argument("--embedder")
+    parser.add_argument("--embedder", help="default: none")
     args = parser.parse_args()
     model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
     entries = read_entries("simple_python", args.bfcl)

@@ -51,5 +51,5 @@ for question in own[1:] or QUESTIONS:
 
 unit = 1 if sys.platform == "darwin" else 1024
 peak, weights = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, model.get_memory_footprint()
-print(f"\nThe state holds {model.config.slots:,} tokens.")
+print(f"\nEach answer read at most {model.config.slots:,} tokens.")
 print(f"Peak memory: {peak / 1e9:.1f} GB, of which {weights / 1e9:.1f} GB are the weights.")

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sysconfig
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from helpers import CPU_BACKENDS, KINDS, ROOT, TRITON, folder_of_all_workers, ti
 from mock_hub import in_place_of_the_hub
 
 from read_twice.kernels import dispatch, extension
+from read_twice.selection import embedder
 from read_twice.support.versions import warn_if_untested
 
 
@@ -75,6 +77,13 @@ def hub(tmp_path, monkeypatch):
     """A Hub on loopback, and `tmp_path` as the current folder."""
     with in_place_of_the_hub(tmp_path, monkeypatch) as server:
         yield server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_default_embedder():
+    """Tests download nothing for it, and BM25 alone decides what they select. tests/selection turns it on."""
+    with mock.patch.object(embedder, "DEFAULT_EMBEDDER", None):
+        yield
 
 
 @pytest.fixture(autouse=True)

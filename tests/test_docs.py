@@ -16,13 +16,12 @@ import pytest
 from doc_pages import FLAG, PAGES, name_of
 from helpers import FIXTURES, ROOT, byte_tokenizer, text_model
 from hybrid_models import text_hybrid
-from peft import LoraConfig, get_peft_model
 from selection_helpers import document, saved_selecting
 from server_helpers import serving
 from training_helpers import saved_text_model
 from transformers import HfArgumentParser, TrainingArguments
 
-from read_twice import scale_decay, to_mamba2
+from read_twice import to_mamba2
 from read_twice.cli.main import COMMANDS, _parse, main
 from read_twice.cli.options import add_commands
 from read_twice.cli.training import parse_trainer_flags
@@ -40,12 +39,6 @@ def _granite():
     return text_hybrid("granitemoehybrid", max_position_embeddings=4096)
 
 
-def _scaled_adapter(folder):
-    model = get_peft_model(_granite(), LoraConfig(target_modules=["in_proj"]))
-    scale_decay(model, 0.5)
-    model.save_pretrained(folder)
-
-
 # By the name that a snippet gives in quotation marks, what writes a stand-in to a path.
 STAND_INS = {
     "smol": saved_selecting,
@@ -55,7 +48,6 @@ STAND_INS = {
     "state-spaces/mamba2-130m": lambda path: to_mamba2(text_model("ssm")).save_pretrained(path),
     "EleutherAI/gpt-neox-20b": lambda path: byte_tokenizer().save_pretrained(path),
     "ibm-granite/granite-4.0-h-350m": lambda path: _with_tokenizer(_granite(), path),
-    "granite-tuned": _scaled_adapter,
     "manual.txt": lambda path: path.write_text(document(), "utf-8"),
 }
 # Flags that the docs name, of other programs than ours.

@@ -45,20 +45,22 @@ import sys, warnings
 sys.modules["triton"] = None
 site, helpers, official, slots, question = sys.argv[1:]
 sys.path[:0] = site, helpers
-import torch, read_twice
+import peft, torch
+patchable = [peft.PeftModel, peft.tuners.tuners_utils.BaseTuner]
+before = [dict(vars(owner)) for owner in patchable]
+import read_twice
+assert before == [dict(vars(owner)) for owner in patchable] and "sentence_transformers" not in sys.modules
 banned = "read_twice.cli read_twice.studies read_twice.kernels.triton matplotlib datasets trl bm25s pypdfium2".split()
 loaded = [name for name in sys.modules if name.startswith(tuple(banned))]
 assert "read_twice.state.cache" in sys.modules and not loaded, f"importing loads commands or options: {loaded}"
 from read_twice.cli.main import main
-from selection_helpers import few_probes
 assert read_twice.__file__.startswith(site)
 
 with warnings.catch_warnings(record=True) as caught:
     model = read_twice.JRTForCausalLM.from_pretrained(official)
     print(model.generate(torch.tensor([[5, 6]]), max_new_tokens=5).shape[1], *(w.message for w in caught))
-with few_probes():
-    assert main(["convert", "teacher", "converted", "--slots", slots]) == 0
-flags = ["--context", "codes.txt", "--question", question, "--sources", "--max-new-tokens", "2"]
+assert main(["convert", "teacher", "converted", "--slots", slots]) == 0
+flags = ["--context", "codes.txt", "--question", question, "--sources", "--max-new-tokens", "2", "--embedder", "none"]
 assert main(["ask", "converted", *flags]) == 0
 """
 

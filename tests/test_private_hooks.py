@@ -5,6 +5,7 @@ import re
 from types import MethodType
 
 import pytest
+import torch
 from helpers import tiny
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
@@ -13,7 +14,6 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 import read_twice
 from read_twice.core.trl import is_trls_forward
-from read_twice.hub.adapter_switch import TOGGLES
 
 # Each method, its owner, a method of the owner that must call it, and the arguments that we take by position.
 OVERRIDDEN = {
@@ -23,11 +23,13 @@ OVERRIDDEN = {
     "_get_logits_processor": (GenerationMixin, "generate", []),
     "_get_stopping_criteria": (GenerationMixin, "generate", []),
     "_upload_modified_files": (PreTrainedModel, "save_pretrained", ["working_dir", "repo_id", "files_timestamps"]),
+    "_load_from_state_dict": (torch.nn.Module, "load_state_dict", ["state_dict"]),
     "_init_weights": (PreTrainedModel, "_initialize_weights", ["module"]),
 }  # fmt: skip
 # Attributes that we set or read, and a class whose module must use them.
 ATTRIBUTES = {
     "_tied_weights_keys": PreTrainedModel,
+    "_keys_to_ignore_on_load_unexpected": PreTrainedModel,
     "_no_split_modules": PreTrainedModel,
     "_keep_in_fp32_modules_strict": PreTrainedModel,
     "_skip_keys_device_placement": PreTrainedModel,
@@ -68,7 +70,7 @@ def test_every_private_override_is_listed_here():
     assert (private & theirs) - generated <= OVERRIDDEN.keys() | ATTRIBUTES.keys() | {"_sample"}
 
 
-@pytest.mark.parametrize("name", [*TOGGLES, "update"])
+@pytest.mark.parametrize("name", ["enable_adapters", "set_adapter", "update"])
 def test_pefts_wrapper_still_has_the_methods_that_we_follow(name):
     assert callable(getattr(ModulesToSaveWrapper, name))
 

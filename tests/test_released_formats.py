@@ -1,5 +1,6 @@
 """Files written by a release must keep opening. Never regenerate what is in tests/released."""
 
+import functools
 import importlib
 import json
 import shutil
@@ -10,10 +11,13 @@ import torch
 from helpers import ROOT, byte_tokenizer, close
 from peft import PeftModel
 from safetensors.torch import load_file
+from selection_helpers import fact, tiny_embedder
 from transformers import AutoModelForCausalLM
 
 from read_twice import Passage, Reader
 from read_twice.cli.main import main
+from read_twice.conversion.adapters import with_adapters
+from read_twice.conversion.source import Source
 
 BEFORE_4 = ROOT / "tests" / "released" / "before-format-4"
 RELEASED = sorted(path.parent for path in (ROOT / "tests" / "released").glob("*/state.safetensors"))
@@ -31,12 +35,56 @@ def test_checkpoints_and_states_still_open(folder):
     close(continued.logits[0], expected["logits"][:, -1], tolerance)
 
 
+@pytest.mark.parametrize("has_trained_gates", [False, True])
 @torch.no_grad()
-def test_an_adapter_with_a_decay_scale_still_opens():
-    folder = ROOT / "tests" / "released" / "gated_ssm-v1"
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), folder / "adapter")
-    found = model(load_file(folder / "expected.safetensors")["input_ids"]).logits
-    close(found, load_file(folder / "adapter" / "expected.safetensors")["logits"])
+def test_an_adapter_with_a_decay_scale_still_opens(has_trained_gates, tmp_path):
+    base = ROOT / "tests" / "released" / "gated_ssm-v1"
+    folder, expected = base / "adapter", load_file(base / "adapter" / "expected.safetensors")["logits"]
+    if has_trained_gates:
+        folder = BEFORE_4 / "adapter-trained-gates"
+        expected = load_file(BEFORE_4 / "expected.safetensors")[folder.name]
+    unscaled = functools.partial(AutoModelForCausalLM.from_pretrained, base)
+    ids = load_file(base / "expected.safetensors")["input_ids"]
+
+    model = PeftModel.from_pretrained(unscaled(), folder)
+    model.save_pretrained(tmp_path)
+    merged = with_adapters(unscaled(), [Source(str(folder))])
+    for each in (model, PeftModel.from_pretrained(unscaled(), tmp_path), merged):
+        close(each(ids).logits, expected)
+    with model.disable_adapter():
+        close(model(ids).logits, unscaled()(ids).logits)
+    with pytest.raises(ValueError, match=r"PeftModel\.from_pretrained"):
+        unscaled().load_adapter(str(folder))
+
+
+def test_an_adapter_that_turned_left_padding_off_still_does():
+    base = AutoModelForCausalLM.from_pretrained(BEFORE_4.parent / "jrt-v1")
+    base.generation_config.prefix_strategy = "left_pad"
+    ids = load_file(BEFORE_4.parent / "jrt-v1" / "expected.safetensors")["input_ids"][:, :5]
+    model = PeftModel.from_pretrained(base, BEFORE_4 / "adapter-unpadded")
+    output = model.generate(input_ids=ids, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    close(output.logits[0], load_file(BEFORE_4 / "expected.safetensors")["adapter-unpadded"])
+
+
+@torch.no_grad()
+def test_the_state_of_a_model_that_selected_still_opens_after_the_model_is_saved_again(tmp_path):
+    AutoModelForCausalLM.from_pretrained(BEFORE_4.parent / "jrt-slots-v2").save_pretrained(tmp_path)
+    for folder in (BEFORE_4.parent / "jrt-slots-v2", tmp_path):
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        cache = model.cache_class.load(BEFORE_4 / "selected-state.safetensors")
+        found = model(torch.tensor([[5, 6, 7]]), cache=cache).logits
+        close(found, load_file(BEFORE_4 / "expected.safetensors")["selected-state"])
+
+
+def test_an_index_with_heads_keeps_its_embedders_keys_and_opens_with_any_model():
+    path = BEFORE_4 / "index-heads-embedder.safetensors"
+    model = AutoModelForCausalLM.from_pretrained(BEFORE_4.parent / "ssm-text")
+    reader = Reader.load(path, model, byte_tokenizer(chat=True), embedder=tiny_embedder())
+    assert [source.text for source in reader.ask("Which code has Bianca?", max_new_tokens=1).sources] == [
+        fact("Bianca")
+    ]
+    with pytest.raises(ValueError, match="another embedder"):
+        Reader.load(path, model, byte_tokenizer(chat=True), embedder=tiny_embedder(("embedding", "vector")[::-1]))
 
 
 @pytest.mark.parametrize("name", ["gated_ssm", "jrt", "jrt-hybrid"])

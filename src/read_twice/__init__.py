@@ -12,14 +12,14 @@ from read_twice.chat.calls import Call
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
-from read_twice.conversion import peft_hooks
 from read_twice.conversion.convert import convert, to_mamba2
 from read_twice.conversion.foreign import read_foreign, translate_config
-from read_twice.conversion.migrate import upgrade_state
+from read_twice.conversion.migrate import upgrade_adapter, upgrade_state
 from read_twice.core.pretrained import RecurrentPreTrainedModel
 from read_twice.core.quantization import register_quantization
 from read_twice.gates.memory import memory_lengths
 from read_twice.gates.scaling import scale_decay
+from read_twice.hub.upload import Publisher
 from read_twice.hybrids.switch import use_fast_kernels
 from read_twice.modeling_gated_ssm.cache import GatedSSMCache
 from read_twice.modeling_gated_ssm.model import (
@@ -28,8 +28,8 @@ from read_twice.modeling_gated_ssm.model import (
     GatedSSMForTokenClassification,
     GatedSSMModel,
 )
-from read_twice.modeling_jrt.cache import JRTCache
 from read_twice.modeling_jrt.model import (
+    JRTCache,
     JRTForCausalLM,
     JRTForSequenceClassification,
     JRTForTokenClassification,
@@ -81,9 +81,10 @@ __all__ = [
 
 RecurrentConfig.foreign_translator = staticmethod(translate_config)
 RecurrentPreTrainedModel.foreign_reader = staticmethod(read_foreign)
+RecurrentPreTrainedModel.adapter_upgrader = staticmethod(upgrade_adapter)
+RecurrentPreTrainedModel.publisher = Publisher()
 RecurrentCache.upgrade_file = staticmethod(upgrade_state)
 register_quantization()  # for programs, such as lm-eval, that read a config before they load its model
-peft_hooks.install()
 _AUTO = (AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification)
 for _config, *_models in (
     (JRTConfig, JRTModel, JRTForCausalLM, JRTForSequenceClassification, JRTForTokenClassification),
@@ -96,7 +97,7 @@ for _config, *_models in (
     ),
 ):
     AutoConfig.register(_config.model_type, _config, exist_ok=True)
-    _family = RecurrentPreTrainedModel.families.setdefault(_config.model_type, {"AutoConfig": _config})
+    _family = Publisher.families.setdefault(_config.model_type, {"AutoConfig": _config})
     for _auto, _model in zip(_AUTO, _models, strict=True):
         _auto.register(_config, _model, exist_ok=True)
         _family[_auto.__name__] = _model

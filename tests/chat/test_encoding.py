@@ -10,7 +10,7 @@ from transformers import ByT5Tokenizer
 
 from read_twice import DataCollatorForSFT, Reader, jrt_prompt
 from read_twice.chat.encoding import TextGuard
-from read_twice.selection.vocabulary import prompt_format, token_table
+from read_twice.selection.vocabulary import blank_line, vocabulary_from
 from read_twice.training.corpus import blocks
 
 
@@ -63,7 +63,7 @@ def test_a_tokenizer_written_in_python():
         lambda tokenizer: jrt_prompt(tokenizer, "A <|end|>.", "Why?", chat=False).input_ids.tolist(),
         lambda tokenizer: Reader(text_model("ssm"), tokenizer, "A <|end|>.").ask("Why?", max_new_tokens=2),
         lambda tokenizer: blocks(["One <|end|>.", "Two."], tokenizer, 4).tokens,
-        lambda tokenizer: (prompt_format(tokenizer), token_table(tokenizer).tolist()),
+        lambda tokenizer: (blank_line(tokenizer), vocabulary_from(tokenizer).describe(range(259))),
         lambda tokenizer: DataCollatorForSFT(tokenizer)(
             [{"messages": [*chat("A <|end|>"), {"role": "assistant", "content": "B"}]}]
         )["input_ids"].tolist(),

@@ -166,7 +166,7 @@ def test_repeated_flags_are_honoured_and_both_kinds_of_question_answer_alike(fol
         (folder / name).write_text(text)
     lines = printed(". --context a b --context c --questions q.txt --questions r.txt").split("\n")[:-1]
     first, second = (json.loads(line)["output"] for line in lines)
-    streamed = printed("--context a --context b c . --question When? --que Wherefore?")
+    streamed = printed("--context a --context b c . --question When? --question Wherefore?")
     assert streamed == f"> When?\n{first}\n> Wherefore?\n{second}\n"
     model, tokenizer = text_model("jrt"), byte_tokenizer(chat=True)
     if extra == ["--reread"]:

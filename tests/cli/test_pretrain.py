@@ -25,7 +25,7 @@ def test_pretrain_scores_the_second_half_of_each_block(kind, tmp_path):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
     assert (len(tokenizer), model.config.vocab_size, model.config.use_cache) == (280, 288, True)
     ids = torch.stack([row["input_ids"] for row in blocks([row["text"] for row in TEXTS], tokenizer, 16)])
-    logits = model(ids, prefix_lengths=[8] * len(ids)).logits[:, 7:-1]
+    logits = model(ids, prefix_lengths=[8] * len(ids)).logits[:, 7:-1, :280]
     perplexity = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 8:].flatten()).exp().item()
     assert json.loads((out / "eval_results.json").read_text())["eval_perplexity"] == pytest.approx(perplexity, rel=1e-4)
     assert main(command) == 1  # the folder is taken

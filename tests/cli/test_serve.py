@@ -15,7 +15,6 @@ from selection_helpers import (
     question,
     saved_embedder,
     selecting,
-    shortened,
 )
 from server_helpers import chat, generated, in_letters, said, served_by_a_process, serving, start
 
@@ -35,21 +34,21 @@ def saved(model, folder):
     return model
 
 
-def test_a_model_that_selects_reuses_skims_and_answers_as_generate_does(tmp_path):
-    model, text = saved(selecting(by_words=False), tmp_path), document()
-    with serving(tmp_path, "--chat-template", "with-tools") as client:
-        first, second = (chat(client, f"{text}\n\n{question(name)}") for name in ("Abel", "Hana"))
-        short = [chat(client, "A short chat goes on.", *more).cached for more in ([], ["Yes.", "Good."])]
-    assert fact("Hana") in [source["text"] for source in second.ours["sources"]]
-    assert second.text == generated(model, TOKENIZER, chat_ids(f"{text}\n\n{question('Hana')}"))
-    assert first.cached == 0
-    assert 0.95 * len(text) < second.cached <= len(text)
-    assert short == [0, len("_user\nA short chat goes on._")]
+def test_a_converted_model_reads_a_long_prompt_whole_and_reuses_it(tmp_path):
+    teacher, prompts = in_letters(byte_teacher(), TOKENIZER), [f"{document()}\n\n{end}" for end in ("Sum up.", "Why?")]
+    saved(selecting(), tmp_path)
+    with serving(tmp_path) as client:
+        first, second = (chat(client, prompt) for prompt in prompts)
+        with pytest.raises(openai.BadRequestError, match="reads at most 2,048"):
+            chat(client, document() * 2)
+    assert [first.text, second.text] == [generated(teacher, TOKENIZER, chat_ids(prompt)) for prompt in prompts]
+    assert (first.cached, first.ours["sources"], first.ours["warnings"]) == (0, [], [])
+    assert second.cached > len(document()) - 256
 
 
 @pytest.mark.parametrize("converted", [True, False])
-def test_the_server_keeps_the_passages_that_reader_and_generate_keep(converted, tmp_path, monkeypatch):
-    model, read = saved(selecting(by_words=False) if converted else byte_teacher(), tmp_path), []
+def test_the_server_keeps_the_passages_that_reader_keeps(converted, tmp_path, monkeypatch):
+    model, read = saved(selecting() if converted else byte_teacher(), tmp_path), []
     text, asked = document().replace("Hana", "Hana\u0301"), [question("Haná"), question("Emil"), "Who else?"]
     reader = Reader(model, TOKENIZER, text, slots=SLOTS)
     reader.save(tmp_path / "manual.safetensors")
@@ -57,24 +56,20 @@ def test_the_server_keeps_the_passages_that_reader_and_generate_keep(converted, 
     monkeypatch.setattr(service, "generate_arguments", lambda *given: read.append(given[2][0]) or arguments(*given))
     with serving(tmp_path, "--slots", SLOTS, "--state", tmp_path / "manual.safetensors") as client:
         for each in asked:
-            chat(client, f"{text}\n\n{each}", max_tokens=1)
             chat(client, each, model="manual", max_tokens=1)
             expected = reader.prepare(Request(each)).ids
-            assert read[-2:] == [expected, expected]
-            if converted:
-                assert shortened(model, chat_ids(f"{text}\n\n{each}".replace("a\u0301", "á")))[0].tolist() == expected
+            assert read[-1] == expected
     assert fact("Hana").replace("Hana", "Haná") in TOKENIZER.decode(read[0])
 
 
-def test_an_embedder_picks_for_the_server_and_its_keys_are_reused(tmp_path):
-    model, text = saved(text_model("ssm"), tmp_path), f"{document()}\n\n{SYNONYM_FACT}\n\n{SYNONYM_QUESTION}"
-    with serving(tmp_path, "--slots", 256, "--embedder", saved_embedder(tmp_path / "embedder")) as client:
-        first, second = chat(client, text), chat(client, text)
+def test_an_embedder_picks_from_a_saved_document_and_serves_embeddings(tmp_path):
+    model, state = saved(text_model("ssm"), tmp_path), tmp_path / "manual.safetensors"
+    Reader(model, TOKENIZER, f"{document()}\n\n{SYNONYM_FACT}", slots=256, embedder=None).save(state)
+    with serving(tmp_path, "--state", state, "--embedder", saved_embedder(tmp_path / "embedder")) as client:
+        answer = chat(client, SYNONYM_QUESTION, model="manual")
         vectors = client.embeddings.create(model=client.model, input=["physician", "doctor"]).data
     assert [vector.embedding for vector in vectors] == [[0, 1, 0]] * 2
-    assert first.text == generated(model, TOKENIZER, chat_ids(f"{SYNONYM_FACT}\n\n{SYNONYM_QUESTION}"))
-    assert (first.cached, second.text) == (0, first.text)
-    assert second.cached > len(document())
+    assert [source["text"] for source in answer.ours["sources"]] == [SYNONYM_FACT]
 
 
 @pytest.mark.parametrize("is_saved", [True, False])
@@ -99,7 +94,7 @@ def test_the_command_serves_from_its_own_process_and_ends_on_sigterm(tmp_path):
         with pytest.raises(openai.APIError, match="stopping"):
             list(stream)
         client.process.wait(30)
-    assert answer.text == generated(model, TOKENIZER, chat_ids(f"{fact('Hana')}\n\n{question('Hana')}"))
+    assert answer.text == generated(model, TOKENIZER, chat_ids(f"{document()}\n\n{question('Hana')}"))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +162,6 @@ def test_a_foreign_model_is_served_and_said_to_reuse_nothing(tmp_path, capfd):
         (["--state", "other.safetensors"], "other.safetensors: This state was written by another model"),
         (["--state", "missing"], "missing is not a file"),
         (["--state", "other.safetensors"] * 2, "Two models"),
-        (["--embedder", "any"], "give `slots`"),
         (["--cache-mib", "-1"], "at least 0"),
     ],
 )

@@ -1,5 +1,6 @@
 """`read-twice sft`."""
 
+import json
 import shutil
 from unittest import mock
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 from helpers import FIXTURES, byte_tokenizer, close, text_model
 from hybrid_models import text_hybrid
+from selection_helpers import byte_teacher, selecting
 from tokenizers import Tokenizer, models, pre_tokenizers
 from training_helpers import CHAT, PAIRS, SHORT, saved_text_model, write_jsonl
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from read_twice import to_mamba2
 from read_twice.cli.main import main
@@ -21,9 +23,10 @@ from read_twice.hybrids.switch import keeps_documents_apart
     ("kind", "extra"),
     [
         ("jrt", ["--packing"]),
-        ("jrt", ["--lora", "2", "--left-pad"]),
+        ("jrt", ["--left-pad"]),
         ("ssm", ["--lora", "2", "--train-gates", "--decay-scale", "0.1"]),
         ("ssm", ["--decay-schedule", "0.1", "1"]),
+        ("converted", ["--lora", "2"]),
     ],
 )
 def test_sft_reports_cut_answers_and_writes_what_ask_loads(kind, extra, tmp_path, capsys):
@@ -69,16 +72,16 @@ def test_a_bad_record_is_placed_before_training_starts(name, content, message, t
         ("qwen3_5_text", ["--decay-schedule", "0.5", "4"], 4.0),
     ],
 )
-def test_a_hybrids_adapter_keeps_its_scale_through_a_merge(family, extra, scale, tmp_path, capsys):
-    base, out, merged = (str(tmp_path / name) for name in ("base", "out", "merged"))
+def test_an_adapter_on_a_scaled_hybrid_is_written_merged(family, extra, scale, tmp_path, capsys):
+    base, out = (str(tmp_path / name) for name in ("base", "out"))
     text_hybrid(family).save_pretrained(base)
     byte_tokenizer(chat=True).save_pretrained(base)
     data, flags = write_jsonl(tmp_path / "sft.jsonl", PAIRS[:2]), ["--lora", "2", "--logging_steps", "1", *SHORT]
     assert main(["sft", base, "--data", data, "--output_dir", out, *flags, *extra]) == 0
     assert "memory_length_median" in (tmp_path / "out" / "trainer_state.json").read_text()
-    assert main(["convert", out, merged]) == 0
+    assert not (tmp_path / "out" / "adapter_config.json").exists()
 
-    plain, ours, ids = AutoModelForCausalLM.from_pretrained(merged), load_model(out), torch.arange(9)[None]
+    plain, ours, ids = AutoModelForCausalLM.from_pretrained(out), load_model(out), torch.arange(9)[None]
     assert keeps_documents_apart(ours)
     close(ours(ids).logits, plain(ids).logits)
     for name, before in text_hybrid(family).named_parameters():
@@ -86,7 +89,7 @@ def test_a_hybrids_adapter_keeps_its_scale_through_a_merge(family, extra, scale,
             close(plain.get_parameter(name).exp(), before.exp() * scale)
 
     capsys.readouterr()
-    assert main(["gates", merged, "--text", data, "--device", "cpu"]) == 0
+    assert main(["gates", out, "--text", data, "--device", "cpu"]) == 0
     second_layer = capsys.readouterr().out.splitlines()[4].split()[0]
     assert second_layer == {"falcon_h1": "1", "qwen3_5_text": "2"}[family]
 
@@ -107,3 +110,37 @@ def test_lora_on_a_foreign_format_gives_no_warning_of_its_type(name, tmp_path):
             main(["sft", str(base), "--data", data, "--lora", "2", *SHORT, "--output_dir", str(tmp_path / "out")]) == 0
         )
     assert not logger.warning.called
+
+
+def test_a_hybrids_trained_gates_are_in_its_checkpoints(tmp_path):
+    text_hybrid("bamba").save_pretrained(base := tmp_path / "base")
+    byte_tokenizer(chat=True).save_pretrained(base)
+    command = ["sft", str(base), "--data", write_jsonl(tmp_path / "sft.jsonl", PAIRS), "--lora", "2", "--train-gates"]
+    command += [*SHORT, "--max_steps", "2", "--save_strategy", "steps", "--save_steps", "1", "--learning_rate", "0.1"]
+    assert main([*command, "--output_dir", str(tmp_path / "whole")]) == 0
+    first = str(tmp_path / "whole" / "checkpoint-1")
+    assert main([*command, "--output_dir", str(tmp_path / "resumed"), "--resume_from_checkpoint", first]) == 0
+    whole, *others = (load_model(str(tmp_path / name)) for name in ("whole", "resumed", "whole/checkpoint-2"))
+    assert whole.config.decay_scales != [[1.0] * 4] * 2
+    for other in others:
+        close(other(torch.arange(9)[None]).logits, whole(torch.arange(9)[None]).logits)
+
+
+def test_an_adapter_on_a_base_that_left_pads_is_trained_with_the_padding(tmp_path):
+    base, out = saved_text_model("jrt", tmp_path / "base"), str(tmp_path / "out")
+    command = ["sft", base, "--data", write_jsonl(tmp_path / "sft.jsonl", PAIRS), "--lora", "2", *SHORT]
+    assert main([*command, "--output_dir", out, "--left-pad"]) == 1
+    GenerationConfig(prefix_strategy="left_pad").save_pretrained(base)
+    assert main([*command, "--output_dir", out]) == 0
+    assert load_model(out).generation_config.prefix_strategy == "left_pad"
+
+
+def test_a_stock_transformer_learns_what_its_converted_copy_does(tmp_path):
+    losses = []
+    for name, model in (("stock", byte_teacher()), ("converted", selecting())):
+        model.save_pretrained(base := tmp_path / name)
+        byte_tokenizer(chat=True).save_pretrained(base)
+        data = write_jsonl(tmp_path / "sft.jsonl", PAIRS)
+        assert main(["sft", str(base), "--data", data, "--output_dir", str(base / "out"), *SHORT]) == 0
+        losses.append(json.loads((base / "out" / "train_results.json").read_text())["train_loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -33,11 +33,9 @@ def test_eval_reports_what_the_model_wrote(tmp_path, monkeypatch, capsys):
     assert "an earlier rule" in printed.err
 
 
-def test_a_model_with_slots_needs_select_for_a_large_pool_and_then_calls_under_the_grammar(tmp_path, capsys):
+def test_a_model_with_slots_selects_from_a_large_pool_and_calls_under_the_grammar(tmp_path):
     model = saved_selecting(tmp_path / "model")
     large = ["--style", "json", "--pool-sizes", "6"]
-    assert main(evaluate(tmp_path, model, "whole", *large)) == 1
-    assert "Pass --select" in capsys.readouterr().err
     served = ["--select", "--grammar", "--tool-choice", "required", "--max-new-tokens", "40"]
     assert main(evaluate(tmp_path, model, "served", *large, *served)) == 0
     rows = predictions(tmp_path / "served").values()

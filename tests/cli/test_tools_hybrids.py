@@ -16,8 +16,8 @@ from read_twice.cli.main import main
 from read_twice.conversion.loading import load_model
 from read_twice.studies.tools.evaluation import Evaluation
 from read_twice.studies.tools.styles import default_style, recorded_style
-from read_twice.studies.tools.training_set import answer_collator
-from read_twice.training.run import with_lora_on_projections
+from read_twice.training.adapting import with_lora_on_projections
+from read_twice.training.fine_tuning import answer_collator
 
 GRANITE = "granitemoehybrid"
 

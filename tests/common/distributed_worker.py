@@ -10,9 +10,6 @@ from pathlib import Path
 import torch
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
-from selection_helpers import chat_ids, document, question, selecting
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from training_helpers import logged, trainable, trainer_for
 
 from read_twice import DecayScheduleCallback
@@ -52,21 +49,10 @@ def train_in_parallel(mode, folder):
             torch.save(logged(trainer), folder / f"{kind}.pt")
 
 
-def select_when_sharded():
-    """Selection runs outside `forward`, which is where FSDP gathers weights."""
-    model, ids = selecting(by_words=False), chat_ids(f"{document()}\n\n{question('Hana')}")
-    expected, mesh = model.generate(ids, max_new_tokens=3), init_device_mesh("cpu", (2,))
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
-    for _ in range(2):
-        assert torch.equal(model.generate(ids, max_new_tokens=3), expected)
-
-
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     for command in json.loads((root / "commands.json").read_text()):
         assert main(command) == 0, command
     train_in_parallel("ddp", root / "ddp")
-    select_when_sharded()
     allow_fsdp_on_cpus()
     train_in_parallel("fsdp2", root / "fsdp2")

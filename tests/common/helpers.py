@@ -13,7 +13,7 @@ from read_twice import GatedSSMConfig, GatedSSMForCausalLM, JRTConfig, JRTForCau
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
-KINDS = ["jrt", "based", "ssm", "hybrid"]
+KINDS = ["jrt", "based", "ssm", "hybrid", "converted"]
 VOCABULARY = 64
 CPU_BACKENDS, TRITON = ["reference", "torch", "cpu"], pytest.param("triton", marks=pytest.mark.triton)
 CHAT_TEMPLATE = (
@@ -35,6 +35,9 @@ def tiny_config(kind, **overrides):
         own |= {"encoder_length": 12, "prefix_pad_token_id": 1, "num_sink_tokens": 2, "num_hidden_layers": 2}
         own |= {"layer_types": ["hybrid_attention"] * 2, "num_attention_heads": 4, "num_key_value_heads": 2}
         own["layer_overrides"] = [{"sliding_window": 2}, {"use_linear_branch": False}]
+    elif kind == "converted":
+        own |= {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"], "use_qk_norm": True}
+        own |= {"num_attention_heads": 4, "num_key_value_heads": 2}
     else:
         own |= {"use_encoder": False, "linear_log_decay": [-0.3, -0.1, -0.01]}
     return JRTConfig(**shared | own | overrides)

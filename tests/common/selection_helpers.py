@@ -1,52 +1,27 @@
-"""Tiny models that select, and documents for them."""
+"""Tiny converted models, embedders, and documents for them."""
 
-import copy
-import functools
 import random
-from unittest import mock
 
 import pytest
 import torch
 from helpers import byte_tokenizer, tiny_teacher
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from read_twice.conversion.selection import heads
-from read_twice.conversion.selection.build import selecting_model
-from read_twice.selection.budget import Budget
-from read_twice.selection.shorten import shorten
+from read_twice.conversion.teacher import converted_model
 
 SLOTS = 384  # of single bytes
 NAMES = ["Abel", "Bianca", "Carlos", "Dalia", "Emil", "Farah", "Gustav", "Hana", "Idris", "Jolene", "Kofi", "Leila"]
 SYNONYM_FACT, SYNONYM_QUESTION = "Our physician treats infants.", "Which doctor?"
 
 
-def few_probes():
-    """Heads are chosen on one short document."""
-
-    def short(seed, count):
-        document, probes = original(seed, 90)
-        return document[:600], [probe for probe in probes if probe.place < 600][:4]
-
-    original = heads.invent_probes
-    return mock.patch.multiple(heads, DOCUMENTS=1, invent_probes=short)
-
-
 def byte_teacher(kind="llama", **overrides):
     return tiny_teacher(kind, **{"vocab_size": 259, "eos_token_id": 257, "max_position_embeddings": 2048} | overrides)
 
 
-@functools.cache
-def _built(chat, slots=SLOTS):
-    with few_probes(), torch.random.fork_rng():
-        return selecting_model(byte_teacher(), byte_tokenizer(chat), slots)
-
-
-def selecting(chat=True, by_words=True, slots=SLOTS):
-    """Random heads pick at random. `by_words` makes all their keys alike, so that BM25 alone decides."""
-    model = copy.deepcopy(_built(chat, slots))
-    if by_words:
-        model.model.skimmer.key_mean += 1e7
-    return model
+def selecting(slots=SLOTS):
+    """A converted `byte_teacher`."""
+    with torch.random.fork_rng():
+        return converted_model(byte_teacher(), slots)
 
 
 def saved_selecting(folder, slots=SLOTS):
@@ -79,11 +54,6 @@ def chat_ids(*texts, system=None):
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     messages = [{"role": "system", "content": system}] * bool(system) + messages
     return byte_tokenizer(True).apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids
-
-
-def shortened(model, ids):
-    """The ids that `generate` reads in the end."""
-    return torch.tensor([shorten(ids.tolist(), model.model.selector(), Budget(model.config.slots))[0].ids])
 
 
 def text_of(ids):

@@ -13,7 +13,7 @@ from read_twice import GatedSSMConfig, JRTConfig
         ("jrt", "num_hidden_layers", 10**9),
         ("jrt", "num_attention_heads", 0),
         ("jrt", "layer_types", ["conv"]),
-        ("jrt", "layer_types", ["conv", "conv", "conv", "full_attention"]),
+        ("jrt", "layer_types", ["conv", "conv", "conv", "chunked_attention"]),
         ("jrt", "layer_overrides", [{"hidden_size": 8}] * 4),
         ("jrt", "head_dim", 7),
         ("jrt", "sliding_window", 0),
@@ -43,7 +43,7 @@ def test_a_config_survives_json(kind, tmp_path):
     config.save_pretrained(tmp_path)
     loaded = AutoConfig.from_pretrained(tmp_path)
     assert loaded.to_dict() | {"_name_or_path": ""} == config.to_dict() == before
-    assert '"format_version": 1' in (tmp_path / "config.json").read_text()
+    assert '"format_version": 4' in (tmp_path / "config.json").read_text()
 
 
 def test_overrides_are_checked_when_the_model_is_built(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from read_twice.cli.main import main
 from read_twice.conversion.loading import load_model, load_tokenizer
-from read_twice.conversion.selection import build
 from read_twice.conversion.teacher import load_teacher
 
 IDS = tokens(1, 9)
@@ -35,11 +33,6 @@ def saved_adapter(kind, tmp_path, config=None, dtype=torch.float32, **overrides)
         base.generation_config.prefix_strategy = "none"
     model.save_pretrained(tmp_path / "adapter")
     return model.eval()
-
-
-def first_head(backbone, *_):
-    means = {(0, 0): torch.zeros(backbone.config.head_dim)}
-    return SimpleNamespace(heads=[[0, 0]], query_mean=means, key_mean=means)
 
 
 def logits(model):
@@ -64,8 +57,6 @@ def test_convert_merges_an_adapter_with_all_that_belongs_to_it(kind, flags, mode
     assert merged.generation_config.eos_token_id == [257, 10]
     assert (merged.generation_config.do_sample, merged.generation_config.repetition_penalty) == (False, 1.1)
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template
-    assert kind != "jrt" or merged.generation_config.prefix_strategy == "none"
-    assert model_type != "gated_ssm" or merged.config.decay_scales[0][0] == pytest.approx(0.1)
 
 
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
@@ -73,7 +64,6 @@ def test_an_adapter_is_a_teacher_and_may_adapt_a_tied_head(tmp_path, monkeypatch
     config = LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj", "lm_head"])
     adapted, name = saved_adapter("llama", tmp_path, config, tie_word_embeddings=True), str(tmp_path / "adapter")
     close(logits(load_teacher(name)), logits(adapted))
-    monkeypatch.setattr(build, "choose_heads", first_head)  # the search takes many seconds
     assert main(["convert", name, str(tmp_path / "slots"), "--slots", "64"]) == 0
     close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "slots")), logits(adapted))
 

@@ -168,7 +168,7 @@ def test_the_command_resumes_to_the_same_model_and_reports(command, tmp_path, mo
     monkeypatch.setattr(
         "read_twice.conversion.convert.ready_branches", lambda _: tmp_path / "whole/distillation/branches.safetensors"
     )
-    assert main(["convert", str(tmp_path / "teacher"), str(tmp_path / "joined")]) == 0
+    assert main(["convert", str(tmp_path / "teacher"), str(tmp_path / "joined"), "--preset", "faithful"]) == 0
     joined = AutoModelForCausalLM.from_pretrained(tmp_path / "joined")
     assert all(torch.equal(joined.state_dict()[name], tensor) for name, tensor in whole.items())
     text_teacher(seed=1).save_pretrained(tmp_path / "teacher")

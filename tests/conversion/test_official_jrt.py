@@ -6,7 +6,7 @@ from helpers import close, load_fixture
 
 from read_twice import JRTForCausalLM
 from read_twice.conversion import official_jrt
-from read_twice.modeling_jrt import mixers
+from read_twice.core import attention
 
 
 def test_two_slots_of_one_class_keep_their_own_settings():
@@ -24,5 +24,5 @@ def test_interleaved_rotary_positions(tmp_path, monkeypatch):
         return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * torch.complex(cos, sin)).flatten(-2)
 
     monkeypatch.setenv("READ_TWICE_BACKEND", "torch")  # a native layer has its own rotation
-    monkeypatch.setattr(mixers, "rotate", interleaved)
+    monkeypatch.setattr(attention, "rotate", interleaved)
     close(found, logits(load_fixture("jrt-tiny")))

@@ -40,7 +40,7 @@ def test_convert_writes_what_from_pretrained_loads(kind, width, tied, tmp_path):
     assert main(["convert", str(tmp_path / "whole"), str(tmp_path / "small"), *flags]) == 0
     config = json.loads((tmp_path / "small" / "config.json").read_text())
     assert config["quantization_config"]["bits"] == int(width[3])
-    assert config["format_version"] == 2
+    assert config["format_version"] == 4
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "small")
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
     assert loaded.lm_head.weight.dtype == torch.uint8
@@ -167,11 +167,11 @@ def test_commands_keep_integer_weights_off_apples_gpu(tmp_path, monkeypatch):
         ]
 
 
-def test_adapters_that_need_floats_say_so():
-    model = quantize(gentle("ssm"), "int8")
-    with pytest.raises(ValueError, match="DoRA needs float weights"):
-        get_peft_model(copy.deepcopy(model), LoraConfig(use_dora=True))
-    adapted = get_peft_model(model, LoraConfig(init_lora_weights=False))
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_an_adapter_merges_only_into_floats(safe_merge):
+    adapted = get_peft_model(quantize(gentle("ssm"), "int8"), LoraConfig(init_lora_weights=False))
     expected = logits(adapted)
-    with pytest.warns(UserWarning, match="merged model has float weights"):
-        close(logits(adapted.merge_and_unload()), expected, ROUNDED)
+    with pytest.raises(RuntimeError):
+        copy.deepcopy(adapted).merge_and_unload(safe_merge=safe_merge)
+    adapted.dequantize()
+    close(logits(adapted.merge_and_unload(safe_merge=safe_merge)), expected, ROUNDED)

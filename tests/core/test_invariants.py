@@ -129,7 +129,8 @@ def test_states_are_float32_and_of_constant_size(model, dtype):
     model = model.to(dtype)
     caches = [model(tokens(2, length), prefix_lengths=lengths(1, 1)).cache for length in (1, 300)]
     model(tokens(2, 1), cache=caches[1])
-    assert caches[0].nbytes == caches[1].nbytes
+    bytes_a_token = 2 * 2 * 2 * 6 * 4 * model.config.layer_types.count("full_attention")  # two rows' keys and values
+    assert caches[1].nbytes - caches[0].nbytes == 300 * bytes_a_token
     for tensor in caches[1]._named_tensors().values():
         assert tensor.dtype in (torch.float32, torch.int64)
         assert tensor.untyped_storage().nbytes() <= 3 * tensor.nbytes  # no view keeps a whole activation alive
@@ -164,7 +165,7 @@ def test_any_layout_steps_as_it_reads(overrides):
     close(steps, model(ids, prefix_lengths=lengths(14, 3)).logits[:, 14:])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "converted"])  # whose state has no one shape
 @torch.no_grad()
 def test_the_decode_step_compiles_whole_and_exports(kind):
     model, ids = tiny(kind), tokens(2, 14)
@@ -182,6 +183,17 @@ def test_the_decode_step_compiles_whole_and_exports(kind):
         close(output.logits[:, 0], whole[:, t])
     assert len(graphs) == 1
     assert cache.get_seq_length() == passed.get_seq_length() == 14
+
+
+@torch.no_grad()
+def test_a_step_on_a_growing_cache_compiles_for_any_length():
+    model, ids, graphs = tiny("converted"), tokens(2, 14), []
+    torch.compiler.reset()
+    step = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    cache = model(ids[:, :8]).cache
+    steps = [step(token.clone(), cache=cache).logits for token in ids[:, 8:].split(1, dim=1)]
+    close(torch.cat(steps, dim=1), model(ids).logits[:, 8:])
+    assert len(graphs) <= 2  # one for the first length, and one for any
 
 
 @pytest.mark.parametrize(

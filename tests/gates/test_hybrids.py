@@ -9,13 +9,15 @@ import pytest
 import torch
 from helpers import ROOT, byte_tokenizer, close, tiny, tiny_teacher, tokens
 from hybrid_models import FAMILIES, text_hybrid, tiny_hybrid
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from training_helpers import PAIRS, SHORT, trainer_for, write_jsonl
 from transformers import AutoModelForCausalLM, Trainer, default_data_collator
 
 from read_twice import DecayScheduleCallback, MemoryLengthCallback, convert, memory_lengths, scale_decay
 from read_twice.cli.main import main
+from read_twice.conversion.adapters import with_adapters
 from read_twice.conversion.loading import load_model
+from read_twice.conversion.source import Source
 from read_twice.gates import memory
 from read_twice.gates.finder import find_gates
 
@@ -69,7 +71,7 @@ def test_memory_lengths_are_the_decay_that_the_model_applies(family, monkeypatch
 
 
 @pytest.mark.parametrize(("family", "scale_first"), [("falcon_h1", True), ("qwen3_5_text", False)])
-def test_an_adapter_carries_its_scale(family, scale_first, tmp_path):
+def test_an_adapter_is_neither_trained_nor_saved_without_its_scale(family, scale_first, tmp_path):
     model = tiny_hybrid(family)
     if scale_first:
         scale_decay(model, 9.0)
@@ -77,46 +79,34 @@ def test_an_adapter_carries_its_scale(family, scale_first, tmp_path):
     if not scale_first:
         scale_decay(model, 9.0)
     expected = logits(model)
-    model.save_pretrained(tmp_path)
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        with pytest.raises(ValueError, match="convert --decay-scale"):
+            each.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="convert --decay-scale"):
+        model.train()(input_ids=IDS, labels=IDS)
 
-    base = tiny_hybrid(family)
-    scale_decay(base, 1.0)
-    loaded = PeftModel.from_pretrained(base, tmp_path)
-    for each in (loaded, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))):
-        close(logits(each), expected)
-        with each.disable_adapter():
-            assert torch.equal(logits(each), logits(tiny_hybrid(family)))
-    with pytest.raises(ValueError, match="own batch"):
-        loaded(input_ids=IDS, adapter_names=["default", "__base__"])
-    merged = loaded.merge_and_unload()
-    close(logits(merged), expected)
-    assert merged.state_dict().keys() == tiny_hybrid(family).state_dict().keys()
-
-    close(logits(PeftModel.from_pretrained(tiny_hybrid(family), tmp_path)), expected)
-    with pytest.warns(UserWarning, match="decay scale, which transformers' own loading drops"):
-        tiny_hybrid(family).load_adapter(str(tmp_path))
+    model.eval().merge_and_unload().save_pretrained(tmp_path / "merged")
+    base = load_model(str(tmp_path / "merged"))
+    close(logits(base), expected)
+    with_lora(base).save_pretrained(tmp_path / "adapter")
 
 
 def test_a_released_adapter_still_brings_its_scale():
-    base = tiny_hybrid("bamba")
-    scale_decay(base, 1.0)
-    model = PeftModel.from_pretrained(base, ROOT / "tests" / "released" / "hybrid-adapter-v1")
+    model = with_adapters(tiny_hybrid("bamba"), [Source(str(ROOT / "tests" / "released" / "hybrid-adapter-v1"))])
     close(logs(model), logs(tiny_hybrid("bamba")) + torch.tensor([[1.0], [0.25]]).log())
 
 
 def test_an_adapter_around_a_scaled_backbone_is_not_saved_without_the_scale(tmp_path):
     model = tiny_hybrid("bamba")
     scale_decay(model.model, 9.0)
-    with pytest.raises(ValueError, match="whole model"):
+    with pytest.raises(ValueError, match="cannot carry"):
         with_lora(model).save_pretrained(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
-@pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "whole"])
-def test_a_schedule_resumes_where_it_was(adapt, tmp_path):
+def test_a_schedule_resumes_where_it_was(tmp_path):
     def trained(folder, checkpoint=None):
         torch.manual_seed(0)
-        model, callbacks = adapt(tiny_hybrid("bamba")), [DecayScheduleCallback(0.1, 4.0, layers=2), meter]
+        model, callbacks = tiny_hybrid("bamba"), [DecayScheduleCallback(0.1, 4.0, layers=2), meter]
         records = [{"input_ids": row, "labels": row} for row in IDS]
         saving = {"save_strategy": "steps", "save_steps": 1}
         trainer_for(model, folder, default_data_collator, callbacks, records, **saving).train(checkpoint)

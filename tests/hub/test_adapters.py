@@ -1,5 +1,4 @@
 import copy
-import inspect
 
 import pytest
 import torch
@@ -8,7 +7,6 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM
-from transformers.integrations import PeftAdapterMixin
 
 from read_twice import JRTForCausalLM, to_mamba2
 from read_twice.state.fingerprint import fingerprint
@@ -100,24 +98,19 @@ def test_a_decay_scale_travels_with_the_adapter(gates, scale_first, tmp_path):
     merged.save_pretrained(tmp_path / "merged")
     routes = [PeftModel.from_pretrained(tiny("ssm"), tmp_path / "adapter")]
     routes.append(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"))
-    if "adapter_state_dict_load_map" in inspect.getsource(PeftAdapterMixin.load_adapter):
-        routes.append(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"))
-    else:
-        with pytest.raises(ValueError, match="PeftModel"):
-            AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    routes.append(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"))
     for loaded in routes:
         close(logits(loaded), expected)
-        assert loaded.config.decay_scales == [[8.0] * 6, [1.0] * 6]
+    assert sum("gate_bias" in name for name in load_file(tmp_path / "adapter" / "adapter_model.safetensors")) == 4
     assert to_mamba2(merged).config.decay_scales == [[8.0] * 6, [1.0] * 6]
 
 
-def test_an_adapter_trained_without_left_padding_turns_it_off(tmp_path):
-    model = step(lora(JRTForCausalLM.from_pretrained(FIXTURES / "jrt-tiny")))
-    model.save_pretrained(tmp_path)
-    assert not any("embed" in name for name in load_file(tmp_path / "adapter_model.safetensors"))
-    loaded = PeftModel.from_pretrained(JRTForCausalLM.from_pretrained(FIXTURES / "jrt-tiny"), tmp_path)
-    assert loaded.generation_config.prefix_strategy == "none"
-    assert torch.equal(*(each.generate(input_ids=IDS[:, :4], max_new_tokens=5) for each in (model, loaded)))
+def test_an_adapter_cannot_lose_its_bases_left_padding_in_silence():
+    model = lora(JRTForCausalLM.from_pretrained(FIXTURES / "jrt-tiny"))
+    with pytest.raises(ValueError, match="left_pad_for"):
+        step(model)
+    model.generation_config.prefix_strategy = "none"
+    assert step(model).merge_and_unload().generation_config.prefix_strategy == "none"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -129,6 +122,10 @@ def test_prompt_tuning_generates_what_it_scores(kind):
     output = model.generate(input_ids=IDS[:, :6], **options)
     expected = model(input_ids=output.sequences, prefix_lengths=[9, 9]).logits[:, 8:-1]
     close(torch.stack(output.logits, dim=1), expected)
+
+
+def first_gate(model):
+    return copy.deepcopy(model).merge_and_unload().model.layers[0].mixer.gate_bias.A_log
 
 
 def saved_adapters(folder):
@@ -167,10 +164,8 @@ def test_each_adapter_keeps_its_scale_to_itself(names, tmp_path, backend):
     model.save_pretrained(tmp_path / "again")
     for name in names:
         close(logits(PeftModel.from_pretrained(tiny("ssm"), tmp_path / "again" / name)), expected[name])
-        close(logits(copy.deepcopy(model).merge_and_unload(adapter_names=[name])), expected[name])
-    assert torch.equal(logits(copy.deepcopy(model).unload()), expected[None])
-    with pytest.raises((ValueError, TypeError), match=r"own batch|Mixed batching"):
-        model(input_ids=IDS, adapter_names=["plain", "fast"])
+        model.set_adapter(name)
+        close(logits(copy.deepcopy(model).merge_and_unload()), expected[name])
     model.delete_adapter(names[0])
     close(logits(model), expected[model.active_adapter])
 
@@ -178,8 +173,6 @@ def test_each_adapter_keeps_its_scale_to_itself(names, tmp_path, backend):
 @pytest.mark.parametrize("backend", ["torch"], indirect=True)  # where adapters change no rounding
 def test_transformers_own_adapter_methods_switch_too(tmp_path, backend):
     expected, model = saved_adapters(tmp_path), tiny("ssm")
-    if "adapter_state_dict_load_map" not in inspect.getsource(PeftAdapterMixin.load_adapter):
-        pytest.skip("this transformers cannot load `modules_to_save`")
     for name in ("fast", "plain"):
         model.load_adapter(str(tmp_path / name), name)
     for name in ("fast", "plain", "fast"):
@@ -192,7 +185,6 @@ def test_transformers_own_adapter_methods_switch_too(tmp_path, backend):
 def test_scaling_changes_the_base_and_the_active_adapter_alone(tmp_path):
     expected, model = saved_adapters(tmp_path), with_adapters(tmp_path, ("fast", "plain", "gates"))
     model.scale_decay(2.0)
-    assert model.config.decay_scales == [[18.0] * 6] * 2
     base = tiny("ssm")
     base.scale_decay(2.0)
     with model.disable_adapter():
@@ -210,7 +202,7 @@ def test_a_plain_adapter_loads_on_a_scaled_base_and_is_saved_with_that_scale(tmp
     model.save_pretrained(tmp_path / "again")
     assert not torch.allclose(logits(model), expected["plain"], atol=1e-3)
     for folder in ("again", "again/second"):
-        assert PeftModel.from_pretrained(tiny("ssm"), tmp_path / folder).config.decay_scales == [[9.0] * 6] * 2
+        assert torch.equal(first_gate(PeftModel.from_pretrained(tiny("ssm"), tmp_path / folder)), first_gate(model))
 
 
 def test_a_backward_pass_after_a_reference_pass_has_the_adapters_scale(tmp_path):
@@ -224,16 +216,3 @@ def test_a_backward_pass_after_a_reference_pass_has_the_adapters_scale(tmp_path)
         logits(model)
     for found, right in zip(torch.autograd.grad(loss, trained), expected, strict=True):
         close(found, right)
-
-
-def test_left_padding_is_off_only_for_the_adapter_that_trained_without_it():
-    model = lora(JRTForCausalLM.from_pretrained(FIXTURES / "jrt-tiny"))
-    model.add_adapter("idle", LoraConfig(task_type="CAUSAL_LM", r=2))
-    with step(model).disable_adapter():
-        assert model.get_base_model().generation_config.prefix_strategy == "left_pad"
-    for name, strategy in (("default", "none"), ("idle", "left_pad"), ("default", "none")):
-        model.set_adapter(name)
-        assert model.get_base_model().generation_config.prefix_strategy == strategy
-        padded = model.generate(input_ids=IDS[:, :4], max_new_tokens=5, prefix_strategy=strategy)
-        assert torch.equal(model.generate(input_ids=IDS[:, :4], max_new_tokens=5), padded)
-    assert model.merge_and_unload().generation_config.prefix_strategy == "none"

@@ -12,7 +12,6 @@ from read_twice.hub import remote_code
 
 @pytest.mark.parametrize(("kind", "name"), [("jrt", "jrt"), ("ssm", "gated_ssm")])
 def test_a_folder_holds_four_files_of_code_with_no_undefined_name(kind, name, tmp_path):
-    (tmp_path / "read_twice_core_cache.py").write_text(f"{remote_code.GENERATED} from read_twice.core.cache.\n")
     (tmp_path / "read_twice_notes.py").write_text("# The user's own.\n")
     tiny(kind).save_pretrained(tmp_path)
     generated = {f"{part}_{name}.py" for part in ("configuration", "modeling", "kernels", "triton")}

@@ -11,7 +11,7 @@ import torch
 from helpers import FIXTURES, ROOT, byte_tokenizer, close, load_fixture, text_model
 from huggingface_hub import ModelCard
 from peft import LoraConfig, PeftModel, get_peft_model
-from selection_helpers import byte_teacher, document, few_probes, question, saved_selecting
+from selection_helpers import byte_teacher, document, saved_selecting
 from training_helpers import saved_text_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -85,7 +85,7 @@ def test_a_pushed_repository_stands_alone(hub, tmp_path):
             model.push_to_hub(f"me/{kind}", tags=["mine"])
         else:
             model.save_pretrained("saved", push_to_hub=True, repo_id="me/ssm")
-        text = f"{document()}\n\n{question('Hana')}" if kind == "selecting" else "Hello"
+        text = document()[:600] if kind == "selecting" else "Hello"
         inputs = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
         answers[kind] = text, model.generate(**inputs, max_new_tokens=8)
         assert type(AutoModelForCausalLM.from_pretrained(f"me/{kind}")) is type(model)
@@ -94,16 +94,17 @@ def test_a_pushed_repository_stands_alone(hub, tmp_path):
         assert b"trust_remote_code=True" in files["README.md"]
         assert not any("/" in name for name in files)
     assert "mine" in card_in(hub.repositories["me/jrt"]).data.tags
-    for kind, phrase in (("jrt", "has the JRT-RNN"), ("hybrid", "converted Transformer"), ("ssm", "has the Mamba-2")):
+    for kind, phrase in (("jrt", "has the JRT-RNN"), ("hybrid", "distilled Transformer"), ("ssm", "has the Mamba-2")):
         assert phrase in card_in(hub.repositories[f"me/{kind}"]).text
 
     base = saved_selecting(tmp_path / "local")
     assert main(["convert", base, "small", "--quantize", "int8"]) == 0
     tuned = get_peft_model(AutoModelForCausalLM.from_pretrained("small"), LoraConfig(init_lora_weights=False))
-    with pytest.warns(UserWarning, match="pushed merged"):  # as in the README
-        tuned.push_to_hub("me/tuned")
+    expected = tuned(**byte_tokenizer()("Hello", return_tensors="pt")).logits
+    tuned.dequantize()  # as in the README
+    tuned.merge_and_unload().push_to_hub("me/tuned")
     inputs, merged = byte_tokenizer()("Hello", return_tensors="pt"), AutoModelForCausalLM.from_pretrained("me/tuned")
-    close(merged(**inputs).logits, tuned(**inputs).logits, 0.06)  # the quantised one rounds its inputs too
+    close(merged(**inputs).logits, expected, 0.06)  # the quantised one rounds its inputs too
     answers["tuned"] = "Hello", merged.generate(**inputs, max_new_tokens=8)
 
     torch.save({"answers": answers, "adapted": pushed_adapter("me/ssm")}, "expected.pt")
@@ -131,8 +132,11 @@ def test_adapters_and_official_checkpoints_come_from_the_hub(hub, tmp_path, monk
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("me/base"), "me/adapter")(IDS).logits, expected
     )
     close(AutoModelForCausalLM.from_pretrained("me/adapter")(IDS).logits, expected)
-    assert "tokenizer.json" in hub.repositories["me/adapter"]
-    assert card_in(hub.repositories["me/adapter"]).data.base_model == "me/base"
+
+
+def test_an_adapters_local_base_is_not_uploaded(hub, tmp_path):
+    pushed_adapter(saved_text_model("ssm", tmp_path / "ssm"))
+    assert set(hub.repositories["me/adapter"]) == {"README.md", "adapter_config.json", "adapter_model.safetensors"}
 
 
 @pytest.mark.parametrize("source", ["them/llama", "teacher"])
@@ -142,14 +146,13 @@ def test_a_converted_models_card_names_its_teacher_and_licence(hub, source):
     fields = "license: other\nlicense_name: own\nlicense_link: LICENSE\nbase_model: [them/base]"
     Path("teacher/README.md").write_text(f"---\n{fields}\n---\nWords.")
     hub.repositories |= {"them/llama": files_in("teacher"), "them/base": {}}
-    with few_probes():
-        assert main(["convert", source, "converted", "--slots", "384", "--quantize", "int8"]) == 0
-    with pytest.warns(UserWarning, match="pushed merged"):
-        get_peft_model(AutoModelForCausalLM.from_pretrained("converted"), LoraConfig()).push_to_hub("me/small")
+    assert main(["convert", source, "converted", "--slots", "384", "--quantize", "int8"]) == 0
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained("converted").dequantize(), LoraConfig())
+    adapted.merge_and_unload().push_to_hub("me/small")
     card, base = card_in(hub.repositories["me/small"]), "them/base" if source == "teacher" else source
     assert (card.data.base_model, card.data.license, card.data.license_name) == (base, "other", "own")
     assert card.data.license_link.endswith(f"/{base}/blob/main/LICENSE")
-    assert "converted Transformer" in card.text
+    assert "computes what the original does" in card.text
     assert "not the architecture of" in card.text
 
 

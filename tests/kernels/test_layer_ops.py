@@ -122,7 +122,7 @@ def step(model, batch=2):
 @pytest.mark.parametrize("batch", [1, 14])
 def test_the_fused_mamba_step(dtype, options, batch, build, monkeypatch):
     model, module = tiny("ssm", **options).to(dtype), extension.load()
-    with mock.patch.object(module, "ssm_step", wraps=module.ssm_step) as fused:
+    with mock.patch.object(module, "ssm_layer", wraps=module.ssm_layer) as fused:
         found = step(model, batch)
     assert fused.call_count >= 6  # and twice for a prompt, unless torch multiplies its rows faster
     monkeypatch.setenv("READ_TWICE_BACKEND", "reference")

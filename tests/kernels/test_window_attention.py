@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from read_twice.kernels import dispatch
 from read_twice.kernels.window_attention import blocked
+from read_twice.kernels.window_attention.full import FULL_ATTENTION
 from read_twice.kernels.window_attention.native import window_native
 from read_twice.kernels.window_attention.op import WINDOW_ATTENTION, SinkInputs, attend_window
 from read_twice.kernels.window_attention.reference import window_reference
@@ -114,3 +115,17 @@ def test_mismatched_shapes_are_named():
         attend_window(q, keys, values[:, 1:], positions)
     with pytest.raises(ValueError, match="do not fit queries"):
         attend_window(q[:, :, :3], keys, values, positions)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "length", "per_group", "width"),
+    [(0, 1, 1, 6), (0, 70, 3, 64), (131, 1, 4, 64), (200, 1, 7, 72), (65, 2, 2, 128), (90, 40, 2, 10)],
+)
+def test_full_attention_matches_its_reference(earlier, length, per_group, width, build):
+    q = torch.randn(2, length, 2 * per_group, width)
+    keys, values = torch.randn(2, 2, earlier + length, 2, width)
+    ragged = torch.tensor([[earlier], [earlier // 3]]) + torch.arange(length)
+    for positions in (None, ragged):
+        expected, *found = (kernel(q, keys, values, positions)[0] for kernel in FULL_ATTENTION.kernels.values())
+        for each in found:
+            close(each, expected)

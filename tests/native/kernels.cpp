@@ -5,10 +5,9 @@
 // multiple of a vector. Draw inputs in statements or inside braces: the order of a call's arguments differs by compiler.
 #include "cases.h"
 #include "elementwise_backward.h"
-#include "jrt_layer.h"
+#include "layer.h"
 #include "prefix_backward.h"
 #include "ssd_backward.h"
-#include "ssm_step.h"
 
 namespace {
 
@@ -95,11 +94,12 @@ void ssm_step() {
     const Index channels = inner + 2 * groups * size, all = inner + channels + heads;
     const Index tails = BATCH * (kernel - 1) * channels, states = BATCH * inner * size;
     Case c("ssm_step");
-    c.run(SsmStep{dense(c, width, all), dense(c, inner, width), weights(c, width), weights(c, channels * kernel),
-                  weights(c, channels), weights(c, heads), weights(c, heads), weights(c, heads), weights(c, inner),
-                  heads, head_dim, groups, size, kernel, 1e-5, 1e-5, 0, 100, c.floats(BATCH * width), c.floats(tails),
-                  c.floats(states), c.output("out", BATCH * width), c.output("tail", tails), c.output("state", states),
-                  BATCH, 1, THREADS});
+    const SsmMixer mixer{dense(c, width, all), dense(c, inner, width), weights(c, channels * kernel), weights(c, channels),
+                         weights(c, heads), weights(c, heads), weights(c, heads), weights(c, inner),
+                         heads, head_dim, groups, size, kernel, 1e-5, 0, 100,
+                         c.floats(tails), c.floats(states), c.output("tail", tails), c.output("state", states)};
+    const Block block{weights(c, width), {}, {}, {}, {}, width, 1e-5};
+    c.run(Layer<SsmMixer>{block, mixer, c.floats(BATCH * width), c.output("out", BATCH * width), BATCH, 1, THREADS});
 }
 
 void quantized(const char* name, Index rows, Index kind) {
@@ -134,14 +134,14 @@ void window_layer(const char* name, Index length, Index size) {
     };
     const Branch branch{dense(c, width, groups), dense(c, width, 2 * heads), map(heads, size, dim), map(groups, size, dim),
                         map(groups, size, size), map(heads, 3, 2), map(heads, size, size), dim, 73, 4, 2, 1};
-    const WindowMixer mixer{dense(c, width, heads * size), dense(c, width, groups * size), dense(c, width, groups * size),
+    const AttentionMixer mixer{dense(c, width, heads * size), dense(c, width, groups * size), dense(c, width, groups * size),
                             dense(c, heads * size, width), weights(c, size), weights(c, size),
                             length == 1 ? branch : Branch{}, size, 8, memory, sinks, 1e-5, held(memory + length),
                             held(memory + length), held(sinks), held(sinks), turn(), turn(), positions, nullptr,
-                            nullptr, nullptr, states(10), states(3)};
+                            states(10), states(3)};
     const Block block{weights(c, width), weights(c, width), dense(c, width, 35), dense(c, width, 35),
                       dense(c, 35, width), width, 1e-5};
-    c.run(JrtLayer<WindowMixer>{block, mixer, c.floats(rows * width), c.output("out", rows * width), BATCH, length, THREADS});
+    c.run(Layer<AttentionMixer>{block, mixer, c.floats(rows * width), c.output("out", rows * width), BATCH, length, THREADS});
 }
 
 }  // namespace

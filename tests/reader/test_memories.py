@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This text is longer")
 TOKENIZER, SHORT = byte_tokenizer(chat=True), {"max_new_tokens": 4}
 TEXTS, ASKED = [document()[:500], document()[500:900]], [question("Abel"), "Hm?"]
 KINDS = {
-    "heads": (lambda: selecting(by_words=False), {}),
+    "converted": (lambda: selecting(), {}),
     "words": (byte_teacher, {"slots": 256}),
     "jrt": (lambda: text_model("jrt"), {}),
     "ssm": (lambda: text_model("ssm"), {}),
@@ -64,7 +64,7 @@ def test_a_changed_model_is_refused_unless_nothing_of_its_was_kept(reader, path)
     with torch.no_grad():
         reader.model.model.norm.weight += 1
     for use in (lambda: Reader.load(path, reader.model, TOKENIZER), lambda: reader.ask("Hm?", **SHORT)):
-        if reader.slots == 256:
+        if reader.slots:
             assert use()
         else:
             with pytest.raises(ValueError, match="another model"):
@@ -89,7 +89,7 @@ def test_only_an_index_takes_other_settings(reader, path):
         assert TOKENIZER.decode(loaded.prepare(Request("Hm?")).ids).startswith("<|start|>system\nBe kind.")
         assert loaded.slots == 250
     else:
-        for setting, message in (({"system": "Be kind."}, "has read its own"), ({"slots": 256}, "no skimmed")):
+        for setting, message in (({"system": "Be kind."}, "has read its own"), ({"slots": 256}, "no index")):
             with pytest.raises(ValueError, match=message):
                 Reader.load(path, reader.model, TOKENIZER, **setting)
 

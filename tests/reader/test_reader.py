@@ -8,7 +8,7 @@ from document_helpers import docx, pdf
 from helpers import byte_tokenizer, close, text_model
 from hybrid_models import text_hybrid
 from peft import LoraConfig, get_peft_model
-from selection_helpers import NAMES, byte_teacher, chat_ids, document, fact, question, selecting, text_of
+from selection_helpers import NAMES, byte_teacher, chat_ids, document, fact, question, selecting, text_of, tiny_embedder
 
 from read_twice import Answer, Passage, Reader, jrt_prompt
 from read_twice.chat import seams
@@ -26,17 +26,15 @@ def written(model, ids):
     return TOKENIZER.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("by_words", [True, False])
-def test_answers_and_sources_are_those_of_generate(by_words):
-    model, questions = selecting(by_words=by_words), [question(name) for name in NAMES[:5]]
+def test_an_answer_is_what_the_model_writes_after_the_sources_and_the_question():
+    model, questions = selecting(), [question(name) for name in NAMES[:5]]
     reader = Reader(model, TOKENIZER, DOCUMENT, system="Be brief.")
     answers = reader.ask(questions, batch_size=2, **SHORT)
     assert answers[3] == reader.ask(questions[3], **SHORT)
-    for asked, answer in zip(questions, answers, strict=True):
-        ids = chat_ids(f"{DOCUMENT}\n\n{asked}", system="Be brief.")
-        (spans,) = model.generate(ids, return_dict_in_generate=True, **SHORT).kept_passages
-        assert [source.text for source in answer.sources] == [text_of(ids[:, a:b]) for a, b in spans]
-        assert (answer.text, answer.question) == (written(model, ids), asked)
+    for name, answer in zip(NAMES, answers, strict=False):
+        assert [source.text for source in answer.sources] == [fact(name)]
+        ids = chat_ids(f"{fact(name)}\n\n{question(name)}", system="Be brief.")
+        assert (answer.text, answer.question) == (written(model, ids), question(name))
 
 
 def test_sources_name_their_document_and_line_however_it_was_saved():
@@ -139,7 +137,7 @@ def test_the_prompt_holds_the_history_the_cue_and_the_repeats_and_text_stays_tex
 
 @pytest.mark.parametrize("options", [{"prompt_repeats": 2}, {"prefix_strategy": "read_twice"}, {}], ids=str)
 def test_what_is_cited_is_what_is_read_when_generate_repeats_the_prompt(options):
-    model, read = selecting(by_words=False), []
+    model, read = selecting(), []
     model.generation_config.prompt_repeats = 1 if options else 2
     reader = Reader(model, TOKENIZER, DOCUMENT)
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: read.append(text_of(args[0])))
@@ -184,11 +182,11 @@ def test_a_converted_model_takes_fewer_slots_than_its_own():
 
 
 def test_small_documents_are_scored_in_as_few_blocks_as_one_large_one(monkeypatch):
-    monkeypatch.setattr(corpus, "BLOCK_ROWS", 500)
-    reader = Reader(selecting(by_words=False), TOKENIZER)
+    monkeypatch.setattr(corpus, "BLOCK_ROWS", 20)
+    reader = Reader(selecting(), TOKENIZER, embedder=tiny_embedder())
     for text in DOCUMENT.split("\n\n"):
         reader.read(text)
-    assert [len(keys) // 500 for keys in reader._memory.corpus.stored["heads"]] == [1, 1, 0]
+    assert [len(keys) // 20 for keys in reader._memory.corpus.stored["embedder"]] == [1, 1, 0]
 
 
 def test_a_state_is_continued_through_documents_and_a_conversation():
@@ -223,15 +221,14 @@ def test_an_adapter_reads_and_answers():
         (lambda reader: reader.read(DOCUMENT).ask(" "), "question is empty"),
         (lambda reader: reader.read(DOCUMENT).ask("Why? " * 80), "Shorten the question"),
         (lambda reader: reader.read(DOCUMENT).ask("Why?", num_return_sequences=2), "one text a question"),
-        (lambda _: Reader(selecting(), TOKENIZER, slots=385), "holds 384 tokens.* convert its teacher"),
-        (lambda _: Reader(byte_teacher(), TOKENIZER, slots=2049), "holds 2,048 tokens"),
+        (lambda _: Reader(byte_teacher(), TOKENIZER, slots=2049), "at most 2,048 tokens"),
         (lambda _: Reader(byte_teacher(), TOKENIZER, slots=8), "at least 64"),
         (lambda _: Reader(byte_teacher(), TOKENIZER, embedder="any"), "give `slots`"),
         (lambda _: Reader(byte_teacher().model, TOKENIZER), "causal language model"),
         (lambda _: Reader(byte_teacher(), TOKENIZER, 2 * DOCUMENT), "Give `slots`"),
         (lambda _: Reader(byte_teacher(), TOKENIZER, "Text.").save("unused"), "Give `slots`"),
         (lambda _: Reader(selecting(), TOKENIZER, chat_template_kwargs={"tone": 1}), "no variable `tone`"),
-        (lambda _: Reader(selecting(chat=False), byte_tokenizer(), system="Hi"), "needs a chat template"),
+        (lambda _: Reader(selecting(), byte_tokenizer(), system="Hi"), "needs a chat template"),
     ],
 )
 def test_bad_input_is_named(use, message):

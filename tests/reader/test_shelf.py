@@ -7,13 +7,22 @@ from unittest import mock
 import pytest
 import torch
 from helpers import byte_tokenizer, text_model
-from selection_helpers import byte_teacher, document, fact, question, saved_selecting, selecting, tiny_embedder
+from selection_helpers import (
+    byte_teacher,
+    document,
+    fact,
+    question,
+    saved_embedder,
+    saved_selecting,
+    selecting,
+    tiny_embedder,
+)
 
 from read_twice import Reader
 from read_twice.cli.main import main
-from read_twice.modeling_jrt.skimmer import SkimmingHeads
 from read_twice.reader.memory import Request
 from read_twice.selection import revision
+from read_twice.selection.embedder import Embedder
 
 TOKENIZER = byte_tokenizer(chat=True)
 
@@ -32,13 +41,13 @@ def same(reader, other):
     assert (list(mine.ids), mine.sources) == (list(theirs.ids), theirs.sources)
     if mine.state is not None:
         assert torch.equal(mine.state.snapshot.last_hidden, theirs.state.snapshot.last_hidden)
-    for name, blocks in getattr(getattr(reader._memory, "corpus", None), "stored", {}).items():
-        assert torch.allclose(torch.cat(blocks), torch.cat(other._memory.corpus.stored[name]), atol=2e-3)
+    for name, blocks in getattr(getattr(other._memory, "corpus", None), "stored", {}).items():
+        assert torch.allclose(torch.cat(blocks), torch.cat(reader._memory.corpus.stored[name]), atol=2e-3)
 
 
 @pytest.mark.parametrize("kind", ["index", "embedded", "state", "fresh"])
 def test_after_any_change_it_is_the_reader_that_a_fresh_reading_gives(kind):
-    model = {"state": text_model("ssm"), "fresh": byte_teacher()}.get(kind) or selecting(by_words=False)
+    model = {"state": text_model("ssm"), "fresh": byte_teacher()}.get(kind) or selecting()
     options = {"embedder": tiny_embedder()} if kind == "embedded" else {}
     reader = Reader(model, TOKENIZER, Path("f"), **options)
     Path("f/Hana.txt").write_text("Hana has code 999.")
@@ -54,14 +63,14 @@ def test_after_any_change_it_is_the_reader_that_a_fresh_reading_gives(kind):
         reader.remove("f/Hana.txt").remove("f/Zed.txt").ask("Who?")
 
 
-def test_only_what_changed_is_skimmed_again():
+def test_only_what_changed_is_embedded_again():
     text = "\n\n".join(map(document, range(4)))
     Path("f/long.txt").write_text(text)
-    Reader(model := selecting(), TOKENIZER, Path("f")).save("index")
+    Reader(model := selecting(), TOKENIZER, Path("f"), embedder=saved_embedder("embedder")).save("index")
     Path("f/long.txt").write_text(text.replace(fact("Bianca"), "An edit of another length, near the start.", 1))
     with pytest.warns(UserWarning, match=r"earlier text of 1 of its files: f/long\.txt has changed"):
         reader = Reader.load("index", model, TOKENIZER)
-    with mock.patch.object(SkimmingHeads, "encode", autospec=True, side_effect=SkimmingHeads.encode) as encode:
+    with mock.patch.object(Embedder, "encode", autospec=True, side_effect=Embedder.encode) as encode:
         reader.refresh()
     assert 0 < sum(chunk.size for call in encode.call_args_list for chunk in call.args[1]) < len(text) / 6
 
@@ -78,15 +87,15 @@ def test_a_saved_state_says_that_a_file_is_gone_and_cannot_forget_it_alone():
 
 def test_ask_keeps_what_was_finished_and_changes_a_saved_file(capsys, monkeypatch):
     ask, encode, calls = (
-        ["ask", saved_selecting("model"), "--max-new-tokens", "2"],
-        SkimmingHeads.encode,
+        ["ask", saved_selecting("model"), "--max-new-tokens", "2", "--embedder", saved_embedder("embedder")],
+        Embedder.encode,
         iter(range(99)),
     )
 
-    def interrupted(heads, chunks):
+    def interrupted(embedder, chunks):
         if next(calls) == 2:
             raise KeyboardInterrupt
-        return encode(heads, chunks)
+        return encode(embedder, chunks)
 
     def names(*flags):
         capsys.readouterr()
@@ -94,7 +103,7 @@ def test_ask_keeps_what_was_finished_and_changes_a_saved_file(capsys, monkeypatc
         return [Path(name).stem for name in capsys.readouterr().out.split()]
 
     monkeypatch.setattr(revision, "BATCH_TOKENS", 1)
-    with mock.patch.object(SkimmingHeads, "encode", interrupted):
+    with mock.patch.object(Embedder, "encode", interrupted):
         assert main([*ask, "--context", "f", "--save-state", "index"]) == 130
     assert names() == ["Abel", "Hana"]
     assert names("--add", "f", "--remove", "f/Abel.txt") == ["Hana", "Abel", "Kofi"]

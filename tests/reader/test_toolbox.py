@@ -172,15 +172,6 @@ def test_plain_generate_can_be_held_to_a_schema_or_to_tools():
         model.generate(chat_ids("Ho"), logits_processor=[as_json], max_new_tokens=1)
 
 
-@pytest.mark.parametrize("is_in_system", [True, False])
-def test_plain_generate_says_when_it_may_drop_tools(is_in_system):
-    listed = "\n\n".join(map(json.dumps, TOOLS))
-    ids = chat_ids("How many?", system=listed) if is_in_system else chat_ids(f"{listed}\n\nHow many?")
-    with pytest.warns(UserWarning) as caught:
-        selecting().generate(ids, max_new_tokens=1)
-    assert any("define tools" in str(each.message) for each in caught)
-
-
 def test_the_opening_is_read_once_and_again_when_the_model_changes():
     model, opening = text_model("ssm"), list(range(30))
     state, rows = OpeningState(model), [[*opening[:20], 70, 71], [*opening[:25], 72]]

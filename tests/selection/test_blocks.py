@@ -4,7 +4,7 @@ import random
 
 import pytest
 from helpers import byte_tokenizer
-from selection_helpers import byte_teacher, chat_ids, document, fact, question, selecting, shortened, text_of
+from selection_helpers import byte_teacher, document, fact, question
 
 from read_twice import Reader
 from read_twice.chat.frame import Exchange
@@ -71,19 +71,16 @@ def kept(text, *asked):
     return " ".join(source.text for source in prepared(text, *asked).sources)
 
 
-@pytest.mark.parametrize("route", ["string", "markdown", "generate"])
+@pytest.mark.parametrize("route", ["string", "markdown"])
 @pytest.mark.parametrize("name", CASES)
 def test_a_block_comes_under_its_context(name, route, tmp_path):
     text, asked, passage, context, unwanted = CASES[name]
     text, is_a_file = text.format(f=FILLER), route == "markdown" and name != "option"
-    if route == "generate":
-        shown = text_of(shortened(selecting(), chat_ids(f"Use this.\n\n{text}\n\n{asked}")))
-    else:
-        (tmp_path / "a.md").write_text(text)
-        prompt = prepared(tmp_path / "a.md" if is_a_file else text, asked)
-        assert [(own.text, own.context) for own in prompt.sources] == [(passage, "a.md\n" * is_a_file + context)]
-        assert text.split("\n")[prompt.sources[0].line - 1].strip() == passage.split("\n")[0]
-        shown = TOKENIZER.decode(prompt.ids)
+    (tmp_path / "a.md").write_text(text)
+    prompt = prepared(tmp_path / "a.md" if is_a_file else text, asked)
+    assert [(own.text, own.context) for own in prompt.sources] == [(passage, "a.md\n" * is_a_file + context)]
+    assert text.split("\n")[prompt.sources[0].line - 1].strip() == passage.split("\n")[0]
+    shown = TOKENIZER.decode(prompt.ids)
     assert all(part in shown for part in (passage, *context.split("\n")))
     assert unwanted not in shown
 
@@ -158,25 +155,6 @@ def test_a_question_that_nothing_matches_is_marked_and_may_be_declined(text):
     declined, answered = reader.ask(asked, max_new_tokens=2, decline=True)
     assert (declined.text, declined.sources, declined.found) == ("", [], False)
     assert answered == reader.ask(asked[1], max_new_tokens=2)
-
-
-def test_a_long_chat_keeps_its_last_reply_and_the_users_introduction():
-    reply = "A long reply goes on and on. " * 4
-    turns = [
-        "Hi, I'm Priya.",
-        "Hello.",
-        *(text for n in range(30) for text in (f"Note {n}.", f"Ok {n}.")),
-        "More?",
-        reply,
-    ]
-    shown = text_of(shortened(selecting(), chat_ids(*turns, "What is my name?")))
-    assert all(part in shown for part in ("Hi, I'm Priya.", reply))
-
-
-def test_a_tools_result_in_a_users_turn_is_a_document():
-    result = f"<tool_response>\n{document()}\n</tool_response>"
-    shown = text_of(shortened(selecting(), chat_ids(question("Hana"), "<tool_call>", result)))
-    assert f"<tool_response>\n\n{fact('Hana')}\n\n</tool_response>" in shown
 
 
 def test_any_text_is_cut_into_ordered_units_under_earlier_ones():

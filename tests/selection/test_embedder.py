@@ -50,7 +50,7 @@ def test_a_file_opens_with_its_embedder_from_any_folder_and_refuses_another(tmp_
         path := tmp_path / "index"
     )
     monkeypatch.chdir("/")
-    for model in (byte_teacher(seed=1), selecting(by_words=False)):  # it holds nothing of the language model's
+    for model in (byte_teacher(seed=1), selecting()):  # it holds nothing of the language model's
         reader = Reader.load(path, model, TOKENIZER)
         assert (reader.slots, kept(reader)) == (256, [SYNONYM_FACT])
     moved = shutil.move(tmp_path / "embedder", tmp_path / "moved")
@@ -87,3 +87,20 @@ def test_minilm_finds_a_fact_that_shares_no_word_with_its_question(tmp_path):
     assert kept(Reader.load(tmp_path / "index", byte_teacher(), TOKENIZER), "Who cares for ill babies?") == [
         SYNONYM_FACT
     ]
+
+
+def test_the_default_embedder_is_loaded_only_for_documents_that_outgrow_the_slots(tmp_path, monkeypatch):
+    model, tokenizer, folder = selecting(), byte_tokenizer(chat=True), tmp_path / "default"
+    monkeypatch.setattr("read_twice.selection.embedder.DEFAULT_EMBEDDER", str(folder))
+    reader = Reader(model, tokenizer, SYNONYM_FACT)
+    reader.ask(SYNONYM_QUESTION, max_new_tokens=1)
+    reader.save(tmp_path / "small")
+    with pytest.raises(ValueError, match="--embedder none"):
+        reader.read(document())
+    assert reader.documents == ["1"]
+    assert Reader(model, tokenizer, document(), embedder=None).ask("Which code has Hana?", max_new_tokens=1).found
+
+    saved_embedder(folder)
+    Reader.load(tmp_path / "small", model, tokenizer).read(document()).save(tmp_path / "large")
+    answer = Reader.load(tmp_path / "large", model, tokenizer).ask(SYNONYM_QUESTION, max_new_tokens=1)
+    assert [source.text for source in answer.sources] == [SYNONYM_FACT]

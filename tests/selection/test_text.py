@@ -5,8 +5,8 @@ import functools
 import pytest
 from helpers import byte_tokenizer, hub_tokenizer
 
-from read_twice.selection.text import TABLE_COLUMNS, Vocabulary, hash_of, split_sentences, without_repeats
-from read_twice.selection.vocabulary import _describe, token_table, vocabulary_from
+from read_twice.selection.text import hash_of, split_sentences
+from read_twice.selection.vocabulary import _describe, vocabulary_from
 from read_twice.selection.words import letters_of, other_forms, terms_of, words_of
 
 
@@ -57,20 +57,6 @@ def test_words_do_not_depend_on_case_or_on_the_tokenizer(name):
     assert words_of(tokens) == [hash_of(word) for word in ("okafor", "locker", "okafor", "1874")]
 
 
-def test_a_repeated_passage_goes_but_a_repeated_label_stays():
-    passage = " ".join(f"Fact number {n} is about the tide." for n in range(9))
-    forms = "".join(f"The owner is number {n}.\nStatus: closed for good.\nPaid: not just yet.\n" for n in range(3))
-    tokens, sentences, text = cut(f"{passage}\n\n{forms}{passage}")
-    assert "".join(text(*sentence) for sentence in without_repeats(tokens, sentences)) == f"{passage}\n\n{forms}"
-
-
-def test_a_converted_models_table_gives_the_tokenizers_traits():
-    tokenizer, vocabulary = tools("bytes")
-    ids = [*range(len(tokenizer)), -1, 999]
-    from_table = Vocabulary.from_table(token_table(tokenizer)).describe(ids)
-    assert [own[:TABLE_COLUMNS] for own in from_table] == [own[:TABLE_COLUMNS] for own in vocabulary.describe(ids)]
-
-
 @pytest.mark.parametrize("name", ["bytes", "openai-community/gpt2"])
 def test_abbreviations_end_no_sentence(name):
     first = "It was witnessed, under Art. 12 of Reg. No. 88 (cf. Para. 3), by Prof. Dr. Ilse of Pell & Co. today."
@@ -78,10 +64,8 @@ def test_abbreviations_end_no_sentence(name):
     assert [text(*sentence).strip() for sentence in sentences] == [first, "Then we left."]
 
 
-@pytest.mark.parametrize("has_texts", [True, False], ids=["tokenizer", "table"])
-def test_flags_versions_names_and_broken_words_are_terms(has_texts):
+def test_flags_versions_names_and_broken_words_are_terms():
     tokenizer, vocabulary = tools("bytes")
-    vocabulary = vocabulary if has_texts else Vocabulary.from_table(token_table(tokenizer))
     ids = tokenizer.encode("Use -k on 18.04, max_tokens. For Ada Byron, de\u002d\n   scale it.")
     terms = set(terms_of(vocabulary.describe(ids)))
     assert terms >= set(map(hash_of, ["-k", "18.04", "max_tokens", "tokens", "ada byron", "descale"]))
@@ -89,10 +73,22 @@ def test_flags_versions_names_and_broken_words_are_terms(has_texts):
 
 
 def test_a_token_may_hold_punctuation_and_letters():
-    assert _describe(0, "_tokens", False).parts == ("_", letters_of("tokens"))
-    assert hash_of("max_tokens") in terms_of([_describe(0, text, False) for text in (" max", "_tokens")])
+    assert _describe("_tokens", False).parts == ("_", letters_of("tokens"))
+    assert hash_of("max_tokens") in terms_of([_describe(text, False) for text in (" max", "_tokens")])
 
 
 def test_a_word_finds_its_other_forms():
     assert other_forms(hash_of("released")) >= set(map(hash_of, ["release", "releases", "releasing"]))
     assert other_forms(hash_of("the")) == set()
+
+
+def test_characters_that_take_several_tokens_are_whole_in_terms():
+    tokenizer, vocabulary = tools("bytes")
+
+    def terms(text):
+        return set(terms_of(vocabulary.describe(tokenizer.encode(text))))
+
+    assert terms("\u5317\u4eac") == set(map(hash_of, ["\u5317", "\u4eac", "\u5317\u4eac"]))
+    assert terms("\u0433\u043e\u0440\u043e\u0434\u0430") & terms(
+        "\u0433\u043e\u0440\u043e\u0434\u0443"
+    )  # two cases of a noun

@@ -1,18 +1,15 @@
 """The store, and that what comes from it is bit for bit what would have been computed."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from helpers import close, tiny, tokens
-from selection_helpers import chat_ids, document, fact, question, selecting
+from selection_helpers import selecting
 
 from read_twice.generation.plan import ReadingPlan
 from read_twice.generation.prefill import prefill
-from read_twice.selection.budget import Budget
-from read_twice.selection.shorten import shorten
-from read_twice.server.cache import LRUCache, StoredKeys, StoredStates
+from read_twice.server.cache import LRUCache, StoredStates
 from read_twice.server.job import ClientLeft
 
 MARK, PIECE = 1, 20
@@ -32,12 +29,22 @@ def logits_after(states, ids, status):
     return prefill(states.model, torch.tensor([ids]), cache=cache)[1], reused
 
 
+@torch.no_grad()
 def test_the_least_recently_used_entry_goes_first():
-    store = LRUCache(10)
-    for key, size in ((b"a", 4), (b"b", 4), (b"a", 4), (b"c", 4), (b"too large", 11)):
-        store.put(key, SimpleNamespace(nbytes=size))
-    assert [key for key in (b"a", b"b", b"c", b"too large") if store.get(key)] == [b"a", b"c"]
-    assert store.nbytes == 8
+    caches = [tiny("ssm")(tokens(1, 3)).cache for _ in range(3)]
+    store = LRUCache(int(2.5 * caches[0].nbytes))
+    store.put(b"a", caches[0])
+    store.put(b"b", caches[1])
+    store.get(b"a")
+    store.put(b"c", caches[2])
+    assert [store.get(key) is not None for key in (b"a", b"b", b"c")] == [True, False, True]
+
+
+def test_the_states_of_one_prompt_share_their_keys_and_values():
+    states = StoredStates(selecting(), {257}, LRUCache(2**26))
+    cache, _ = states.read([*range(200), *[*range(19), 257] * 5], go_on)
+    assert len(states.store._entries) > 3
+    assert cache.nbytes < states.store.nbytes < 3 * cache.nbytes
 
 
 def test_a_hit_gives_the_bits_of_a_miss_and_the_logits_of_generate(model):
@@ -63,7 +70,8 @@ def test_the_cap_covers_all_the_memory_that_states_hold():
     states = states_of(model, capacity=3 * size)
     states.read(tokens(1, 200)[0].tolist(), go_on)
     held = [part for cache in states.store._entries.values() for part in cache.snapshot.named_tensors().values()]
-    assert 2 * size < sum(part.untyped_storage().nbytes() for part in held) <= 3 * size
+    buffers = {part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in held}
+    assert size < sum(buffers.values()) == states.store.nbytes <= 3 * size
 
 
 def test_reading_ends_when_the_client_leaves_and_a_retry_goes_on_from_there():
@@ -86,38 +94,3 @@ def test_reading_ends_when_the_client_leaves_and_a_retry_goes_on_from_there():
 )
 def test_what_cannot_be_reused_has_a_reason(encoder_length, plan, length, reason):
     assert reason in states_of(tiny("jrt", encoder_length=encoder_length)).obstacle(plan, length)
-
-
-def test_a_skim_serves_new_questions_and_later_turns_with_the_same_bits():
-    model, status, warm = selecting(by_words=False), go_on, LRUCache(2**20)
-    text = f"A title\n\n{document()}\n\n"
-
-    def skimmed(store, *turns):
-        found, stored = [], StoredKeys(store, status)
-
-        def encode(*arguments):
-            found.extend(stored.encode(*arguments))
-            return found
-
-        shorten(chat_ids(*turns).tolist(), model.model.selector(), Budget(model.config.slots), encode)
-        return torch.cat(found), stored.reused
-
-    assert skimmed(warm, text + question("Abel"))[1] == 0
-    quoting = [text + question("Abel"), fact("Abel"), question("Kofi")]
-    for turns in ([text + question("Hana")], quoting):
-        (hit, reused), (miss, none) = skimmed(warm, *turns), skimmed(LRUCache(0), *turns)
-        assert torch.equal(hit, miss)
-        assert none == 0
-        assert len(text) - 300 < reused <= len(hit)
-
-
-def test_a_chat_that_only_says_go_on_reuses_the_documents_keys():
-    selector, store = selecting().model.selector(), LRUCache(2**26)
-    text = "\n\n".join(document(seed) for seed in range(4))
-    turns, reused = [f"{text}\n\n{question('Hana')}"], []
-    for _ in range(6):
-        keys = StoredKeys(store, go_on)
-        shorten(chat_ids(*turns).tolist(), selector, Budget(selector.slots), keys.encode)
-        reused.append(keys.reused)
-        turns += ["It has a code.", "go on"]
-    assert min(reused[1:]) > 0.9 * len(text)

@@ -10,7 +10,7 @@ from helpers import ROOT, close, tiny, tokens
 from transformers import DynamicCache
 
 from read_twice import JRTCache
-from read_twice.state.layers import STATE_KINDS, flatten_state
+from read_twice.state.layers import ANY_LENGTH, STATE_KINDS, flatten_state
 
 IDS = tokens(3, 20)
 PREFIX = torch.tensor([8, 3, 5])
@@ -95,7 +95,9 @@ def test_other_kinds_of_cache_are_refused(model):
 def test_every_layers_state_has_its_name_and_its_declared_shapes(model):
     for block, state in zip(model.model.layers, read(model).snapshot.states, strict=True):
         assert type(state) is STATE_KINDS[block.state_kind]
-        assert [tuple(tensor.shape) for tensor in flatten_state(state)] == [(3, *shape) for shape in block.state_shapes]
+        assert [tuple(tensor.shape) for tensor in flatten_state(state)] == [
+            (3, *(10 if size == ANY_LENGTH else size for size in shape)) for shape in block.state_shapes
+        ]
 
 
 def test_only_the_cache_touches_its_private_fields():

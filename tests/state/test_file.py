@@ -30,11 +30,10 @@ def as_version_one(path, change=lambda tensors, metadata: None):
     return path
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_saved_state_continues_in_a_reloaded_model(model, version, tmp_path):
+def test_a_saved_state_continues_in_a_reloaded_model(model, tmp_path):
     path = saved(model, tmp_path / "state.safetensors")
     model.save_pretrained(tmp_path / "model")
-    cache = model.cache_class.load(path if version == 2 else as_version_one(path))
+    cache = model.cache_class.load(path)
     assert cache.get_seq_length() == 10
     found = type(model).from_pretrained(tmp_path / "model")(IDS[:, 10:], cache=cache).logits
     close(found, model(IDS, prefix_lengths=[8, 3]).logits[:, 10:])

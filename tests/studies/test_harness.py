@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import byte_tokenizer, text_model
-from selection_helpers import document, fact, question, selecting
+from selection_helpers import byte_teacher, document, question, selecting
 
 
 @pytest.mark.parametrize("kind", ["jrt", "ssm"])
@@ -30,19 +30,11 @@ def test_the_harness_scores_continuations_outside_the_prefix(kind):
     assert rolling == pytest.approx(likelihood(tokenizer.decode(harness.prefix_token_id), "Some text", 1), abs=1e-3)
 
 
-def test_a_model_that_selects_gets_its_prompts_uncut():
+def test_a_converted_model_scores_a_long_prompt_as_its_teacher_does():
     instance = pytest.importorskip("lm_eval.api.instance").Instance
     from read_twice.studies.harness import ReadTwiceLM
 
-    harness = ReadTwiceLM(selecting(chat=False), tokenizer=byte_tokenizer(), batch_size=2)
-    filler = "\n\n".join(document(seed, []) for seed in range(1, 30))
-    long, short = (f"{text}\n\n{question('Abel')}" for text in (f"{document()}\n\n{filler}", fact("Abel")))
-    assert len(long) > 4000
-    scores = harness.loglikelihood([instance("loglikelihood", {}, (text, " 100"), 0) for text in (long, short)])
-    assert scores[0][0] == pytest.approx(scores[1][0], abs=1e-3)
-    options = {"until": ["\n"], "max_gen_toks": 4}
-    first, second = harness.generate_until(
-        [instance("generate_until", {}, (text, options), 0) for text in (long, short)]
-    )
-    assert first == second
-    assert harness.loglikelihood_rolling([instance("loglikelihood_rolling", {}, (long[:900],), 0)])[0] < 0
+    ours, theirs = (ReadTwiceLM(model, tokenizer=byte_tokenizer()) for model in (selecting(), byte_teacher()))
+    request = instance("loglikelihood", {}, (f"{document()}\n\n{question('Abel')}", " 100"), 0)
+    assert ours.max_length == 2048
+    assert ours.loglikelihood([request])[0][0] == pytest.approx(theirs.loglikelihood([request])[0][0], abs=1e-3)

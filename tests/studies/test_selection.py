@@ -65,7 +65,7 @@ def test_recall_compares_every_method_and_resumes(tmp_path, monkeypatch, capsys)
     assert "| truncation | 3 | 0 (0 to 56) |" in report
     assert "fewest shared words | 1,3" in report
     assert "`everything` is left out of codes.jsonl" in report
-    assert len(rows) == 3 * (7 + 8)
+    assert len(rows) == 3 * (6 + 7)
     assert (tmp_path / "out/report.png").exists()
 
     task, tokenizer = facts_task(ASKED, byte_tokenizer(), 900, False), byte_tokenizer(chat=True)
@@ -91,12 +91,12 @@ def test_recall_gives_a_stock_model_slots_and_reports_what_an_embedder_costs(tmp
         "--joined",
     ]
     command += ["--skip", "12", "--slots", "256", "--embedder", saved_embedder(tmp_path / "embedder")]
-    assert main([*command, "--methods", "selection", "fused", "embedder"]) == 0
+    assert main([*command, "--methods", "bm25", "selection", "embedder"]) == 0
     rows = read_jsonl(tmp_path / "o/predictions.jsonl")
     assert [(row["kept"], row["key_bytes"] > 0) for row in rows] == [(False, False), (True, True), (True, True)]
     assert "Keys, bytes a token" in capsys.readouterr().out
-    assert main([*command, "--methods", "fused", "attention"]) == 1
-    assert "needs a converted model" in capsys.readouterr().err
+    assert main([*command[:-1], "none", "--methods", "embedder"]) == 1
+    assert "needs an embedder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

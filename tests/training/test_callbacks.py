@@ -84,4 +84,14 @@ def test_a_schedule_resumes_where_it_was(adapter, tmp_path):
 
     whole, resumed = run(tmp_path / "a"), run(tmp_path / "b", str(tmp_path / "a" / "checkpoint-2"))
     same_weights(resumed, whole)
-    assert resumed.config.decay_scales == whole.config.decay_scales == [[0.5] * 6] * 2
+    assert resumed.config.decay_scales == whole.config.decay_scales == ([[0.5] * 6] * 2 if adapter is None else None)
+    if adapter == {}:
+        close(rates(resumed.merge_and_unload()) - rates(trainable("ssm")), torch.full((2, 6), 0.5).log())
+
+
+def test_memory_lengths_are_logged_under_an_adapter_on_a_scaled_base(tmp_path):
+    base, meter = trainable("ssm"), MemoryLengthCallback()
+    base.scale_decay(0.1)
+    trainer_for(get_peft_model(base, LoraConfig()), tmp_path, callbacks=[meter]).train()
+    assert meter.history[1].shape == (2, 6)
+    assert not any(module._forward_hooks for module in base.modules())

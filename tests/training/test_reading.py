@@ -42,10 +42,6 @@ def test_the_answer_has_one_loss_on_every_route(tmp_path):
     model, answer = selecting(), TOKENIZER.encode(f"{ANSWER}<|end|>\n")
     expected = loss_in_generate(model, chat_ids(ASKED), answer)
     whole = torch.cat([chat_ids(ASKED), torch.tensor([answer])], dim=1)
-    with pytest.warns(UserWarning, match="slots"):
-        through_a_window = F.cross_entropy(model(whole).logits[0, -len(answer) - 1 : -1], torch.tensor(answer))
-    assert abs(through_a_window - expected) > 0.01
-
     records = [{"messages": PROMPT + REPLY}]
     trainer = trainer_for(
         selecting().requires_grad_(), tmp_path, DataCollatorForSFT(TOKENIZER), data=records, remove_unused_columns=False
@@ -78,11 +74,8 @@ def test_questions_are_trained_on_the_prompts_of_a_reader(repeats, tmp_path):
     close(found, loss_in_generate(model, torch.tensor([prompt.ids]), TOKENIZER.encode(f"{ANSWER}<|end|>")))
 
 
-@pytest.mark.parametrize("as_chat", [False, True])
-def test_an_answer_that_selection_lost_is_left_out_unless_it_is_wanted(as_chat, tmp_path, capsys):
-    lost = fact(NAMES[8])
-    record = {"context": document(), "question": question("Bianca"), "answers": [lost]}
-    records = [{"messages": [*PROMPT, {"role": "assistant", "content": lost}]} if as_chat else record]
+def test_an_answer_that_selection_lost_is_left_out_unless_it_is_wanted(tmp_path, capsys):
+    records = [{"context": document(), "question": question("Bianca"), "answers": [fact(NAMES[8])]}]
     assert sft(tmp_path, records) == 1
     assert "selection did not keep" in capsys.readouterr().err
     assert isinstance(sft(tmp_path, records, "--keep-lost"), torch.Tensor)

@@ -36,14 +36,10 @@ def test_the_meter_keeps_replicas_apart():
     close(meter.read(), expected)
 
 
-@pytest.mark.parametrize(
-    ("is_replica", "is_updated", "strategy"), [(False, False, "left_pad"), (False, True, "none"), (True, True, "none")]
-)
-def test_left_padding_ends_with_an_update_on_unpadded_prompts(is_replica, is_updated, strategy):
-    model = JRTForCausalLM.from_pretrained(FIXTURES / "jrt-tiny").train()
-    (replica_of(model) if is_replica else model)(IDS, labels=LABELS).loss.backward()
-    model.generate(IDS, max_new_tokens=1)
-    if is_updated:
-        torch.optim.AdamW(model.parameters(), fused=True).step()
-    model.generate(IDS, max_new_tokens=1)
-    assert model.generation_config.prefix_strategy == strategy
+@pytest.mark.parametrize("is_replica", [False, True])
+def test_left_padding_ends_with_training_on_unpadded_prompts(is_replica):
+    model = JRTForCausalLM.from_pretrained(FIXTURES / "jrt-tiny")
+    model(IDS, labels=LABELS)
+    assert model.generation_config.prefix_strategy == "left_pad"
+    (replica_of(model.train()) if is_replica else model.train())(IDS, labels=LABELS).loss.backward()
+    assert model.generation_config.prefix_strategy == "none"

@@ -1,4 +1,4 @@
-"""Give a Llama, Mistral or Qwen a fixed state, merge an adapter, or rewrite an official JRT, Based or Mamba-2."""
+"""Put a Llama, Mistral or Qwen on our kernels, merge an adapter, or rewrite an official JRT, Based or Mamba-2."""
 
 import argparse
 
@@ -17,19 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=DTYPES, default="auto", help="default: as stored; float32 for an adapter or --quantize"
     )
     parser.add_argument(
-        "--slots", type=positive, metavar="N", help="tokens that a teacher's state holds (default: 1024)"
+        "--slots", type=positive, metavar="N", help="the default --slots of ask and serve (default: 1024)"
     )
     parser.add_argument("--quantize", choices=BITS, help="store the weights as integers, which is faster on a CPU")
-    parser.add_argument(
-        "--preset", choices=PRESETS, help="for SmolLM2-135M-Instruct without --slots (default: faithful)"
-    )
+    parser.add_argument("--preset", choices=PRESETS, help="write this ready distilled model of SmolLM2-135M-Instruct")
     parser.add_argument(
         "--decay-scale", type=float, metavar="S", help="scale the gates' decay; below 1 forgets more slowly"
     )
     parser.add_argument(
         "--calibration", nargs="+", metavar="PATH", help="text to round int4 on, or none (default: the model's own)"
     )
-    parser.add_argument("--window-dtype", choices=["bfloat16"], help="halves a converted model's state")
+    parser.add_argument("--window-dtype", choices=["bfloat16"], help="halves a converted model's keys and values")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -16,6 +16,7 @@ from read_twice.core.quantization import QUANT_METHOD
 from read_twice.data.documents import read_file, read_standard_input
 from read_twice.kernels.extension import builds
 from read_twice.prompting.tool_prompts import STYLES
+from read_twice.selection.embedder import AUTO_EMBEDDER
 from read_twice.studies.runner import processes
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -47,6 +48,14 @@ def _device(text: str) -> torch.device:
         return torch.empty(0, device=text).device
     except (RuntimeError, AssertionError):
         raise argparse.ArgumentTypeError(f"{text!r} is not a device of this machine; try cpu") from None
+
+
+def _embedder(text: str) -> str | None:
+    return None if text == "none" else text
+
+
+def names_embedder(args: argparse.Namespace) -> bool:
+    return args.embedder not in (None, AUTO_EMBEDDER)
 
 
 def _encoding(text: str) -> str:
@@ -105,8 +114,9 @@ def add_selection_arguments(parser: argparse.ArgumentParser | argparse._Argument
         help="the model reads at most N tokens, which the question picks (default: a converted model's own, or all)",
     )  # fmt: skip
     parser.add_argument(
-        "--embedder", metavar="MODEL", help="a sentence-transformers model that helps to pick, as a folder or hub id"
-    )
+        "--embedder", type=_embedder, default=AUTO_EMBEDDER, metavar="MODEL",
+        help="the sentence-transformers model that helps to pick, or none (default: all-MiniLM-L6-v2)",
+    )  # fmt: skip
 
 
 def add_bfcl_argument(parser: argparse.ArgumentParser, flag: str) -> None:

@@ -7,6 +7,7 @@ from read_twice.cli.options import (
     add_encoding_argument,
     add_model_arguments,
     add_selection_arguments,
+    names_embedder,
     open_study_model,
     positive,
 )
@@ -15,7 +16,7 @@ from read_twice.data.questions import Question, read_questions
 from read_twice.studies.recall.prompts import WAYS
 from read_twice.studies.recall.run import RecallRun
 from read_twice.studies.recall.suite import ANSWER_LENGTH, COLUMNS
-from read_twice.studies.selection.methods import EMBEDDERS_METHODS, METHODS
+from read_twice.studies.selection.methods import METHODS
 from read_twice.studies.selection.run import SelectionRun
 from read_twice.support.checks import require
 from read_twice.support.optional import needs
@@ -57,8 +58,6 @@ def _run_on_long_documents(args: argparse.Namespace, files: dict[str, list[Quest
     require(args.joined or not (args.skip or args.context_length), "--skip and --context-length need --joined here.")
     methods = args.methods or []
     require(set(methods) != {"everything"}, "The method everything needs another beside it; add selection.")
-    uses_the_embedder = not methods or set(methods) & set(EMBEDDERS_METHODS)
-    require(uses_the_embedder or not args.embedder, "--embedder is for the methods fused and embedder; add one.")
     for module in ("bm25s", "Stemmer"):
         needs(module)
     study = SelectionRun(
@@ -81,7 +80,7 @@ def _run_on_long_documents(args: argparse.Namespace, files: dict[str, list[Quest
 
 def _run_on_prompts(args: argparse.Namespace, files: dict[str, list[Question]]) -> str | None:
     require(
-        not (args.methods or args.full_model or args.skip or args.slots or args.embedder),
+        not (args.methods or args.full_model or args.skip or args.slots or names_embedder(args)),
         "--methods, --full-model, --skip, --slots and --embedder need --joined, --facts or --chains.",
     )
     recall = RecallRun(

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from read_twice.cli.options import add_selection_arguments, fastest_device, json_object, positive
 from read_twice.conversion.adapters import lineage
-from read_twice.reader.index import EMBEDDER_NEEDS_SLOTS
 from read_twice.server.settings import DEFAULT_CACHE_MIB, ServerSettings
 from read_twice.support.checks import require, require_integer
 from read_twice.support.optional import needs
@@ -57,11 +56,6 @@ def run(args: argparse.Namespace) -> None:
         )
     args.device = args.device or ("cpu" if fastest_device(args.model).type == "cpu" else "auto")
     args.dtype = args.dtype or ("float32" if args.device == "cpu" else "auto")
-    require(
-        not config.get("slots") or args.chat_template in (None, "with-tools"),
-        "A converted model knows the marks of its own chat template only. Use --chat-template with-tools, or none.",
-    )
-    require(args.slots or config.get("slots") or not args.embedder, EMBEDDER_NEEDS_SLOTS)
     from read_twice.server.listening import serve
 
     serve(_settings(args, documents), args.host, args.port)

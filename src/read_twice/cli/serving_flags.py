@@ -2,7 +2,7 @@
 
 import argparse
 
-from read_twice.cli.options import add_selection_arguments
+from read_twice.cli.options import add_selection_arguments, names_embedder
 from read_twice.reader.tool_caller import AUTO, REQUIRED
 from read_twice.studies.tools.evaluation import Serving
 from read_twice.support.checks import require
@@ -17,8 +17,8 @@ def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serving_of(args: argparse.Namespace) -> Serving | None:
-    require(args.select or not (args.slots or args.embedder), "--slots and --embedder need --select.")
+    require(args.select or not (args.slots or names_embedder(args)), "--slots and --embedder need --select.")
     require(args.grammar or args.tool_choice == AUTO, "Only a grammar can require a call. Add --grammar.")
     if not (args.select or args.grammar):
         return None
-    return Serving(args.grammar, args.tool_choice, args.select, args.slots, args.embedder)
+    return Serving(args.grammar, args.tool_choice, args.select, args.slots, args.embedder if args.select else None)

@@ -1,15 +1,17 @@
-"""Fine-tune on conversations, on prompts with their completions, or on questions about texts."""
+"""Fine-tune any causal model on conversations, on prompts with their completions, or on questions about texts."""
 
 import argparse
 from collections.abc import Sequence
 
-from read_twice.cli.options import positive
+from read_twice.chat.templates import set_chat_template
+from read_twice.cli.options import add_selection_arguments, positive
 from read_twice.cli.training import add_training_arguments, training_job
-from read_twice.conversion.loading import load_tokenizer, load_tunable_model
+from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.data.questions import Question
+from read_twice.reader.answers import longest_prompt
 from read_twice.reader.training_prompts import question_prompts
 from read_twice.support.checks import require
-from read_twice.training.fine_tuning import fine_tune
+from read_twice.training.fine_tuning import conversation_examples, fine_tune
 from read_twice.training.reading import Reading
 
 
@@ -31,29 +33,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     questions = parser.add_argument_group("for records of context, question and answers")
     questions.add_argument("--repeats", type=positive, help="times the context and question are read (default: 1)")
     questions.add_argument("--joined", action="store_true", help="select each prompt from all the contexts together")
+    add_selection_arguments(questions)
 
 
 def run(args: argparse.Namespace) -> None:
     job = training_job(args, **{"learning_rate": 2e-4} if args.lora else {})
-    model = load_tunable_model(args.model, keep_adapter=bool(args.lora), dtype="float32")
+    model = load_model(args.model, keep_adapter=bool(args.lora), dtype="float32")
     tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
+    if args.chat_template is not None:
+        set_chat_template(tokenizer, args.chat_template)
 
     def prompts(questions: Sequence[Question]) -> list[tuple[list[int], list[str]]]:
         require(
-            questions or not (args.repeats or args.joined),
-            "--repeats and --joined are for records of context, question and answers, and the data has none.",
+            questions or not (args.repeats or args.joined or args.slots),
+            "--repeats, --joined and --slots are for records of context, question and answers, and the data has none.",
         )
-        return question_prompts(model, tokenizer, args.repeats or 1, args.joined, questions)
+        return question_prompts(model, tokenizer, args.repeats or 1, args.joined, questions, args.slots, args.embedder)
 
-    fine_tune(
+    make_examples = conversation_examples(
         model,
         tokenizer,
         job,
-        max_length=args.max_length,
-        lora_rank=args.lora,
-        train_gates=args.train_gates,
-        left_pad=args.left_pad,
-        chat_template=args.chat_template,
+        max_length=min(args.max_length, longest_prompt(model) or args.max_length),
+        has_adapter=bool(args.lora),
         skip_bad_records=args.skip_bad_records,
-        reading=Reading(model, prompts, args.keep_lost),
+        reading=Reading(prompts, args.keep_lost),
+    )
+    fine_tune(
+        model, tokenizer, job, make_examples, lora_rank=args.lora, train_gates=args.train_gates, left_pad=args.left_pad
     )

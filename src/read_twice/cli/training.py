@@ -8,6 +8,7 @@ import torch
 from transformers import HfArgumentParser, TrainingArguments, set_seed
 
 from read_twice.cli.options import add_encoding_argument, pass_on_flags
+from read_twice.conversion.migrate import require_resumable
 from read_twice.data.records import Sources
 from read_twice.support.files import require_output_folder
 from read_twice.training.job import Job
@@ -64,6 +65,8 @@ def training_job(args: argparse.Namespace, **defaults: Any) -> Job:
     require_output_folder(args.output_dir)
     training, flags = parse_trainer_flags(args, args.output_dir, **defaults), _own_flags(args)
     checkpoint = checkpoint_to_resume(training, flags, args.resume)
+    if checkpoint is not None:
+        require_resumable(checkpoint)
     training.distributed_state.wait_for_everyone()  # so that no process fills the folder before all have looked
     set_seed(training.seed)
     return Job(

@@ -7,8 +7,9 @@ from transformers import PreTrainedConfig
 
 from read_twice.support.checks import require, require_flag, require_integer, require_positive
 
-FORMAT_VERSION = 3  # the newest. A checkpoint has the oldest that describes it, so that earlier releases open it too.
+FORMAT_VERSION = 4
 MAX_LAYERS = 4096
+MIN_SLOTS = 64
 
 
 class RecurrentConfig(PreTrainedConfig):
@@ -25,7 +26,7 @@ class RecurrentConfig(PreTrainedConfig):
 
     foreign_translator: ClassVar[Callable[[str, dict[str, Any]], dict[str, Any]] | None] = None  # set by the root
 
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     vocab_size: int = 50264
     unpadded_vocab_size: int | None = None
     hidden_size: int = 1024
@@ -50,7 +51,7 @@ class RecurrentConfig(PreTrainedConfig):
 
     @property
     def exact_span(self) -> int | None:
-        """In a converted Transformer, the most tokens that any layer attends to exactly. Otherwise None."""
+        """In a Transformer that was cut down to windows, the most tokens that any layer attends to exactly."""
         return None
 
     def validate(self) -> None:
@@ -91,6 +92,7 @@ class RecurrentConfig(PreTrainedConfig):
             f"This checkpoint has `format_version` {self.format_version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade read-twice.",
         )
+        self.format_version = FORMAT_VERSION  # which it has once it is saved again
         for name in ("vocab_size", "hidden_size", "num_hidden_layers"):
             require_integer(name, getattr(self, name))
         require(self.num_hidden_layers <= MAX_LAYERS, f"`num_hidden_layers` must be at most {MAX_LAYERS}.")
@@ -106,7 +108,7 @@ class RecurrentConfig(PreTrainedConfig):
 
 
 def slots_of(config: PreTrainedConfig) -> int | None:
-    """Those of a converted model, and None for any other model, ours or not."""
+    """The default of `Reader`'s and `Toolbox`'s `slots`, which only a converted model has."""
     return config.slots if isinstance(config, RecurrentConfig) else None
 
 

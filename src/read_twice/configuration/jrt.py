@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from read_twice.configuration.base import RecurrentConfig
-from read_twice.configuration.selection import MIN_SLOTS, check_prompt_format, check_selection_heads
+from read_twice.configuration.base import MIN_SLOTS, RecurrentConfig
 from read_twice.support.checks import is_number, require, require_flag, require_integer, require_positive
 
-LAYER_TYPES = ("conv", "linear_attention", "sliding_attention", "hybrid_attention")
+SOFTMAX_TYPES = ("sliding_attention", "full_attention", "hybrid_attention")
+LAYER_TYPES = ("conv", "linear_attention", *SOFTMAX_TYPES)
 DEFAULT_PATTERN = ("conv", "linear_attention", "sliding_attention", "conv", "conv")
 MIXER_FIELDS = (
     "conv_size",
@@ -50,7 +50,7 @@ class LayerSettings:
 
 
 class JRTConfig(RecurrentConfig):
-    """A stack of gated convolutions, sliding-window attention, prefix linear attention, and hybrids of the last two.
+    """A stack of gated convolutions, prefix linear attention and softmax attention.
 
     The defaults are the shape of the paper's 360M model. An impossible value raises a ValueError that names it.
 
@@ -68,8 +68,8 @@ class JRTConfig(RecurrentConfig):
         eos_token_id: as in transformers.
         pad_token_id: as in transformers.
         tokenizer_id: the tokenizer to fetch if the checkpoint has none.
-        layer_types: for each layer "conv", "linear_attention", "sliding_attention" or "hybrid_attention". By default
-            conv, linear, sliding, conv, conv, repeated.
+        layer_types: for each layer "conv", "linear_attention", "sliding_attention", "full_attention", or a
+            distilled model's "hybrid_attention". By default conv, linear, sliding, conv, conv, repeated.
         layer_overrides: one dictionary a layer, which may set the fields marked * below.
         rms_norm_eps: of every norm.
         intermediate_size: of the SwiGLU MLP. By default twice `hidden_size`; 0 leaves the MLP out.
@@ -78,23 +78,20 @@ class JRTConfig(RecurrentConfig):
         conv_size: * the gated convolution's channels. By default twice `hidden_size`.
         conv_kernel: * its width in tokens.
         conv_bias: * whether its projections have biases.
-        num_attention_heads: of sliding and hybrid attention.
+        num_attention_heads: of softmax attention.
         head_dim: their width. By default `hidden_size` over their number.
         sliding_window: * the keys that a query sees, its own included. The official `window_size` 256 is 129.
         rope_theta: the base of the rotary positions.
         partial_rotary_factor: the share of each head that they turn.
         attention_bias: whether the query, key and value projections have biases.
         attention_out_bias: whether the output projection has one.
-        num_key_value_heads: hybrid attention's groups of heads. By default one for each head.
+        num_key_value_heads: softmax attention's groups of heads. By default one for each head.
         num_sink_tokens: hybrid attention: how many first tokens stay visible.
-        rope_frequencies: hybrid attention: one rate for each rotary pair, in place of `rope_theta`'s.
+        rope_frequencies: one rate for each rotary pair, in place of `rope_theta`'s.
         use_linear_branch: * hybrid attention: false leaves only the window and the sinks.
-        use_qk_norm: hybrid attention: whether each head's queries and keys are normalised, as in Qwen3.
-        window_dtype: hybrid attention: "bfloat16" halves the window's memory. By default it is float32.
-        slots: the tokens that the state holds, in a model that selects them from a longer prompt. It and the next two
-            are set by `read-twice convert --slots`.
-        selection_heads: the [layer, head] pairs that skim such a prompt.
-        prompt_format: the ids that mark its messages.
+        use_qk_norm: whether each head's queries and keys are normalised, as in Qwen3.
+        window_dtype: "bfloat16" halves the memory of a converted model's keys and values. By default they are float32.
+        slots: the default of `Reader`'s and `Toolbox`'s `slots`. It changes nothing in the layers.
         linear_num_heads: * of linear attention. By default `num_attention_heads`.
         linear_head_dim: * their width. By default `hidden_size` over their number.
         feature_dim: * the width of their queries and keys, at most 128. The state grows with its square.
@@ -105,6 +102,7 @@ class JRTConfig(RecurrentConfig):
         prefix_pad_token_id: what `prefix_strategy="left_pad"` pads with.
         mask_token_id: what hides a prefix token in training. It is never generated.
         mlm_weight: of the loss on those tokens, beside the next-token loss.
+        max_position_embeddings: the longest prompt, which only a converted model has: its teacher's context.
     """
 
     model_type = "jrt"
@@ -137,8 +135,6 @@ class JRTConfig(RecurrentConfig):
     window_dtype: str | None = None
 
     slots: int | None = None
-    selection_heads: list[list[int]] | None = None
-    prompt_format: dict[str, Any] | None = None
 
     linear_num_heads: int | None = None
     linear_head_dim: int | None = None
@@ -163,9 +159,13 @@ class JRTConfig(RecurrentConfig):
         """The fields in a saved state's fingerprint. A new one may count only in models that use it."""
         shape = "layer_types", "layer_overrides", "num_attention_heads", "rope_theta", "partial_rotary_factor"
         hybrid = HYBRID_FIELDS if "hybrid_attention" in (self.layer_types or ()) else ()
-        optional = "use_qk_norm", "slots", "selection_heads", "prompt_format", "window_dtype"
-        newer = [name for name in optional if getattr(self, name)]
-        return *shape, "rms_norm_eps", "encoder_length", *MIXER_FIELDS, *hybrid, *newer
+        optional = ["use_qk_norm", "window_dtype"]
+        if getattr(self, "selection_heads", None):  # a checkpoint of format 2 or 3, whose saved states count these
+            optional[1:1] = "slots", "selection_heads", "prompt_format"
+        if not hybrid:
+            optional.append("rope_frequencies")
+        in_use = [name for name in optional if getattr(self, name)]
+        return *shape, "rms_norm_eps", "encoder_length", *MIXER_FIELDS, *hybrid, *in_use
 
     def for_layer(self, index: int) -> LayerSettings:
         """The type and the mixer settings of one layer, with its `layer_overrides` applied.
@@ -213,40 +213,24 @@ class JRTConfig(RecurrentConfig):
                 require_integer(name, token, minimum=0)
                 require(token < self.vocab_size, f"`{name}` ({token}) must be below `vocab_size` ({self.vocab_size}).")
         checks = {"conv": _check_conv, "linear_attention": _check_linear}
-        checks |= {"sliding_attention": self._check_window, "hybrid_attention": self._check_hybrid}
+        checks |= dict.fromkeys(SOFTMAX_TYPES, self._check_softmax) | {"hybrid_attention": self._check_hybrid}
         for layer in map(self.for_layer, range(self.num_hidden_layers)):
             checks[layer.type](layer)
-        require(
-            "sliding_attention" not in (self.layer_types or ())
-            or (self.num_key_value_heads in (None, self.num_attention_heads) and self.rope_frequencies is None),
-            "`num_key_value_heads` and `rope_frequencies` need `hybrid_attention` in place of `sliding_attention`.",
-        )
         require_flag("use_qk_norm", self.use_qk_norm)
-        require(not self.use_qk_norm or self.exact_span, "`use_qk_norm` needs `hybrid_attention` in every layer.")
-        if self.slots is not None:
-            self._check_selection()
-        if self.slots is not None or self.use_qk_norm:
-            self.format_version = max(self.format_version, 2)
-        if self.window_dtype is not None:
-            require(
-                self.window_dtype == "bfloat16", f'`window_dtype` is "bfloat16" or None, not {self.window_dtype!r}.'
-            )
-            require(self.exact_span, "`window_dtype` is for a converted model: `hybrid_attention` in every layer.")
-            self.format_version = max(self.format_version, 3)
-
-    def _check_selection(self) -> None:
-        require_integer("slots", self.slots, MIN_SLOTS)
-        layers = [self.for_layer(index) for index in range(self.num_hidden_layers)]
         require(
-            self.exact_span == self.slots
-            and all(
-                layer.sliding_window == layers[0].sliding_window and not layer.use_linear_branch for layer in layers
-            ),
-            f"`slots` ({self.slots}) must be the window and the sinks of every layer, all `hybrid_attention` without a "
-            "branch. For another number, run `read-twice convert --slots` on its teacher.",
+            self.window_dtype in (None, "bfloat16"), f'`window_dtype` is "bfloat16" or None, not {self.window_dtype!r}.'
         )
-        check_selection_heads(self.selection_heads, self.num_hidden_layers, self.num_attention_heads)
-        check_prompt_format(self.prompt_format, self.vocab_size)
+        for name in ("use_qk_norm", "window_dtype"):
+            require(
+                not getattr(self, name) or set(self.layer_types or ()) <= set(SOFTMAX_TYPES),
+                f"`{name}` is for a converted model, which has softmax attention in every layer.",
+            )
+        if (context := getattr(self, "max_position_embeddings", None)) is not None:
+            require_integer("max_position_embeddings", context)
+        if self.slots is not None:
+            require_integer("slots", self.slots, MIN_SLOTS)
+            most = self.exact_span or context or self.slots
+            require(self.slots <= most, f"This model attends to at most {most:,} tokens; lower `slots` to that.")
 
     def _check_layout(self) -> None:
         depth = self.num_hidden_layers
@@ -277,6 +261,7 @@ class JRTConfig(RecurrentConfig):
             self.linear_num_heads = self.num_attention_heads
         for kind, size, count in (
             ("sliding_attention", "head_dim", "num_attention_heads"),
+            ("full_attention", "head_dim", "num_attention_heads"),
             ("hybrid_attention", "head_dim", "num_attention_heads"),
             ("linear_attention", "linear_head_dim", "linear_num_heads"),
         ):
@@ -289,7 +274,7 @@ class JRTConfig(RecurrentConfig):
                 )
                 setattr(self, size, self.hidden_size // heads)
 
-    def _check_window(self, layer: LayerSettings) -> None:
+    def _check_softmax(self, layer: LayerSettings) -> None:
         require_integer("sliding_window", layer.sliding_window)
         require_integer("head_dim", self.head_dim)
         require_positive("rope_theta", self.rope_theta)
@@ -300,10 +285,6 @@ class JRTConfig(RecurrentConfig):
             f"`head_dim` ({self.head_dim}) times `partial_rotary_factor` ({factor}) must be even: rotary positions "
             "turn pairs of components.",
         )
-
-    def _check_hybrid(self, layer: LayerSettings) -> None:
-        self._check_window(layer)
-        require_integer("num_sink_tokens", self.num_sink_tokens, minimum=0)
         if (groups := self.num_key_value_heads) is not None:
             require_integer("num_key_value_heads", groups)
             require(
@@ -315,6 +296,10 @@ class JRTConfig(RecurrentConfig):
                 isinstance(rates, list | tuple) and 2 * len(rates) == self.rotary_dim and all(map(is_number, rates)),
                 f"`rope_frequencies` must list one number for each of the {self.rotary_dim // 2} rotary pairs.",
             )
+
+    def _check_hybrid(self, layer: LayerSettings) -> None:
+        self._check_softmax(layer)
+        require_integer("num_sink_tokens", self.num_sink_tokens, minimum=0)
         require_flag("use_linear_branch", layer.use_linear_branch)
         require(layer.linear_log_decay is None, "`hybrid_attention` layers take no `linear_log_decay`.")
         _check_features(layer)

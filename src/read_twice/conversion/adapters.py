@@ -11,8 +11,11 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from read_twice.conversion.migrate import settings_moved_to_base
 from read_twice.conversion.source import WEIGHT_FILES, Source
 from read_twice.core.quantized_layers import QuantizedLinear
+from read_twice.gates.finder import find_gates
+from read_twice.gates.scaling import GATES_FILE, load_gates
 from read_twice.support.checks import require
 
 CONFIG = "adapter_config.json"
@@ -68,6 +71,8 @@ def with_adapters(model: PreTrainedModel, adapters: Sequence[Source], keep_first
             model.dequantize()  # integers cannot hold the update
         adapted = _attached(model, adapter, is_kept)
         model = adapted if is_kept else _merged(adapted, adapter)
+        if (gates_file := adapter.find(GATES_FILE)) is not None:
+            load_gates(find_gates(model), gates_file)
     return model
 
 
@@ -98,9 +103,9 @@ def _cannot_merge(adapter: Source, reason: str) -> ValueError:
 def _attached(model: PreTrainedModel, adapter: Source, is_trainable: bool) -> PeftModel:
     config = _mergeable_config(adapter)
     config.base_model_name_or_path, config.inference_mode = model.name_or_path, not is_trainable
-    _take_generation_config(model, adapter)  # first, so that the adapter's own record of left padding has the last word
+    _take_generation_config(model, adapter)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), settings_moved_to_base(model, config):
             warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
             return PeftModel.from_pretrained(
                 model, adapter.name, is_trainable=is_trainable, config=config, **adapter.options

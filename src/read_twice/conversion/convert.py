@@ -7,26 +7,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from transformers import AutoConfig, Mamba2Config, Mamba2ForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import Mamba2Config, Mamba2ForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.configuration.selection import MIN_SLOTS
+from read_twice.configuration.base import MIN_SLOTS
 from read_twice.conversion import mamba2
 from read_twice.conversion.adapters import lineage
 from read_twice.conversion.branch_file import (
-    has_teachers_shape,
-    join,
     load_joined,
     ready_branches,
-    teacher_digest,
-    was_trained_for,
 )
 from read_twice.conversion.calibration import samples_from, written_samples
 from read_twice.conversion.foreign import model_type_of
 from read_twice.conversion.loading import load_model, load_recurrent_model, load_tokenizer
 from read_twice.conversion.quantize import BITS
 from read_twice.conversion.quantize import quantize as quantized
-from read_twice.conversion.selection.build import selecting_model
-from read_twice.conversion.teacher import ARCHITECTURES, load_teacher, teacher_fields
+from read_twice.conversion.teacher import ARCHITECTURES, converted_model, load_teacher
 from read_twice.data.documents import gather
 from read_twice.gates.scaling import scale_decay
 from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
@@ -99,11 +94,11 @@ def convert(
         tokenizer: a folder or hub id. By default the source's, or the one that its format uses.
         dtype: "float32", "bfloat16" or "float16". By default as stored, or float32 for an adapter or `quantize`.
         preset: "faithful" or "compact", the ready distilled models of SmolLM2-135M-Instruct.
-        slots: the tokens that a converted Transformer's state holds; 1,024 by default.
+        slots: for a Transformer, the default `slots` of `Reader` and `Toolbox`; 1,024 by default.
         quantize: "int8" or "int4".
         decay_scale: multiplies the decay of a model with gates, as `scale_decay` does.
         calibration: files or folders of text on which int4 is rounded, or "none". By default the model writes its own.
-        window_dtype: "bfloat16" halves a converted model's state.
+        window_dtype: "bfloat16" halves a converted model's keys and values.
     """
     source, quantization = os.fspath(source), quantize
     require(quantization in (None, *BITS), f"--quantize must be one of {', '.join(BITS)}, not {quantization!r}.")
@@ -112,6 +107,8 @@ def convert(
     require_free(destination, "remove it first")
     require_writable(destination)
     require(preset is None or slots is None, "A --preset has windows of its own; drop it, or drop --slots.")
+    if slots is not None:
+        require_integer("--slots", slots, MIN_SLOTS)
     require(calibration is None or quantization == "int4", "--calibration is for --quantize int4. Drop it.")
     named = [calibration] if isinstance(calibration, str | os.PathLike) else list(calibration or ())
     texts = [] if named in ([], [UNCALIBRATED]) else gather(map(Path, named), "utf-8-sig")
@@ -135,7 +132,7 @@ def convert(
     elif (adapters or is_scaled_hybrid) and slots is None:
         model = load_model(source, dtype=dtype)
     elif is_teacher or slots is not None:
-        model = _from_teacher(source, tokenizer, dtype, slots)
+        model = converted_model(load_teacher(source, dtype, needs_full_attention=False), slots)
     else:
         model = load_recurrent_model(source, dtype=dtype)
     try:
@@ -177,23 +174,6 @@ def merged_copy(adapter: str) -> Iterator[str]:
     with scratch_folder(tempfile.gettempdir()) as folder:
         convert(adapter, merged := os.path.join(folder, "merged"))
         yield merged
-
-
-def _from_teacher(source: str, tokenizer: str | None, dtype: str, slots: int | None) -> JRTForCausalLM:
-    """A converted model. Only the teacher of the ready branches, without `slots`, is joined to them instead."""
-    teacher_fields(source)
-    if slots is not None:
-        require_integer("--slots", slots, MIN_SLOTS)
-    whole = lineage(source)[-1]
-    found = load_tokenizer(source, AutoConfig.from_pretrained(whole.name, **whole.options), tokenizer)
-    teacher, faithful = load_teacher(source, dtype, needs_full_attention=False), ready_branches("faithful")
-    if (
-        slots is None
-        and has_teachers_shape(source, faithful)
-        and was_trained_for(faithful, known := teacher_digest(teacher))
-    ):
-        return join(teacher, faithful, known)
-    return selecting_model(teacher, found, slots)
 
 
 def save_beside(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:

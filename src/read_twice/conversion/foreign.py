@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.conversion import mamba2, official_jrt
 from read_twice.conversion.mapping import Translation, clean_names, translate_tensors
+from read_twice.conversion.migrate import upgrade_config
 from read_twice.conversion.source import HUB_OPTIONS, Source
 from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
 from read_twice.modeling_jrt.model import JRTForCausalLM
@@ -41,9 +42,9 @@ def has_tokenizer(source: Source) -> bool:
 
 
 def translate_config(model_type: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a foreign config.json as ours; any others as they are."""
+    """The fields of a foreign config.json as ours, and an earlier release's as today's."""
     is_foreign = fields.get("model_type") != model_type and FORMATS[model_type].recognises(fields)
-    return FORMATS[model_type].translate(fields).config.to_dict() if is_foreign else fields
+    return FORMATS[model_type].translate(fields).config.to_dict() if is_foreign else upgrade_config(fields)
 
 
 def read_foreign(config_class: type[RecurrentConfig], name: str, options: dict[str, Any]) -> dict[str, Any] | None:

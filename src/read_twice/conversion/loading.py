@@ -7,9 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from read_twice.conversion.adapters import lineage, with_adapters
 from read_twice.conversion.foreign import MODELS, has_tokenizer, model_type_of, unsupported
-from read_twice.gates.finder import SUPPORTED, has_gates
 from read_twice.hybrids.switch import KernelMismatchError, is_hybrid, use_fast_kernels
-from read_twice.support.checks import require
 
 
 def load_model(name: str, *, keep_adapter: bool = False, **options: Any) -> Any:
@@ -37,19 +35,6 @@ def load_recurrent_model(name: str, *, keep_adapter: bool = False, **options: An
     if model_type_of(fields) is None:
         raise unsupported(whole, fields)
     return load_model(name, keep_adapter=keep_adapter, **options)
-
-
-def load_tunable_model(name: str, *, keep_adapter: bool = False, **options: Any) -> Any:
-    """As `load_model`, for our own architectures and any other with gates."""
-    whole = lineage(name, options)[-1]
-    fields = whole.read_json("config.json")
-    if fields is None or model_type_of(fields) is not None:
-        return load_recurrent_model(name, keep_adapter=keep_adapter, **options)
-    model = load_model(name, keep_adapter=keep_adapter, **options)
-    require(
-        has_gates(model), f"{whole.name} holds a {model.config.model_type}. This takes a JRT, Based, or {SUPPORTED}."
-    )
-    return model
 
 
 def tokenizer_source(name: str, config: PreTrainedConfig) -> str | None:

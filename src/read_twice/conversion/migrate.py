@@ -3,12 +3,105 @@
 Each function takes a file's contents in memory and returns them upgraded. None writes to the file.
 """
 
+import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from read_twice.conversion.source import Source
+from read_twice.core.pretrained import EARLIER_SETTINGS
+from read_twice.gates.finder import find_gates, has_gates
+from read_twice.gates.scaling import set_scales
+from read_twice.modeling_gated_ssm.gates import adapter_gates, recorded_scales, scale_adapter
+from read_twice.state.fingerprint import fingerprint
+from read_twice.support.checks import require
+from read_twice.support.tensor_files import FilePath, damaged_file, numbered_tensors
 
 Metadata = dict[str, str]  # of a safetensors file
 Tensors = dict[str, Tensor]
+
+
+# Checkpoints
+
+
+def upgrade_config(fields: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 to 3 have two fields for a selection inside `generate`. Only where set are they in a fingerprint."""
+    retired = ("selection_heads", "prompt_format")
+    return {name: value for name, value in fields.items() if value is not None or name not in retired}
+
+
+# Adapters. Earlier ones kept a record of a decay scale, or of whether a JRT left-pads, in a module of their own.
+
+
+def upgrade_adapter(model: PreTrainedModel, tensors: Tensors) -> None:
+    """Called as PEFT loads these tensors into one of our models. The adapter gets scaled gates of its own."""
+    values = _take_record(tensors)
+    if values is None:
+        return
+    for adapter, config in model.peft_config.items():
+        if not _drop_settings_module(config):
+            continue
+        if not has_gates(model):
+            _apply_to_base(model, values)
+        elif not adapter_gates(model.base_model, adapter):  # trained ones were saved scaled
+            own = recorded_scales(model.config)
+            scale_adapter(model, adapter, _as_scales(values, own) / own)
+
+
+@contextmanager
+def settings_moved_to_base(model: PreTrainedModel, config: Any) -> Iterator[None]:
+    """Inside this, PEFT may load the adapter with this config onto any model, which takes any record as its own."""
+
+    def apply_record(_: Any, tensors: Tensors, *__: Any) -> None:
+        if (values := _take_record(tensors)) is not None:
+            _apply_to_base(model, values)
+
+    _drop_settings_module(config)
+    with model.register_load_state_dict_pre_hook(apply_record):
+        yield
+
+
+def require_resumable(checkpoint: str) -> None:
+    """A run whose adapter has a record held other tensors than today's would."""
+    config = Source(checkpoint).read_json("adapter_config.json") or {}
+    require(
+        EARLIER_SETTINGS not in (config.get("modules_to_save") or ()),
+        f"{checkpoint} keeps a decay scale or left padding in an earlier format, so its run cannot be resumed. To "
+        "train that adapter further, name it as the model, with a new --output_dir and without --decay-scale.",
+    )
+
+
+def _drop_settings_module(config: Any) -> bool:
+    """Takes it out of a PEFT config, and says whether it was there."""
+    names = getattr(config, "modules_to_save", None) or []
+    if EARLIER_SETTINGS in names:
+        config.modules_to_save = [name for name in names if name != EARLIER_SETTINGS] or None
+    return EARLIER_SETTINGS in names
+
+
+def _take_record(tensors: Tensors) -> Tensor | None:
+    """Removes the record, which is the bits of float64 numbers, and returns those after its version."""
+    name = next((name for name in tensors if name.endswith(f"{EARLIER_SETTINGS}.record")), None)
+    return None if name is None else tensors.pop(name).cpu().view(torch.float64)[1:]
+
+
+def _as_scales(values: Tensor, like: Tensor) -> Tensor:
+    require(values.numel() == like.numel(), "This adapter was saved for another model; check its base.")
+    return values.view_as(like)
+
+
+def _apply_to_base(model: PreTrainedModel, values: Tensor) -> None:
+    if has_gates(model):
+        gates = find_gates(model)
+        set_scales(gates, _as_scales(values, gates.recorded_scales()))
+    else:
+        model.generation_config.prefix_strategy = "left_pad" if values[0] else "none"
 
 
 # Saved states
@@ -33,7 +126,10 @@ def upgrade_state(metadata: Metadata, tensors: Tensors) -> Metadata:
 
 
 def upgrade_reader_header(metadata: Metadata) -> Metadata:
-    """Gives a header to a file from before there was one, from what that file says in its own words."""
+    """A file from before there was a header gets one, from what it says in its own words."""
+    if "reader" in metadata and metadata["format"] == "read-twice-skim":
+        # The weights only bore on the keys of a converted model's heads, which `upgrade_index` drops.
+        return metadata | {"reader": json.dumps(json.loads(metadata["reader"]) | {"fingerprint": None})}
     if "reader" in metadata:
         return metadata
     header = {}
@@ -48,3 +144,52 @@ def upgrade_reader_header(metadata: Metadata) -> Metadata:
             "documents": json.loads(metadata["documents"]),
         }
     return metadata | {"reader": json.dumps({"version": 1} | header)}
+
+
+def upgrade_index(
+    path: FilePath, metadata: Metadata, tensors: Tensors, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> tuple[Metadata, Tensors]:
+    """Up to version 4, a converted model's heads scored passages. The default embedder takes their place."""
+    version = int(metadata["version"])
+    if version < 3:
+        _require_first_index_fits(path, metadata, model, tokenizer)
+    try:
+        if version < 3:
+            ids = numbered_tensors(tensors, "{}.ids")
+            units = numbered_tensors(tensors, "{}.sentences")
+            sizes = torch.tensor([[len(own), len(cut)] for own, cut in zip(ids, units, strict=True)])
+            tensors = {"ids": torch.cat(ids), "units": torch.cat(units), "sizes": sizes}
+            defaults = {"pages": [[]] * len(ids), "slots": model.config.slots, "scorers": {"heads": None}}
+            metadata = {name: json.dumps(value) for name, value in defaults.items()} | metadata
+        if version < 4:
+            metadata = metadata | {"titles": json.dumps([0] * len(tensors["sizes"]))}
+        scorers = dict(json.loads(metadata["scorers"]))
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        raise damaged_file(path, "its index cannot be read") from None
+    if "heads" in scorers:
+        metadata = metadata | {"scorers": json.dumps({"embedder": scorers.get("embedder", "auto")})}
+    return metadata, tensors
+
+
+def _require_first_index_fits(
+    path: FilePath, metadata: Metadata, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """Versions 1 and 2 have one hash of the weights, the vocabulary, and means that lie in the model's files."""
+    digest = None
+    if getattr(model.config, "selection_heads", None):
+        name = model.name_or_path
+        while adapter := Source(name).read_json("adapter_config.json"):
+            beside = Path(name).resolve().parent / adapter["base_model_name_or_path"]
+            name = str(beside) if beside.is_dir() else adapter["base_model_name_or_path"]
+        means = Source(name).read_tensors().get("model.skimmer.key_mean", torch.empty(0))
+        hashed = [
+            fingerprint(model.get_decoder()),
+            means.to(model.dtype).float().flatten().tolist(),
+            sorted(tokenizer.get_vocab().items()),
+        ]
+        digest = hashlib.sha256(json.dumps(hashed).encode()).hexdigest()[:32]
+    require(
+        metadata.get("fingerprint") == digest,
+        f"{path} was written by another model: the fingerprint of the config, weights (and their dtype), active "
+        "adapters and tokenizer differs. Load the model that wrote it, or read the text again.",
+    )

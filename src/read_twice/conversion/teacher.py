@@ -1,4 +1,4 @@
-"""Gives a Llama, Mistral or Qwen a bounded state: the same weights in hybrid layers, laid out by a preset."""
+"""Puts a Llama's, Mistral's or Qwen's weights in our layers: as they are, or cut down to windows for distillation."""
 
 import copy
 import math
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from read_twice.configuration.jrt import JRTConfig
+from read_twice.configuration.base import MIN_SLOTS
+from read_twice.configuration.jrt import SOFTMAX_TYPES, JRTConfig
 from read_twice.conversion.adapters import lineage, with_adapters
 from read_twice.conversion.foreign import WITHOUT_CONVERTING
 from read_twice.hub.cards import note_origin
@@ -18,6 +19,7 @@ from read_twice.kernels.prefix_attention.features import feature_count
 from read_twice.modeling_jrt.model import JRTForCausalLM
 from read_twice.support.checks import require
 
+DEFAULT_SLOTS = 1024
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 FIXED_ROTARY_TYPES = ("default", "linear", "llama3")
 COPIED_FIELDS = (
@@ -59,7 +61,10 @@ def teacher_fields(name: str) -> dict[str, Any]:
     if fields is None:
         raise FileNotFoundError(f"{name} has no config.json; give the folder or hub id of a whole checkpoint.")
     origin = (fields.get("model_origin") or {}).get("base_model", "the Transformer that it was made from")
-    require("hybrid_attention" not in (fields.get("layer_types") or ()), f"{name} is converted already; give {origin}.")
+    is_converted = fields.get("model_type") == "jrt" and set(fields.get("layer_types") or ["conv"]) <= set(
+        SOFTMAX_TYPES
+    )
+    require(not is_converted, f"{name} is converted already; give {origin}.")
     require(
         fields.get("model_type") in ARCHITECTURES,
         f"{name} has the architecture {fields.get('model_type')!r}; teachers are {', '.join(ARCHITECTURES)}. "
@@ -76,28 +81,50 @@ def load_teacher(name: str, dtype: str = "float32", needs_full_attention: bool =
     teacher_fields(name)
     *adapters, whole = lineage(name)
     teacher, info = AutoModelForCausalLM.from_pretrained(
-        whole.name, dtype=dtype, output_loading_info=True, **whole.options
+        whole.name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **whole.options
     )
     require(not info["missing_keys"], f"{name} lacks the weights {sorted(info['missing_keys'])[:3]}; get it again.")
+    require(not info["mismatched_keys"], f"The weights of {name} do not fit its config; get it again.")
     teacher = with_adapters(teacher, adapters)
-    hybrid_config(teacher, [{}] * teacher.config.num_hidden_layers, None)  # refuses what cannot convert
+    teacher_config(teacher, own_layer_types(teacher.config))  # refuses what cannot convert
     require(
-        not needs_full_attention or exact_reach(teacher.config) == teacher.config.max_position_embeddings,
-        "The teacher has sliding windows of its own, so it cannot be distilled; use `read-twice convert --slots`.",
+        not needs_full_attention or "sliding_attention" not in own_layer_types(teacher.config),
+        "The teacher has sliding windows of its own, so it cannot be distilled; use `read-twice convert`.",
     )
     return teacher.requires_grad_(False)
 
 
-def exact_reach(config: PreTrainedConfig) -> int:
-    """Up to how many tokens every layer of a teacher attends to them all."""
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None) if slides and config.model_type != "llama" else None
-    return min(window or config.max_position_embeddings, config.max_position_embeddings)
+def own_layer_types(config: PreTrainedConfig) -> list[str]:
+    """How each of a teacher's layers attends. A window as long as the context never slides."""
+    window = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
+    if window is None or window >= config.max_position_embeddings:
+        return ["full_attention"] * config.num_hidden_layers
+    return list(getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers)
+
+
+def converted_model(teacher: PreTrainedModel, slots: int | None = None) -> JRTForCausalLM:
+    """The teacher on our kernels, with the same tensors. `slots` is the default budget of `Reader` and `Toolbox`."""
+    context = teacher.config.max_position_embeddings
+    layer_types = own_layer_types(teacher.config)
+    fields = {"sliding_window": teacher.config.sliding_window} if "sliding_attention" in layer_types else {}
+    if slots is None and context >= MIN_SLOTS:
+        slots = min(DEFAULT_SLOTS, context)
+    config = teacher_config(
+        teacher, layer_types, encoder_length=None, max_position_embeddings=context, slots=slots, **fields
+    )
+    return build_hybrid(teacher, config)
 
 
 def hybrid_config(
     teacher: PreTrainedModel, layers: list[dict[str, Any]], encoder_length: int | None, **fields: Any
 ) -> JRTConfig:
+    """The config of a distilled model, with these `layer_overrides`."""
+    layer_types = ["hybrid_attention"] * teacher.config.num_hidden_layers
+    return teacher_config(teacher, layer_types, layer_overrides=layers, encoder_length=encoder_length, **fields)
+
+
+def teacher_config(teacher: PreTrainedModel, layer_types: list[str], **fields: Any) -> JRTConfig:
+    """The teacher's shape, with layers of these types."""
     config, attention = teacher.config, teacher.model.layers[0].self_attn
     rope = config.rope_parameters
     require(
@@ -112,8 +139,7 @@ def hybrid_config(
     has_mlp_bias = teacher.model.layers[0].mlp.up_proj.bias is not None
     return JRTConfig(
         **{name: getattr(config, name) for name in COPIED_FIELDS},
-        layer_types=["hybrid_attention"] * config.num_hidden_layers,
-        layer_overrides=layers,
+        layer_types=layer_types,
         head_dim=attention.head_dim,
         rope_theta=rope["rope_theta"],
         rope_frequencies=None if rope["rope_type"] == "default" else teacher.model.rotary_emb.inv_freq.tolist(),
@@ -121,7 +147,6 @@ def hybrid_config(
         attention_out_bias=attention.o_proj.bias is not None,
         mlp_in_bias=has_mlp_bias,
         mlp_out_bias=has_mlp_bias,
-        encoder_length=encoder_length,
         use_official_mask=False,
         use_qk_norm=hasattr(attention, "q_norm"),
         **fields,

@@ -1,22 +1,22 @@
 """The loop over layers that both models share."""
 
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from read_twice.configuration.base import RecurrentConfig
 from read_twice.core.arguments import check_further_arguments, document_starts
-from read_twice.core.block import Mixed, Rewind
+from read_twice.core.block import Rewind
 from read_twice.core.layout import Layout
 from read_twice.core.native_layers import LayerRunner, NativeLayers
 from read_twice.core.pretrained import RecurrentPreTrainedModel
+from read_twice.generation.limits import Limits
 from read_twice.generation.plan import ReadingPlan
 from read_twice.generation.reading import read_by_plan
 from read_twice.kernels.dispatch import Operator
-from read_twice.selection.select import Selector
 from read_twice.state.cache import RecurrentCache, either_cache
 from read_twice.state.history import History
 from read_twice.state.layers import LayerState
@@ -63,6 +63,10 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
     layers: Any  # a ModuleList of RecurrentBlock
     norm: nn.Module
     operators: ClassVar[tuple[Operator, ...]]  # that its layers use
+
+    def __init__(self, config: RecurrentConfig) -> None:
+        super().__init__(config)
+        self.limits = Limits(config)
 
     def forward(
         self,
@@ -116,6 +120,7 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
         if cache is not None:
             self.accept(cache, hidden.shape[0])
         layout = layout or self.lay_out(hidden, attention_mask, position_ids, cache, kwargs)
+        self._check_limits(layout)
         self._place_prefix(layout, cache, prefix_lengths, prefix_mask, official_mask)
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
@@ -129,6 +134,15 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
         output = BaseModelOutputWithPast(last_hidden_state=last, hidden_states=all_hidden, cache=cache)
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
+    def _check_limits(self, layout: Layout) -> None:
+        is_step_on_a_gpu = layout.length == 1 and not layout.past.is_cpu  # which must not wait for the count
+        if self.limits.reach is None or is_step_on_a_gpu or torch.compiler.is_compiling():
+            return
+        rows, _, lengths = layout.document_spans.unbind(1)
+        self.limits.require_readable(int(lengths.max()))
+        if not self.training:
+            self.limits.warn_beyond_reach(int((layout.past[rows] + lengths).max()))
+
     def _place_prefix(
         self,
         layout: Layout,
@@ -138,10 +152,6 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
         official_mask: Tensor | None,
     ) -> None:
         """Marks the prefix in a layout. A model with no encoder stays causal, so one collator serves every model."""
-
-    def selector(self) -> Selector | None:
-        """None, since only a converted model selects by itself. For the package's own code, and may change."""
-        return None
 
     def require_own_kind(self, cache: object) -> None:
         """Refuses another architecture's cache. A Hub repository's copy of this code has its own, equal, class.
@@ -206,25 +216,6 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
             native = memo[self] = NativeLayers(self.operators)
         return native if native.serves(hidden, layout) else LayerRunner()
 
-    def _through_blocks(
-        self,
-        hidden: Tensor,
-        layout: Layout,
-        cache: RecurrentCache | None,
-        depth: int | None = None,
-        note: Callable[[Tensor, Mixed], None] | None = None,
-    ) -> Tensor:
-        """The output of the first `depth` blocks. `note` gets each one's input and result, to read afterwards."""
-        before = None if cache is None else cache.snapshot
-        runner = self._layer_runner(hidden, layout, cache)
-        for index, block in enumerate(itertools.islice(self.layers, depth)):
-            mixed = runner.run(block, hidden, layout, None if before is None else before.states[index])
-            if note is not None:
-                note(hidden, mixed)
-            hidden = mixed.output
-        runner.finish()
-        return hidden
-
     def _run_layers(
         self, hidden: Tensor, input_ids: Tensor | None, layout: Layout, cache: RecurrentCache | None, keep_all: bool
     ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
@@ -239,15 +230,17 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
         states: list[LayerState] = []
         rewinds: list[Rewind] = []
 
-        def note(given: Tensor, mixed: Mixed) -> None:
+        runner = self._layer_runner(hidden, layout, cache)
+        for index, block in enumerate(self.layers):
             if keep_all:
-                inputs.append(given)
+                inputs.append(hidden)
+            hidden, state, rewind = runner.run(block, hidden, layout, None if before is None else before.states[index])
             if cache is not None:
-                states.append(mixed.state)
-            if cache is not None and mixed.rewind is not None:
-                rewinds.append(mixed.rewind)
-
-        hidden = self.norm(self._through_blocks(hidden, layout, cache, note=note))
+                states.append(state)
+            if cache is not None and rewind is not None:
+                rewinds.append(rewind)
+        runner.finish()
+        hidden = self.norm(hidden)
         hidden = layout.restore(hidden, blank if before is None else before.last_hidden)
 
         if cache is not None:

@@ -1,4 +1,4 @@
-"""What a mixer returns, and the block that carries its state across gradient checkpointing."""
+"""The one kind of block, of both models, and what its mixer returns."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.core.layers import RMSNorm, SwiGLU
 from read_twice.core.layout import Layout
 from read_twice.state.layers import LayerState, flatten_state, unflatten_state
 
@@ -28,18 +30,33 @@ class Mixed(NamedTuple):
 
 
 class RecurrentBlock(GradientCheckpointingLayer):
-    """A layer. Subclasses write `advance` and may write `native_form`; the backbone calls that, or `run`.
+    """One layer: x += mixer(norm(x)), and then x += mlp(norm(x)) if it has an MLP.
 
-    Attributes:
-        state_kind: the name of its kind of state.
-        state_shapes: what that state looks like.
+    A mixer maps (x, layout, state) to `Mixed`. It names its `state_kind` and `state_shapes`, and may have a
+    `native_form`. `norm_name` is what the family's checkpoints call the first norm.
     """
 
-    state_kind: str
-    state_shapes: Shapes
+    def __init__(self, config: RecurrentConfig, eps: float, mixer: Any, mlp: SwiGLU | None, norm_name: str) -> None:
+        super().__init__()
+        self.width = config.hidden_size
+        self.residual_in_fp32 = config.residual_in_fp32
+        self.state_kind: str = mixer.state_kind
+        self.state_shapes: Shapes = mixer.state_shapes
+        self.norm_name = norm_name
+        self.has_mlp = mlp is not None
 
-    def advance(self, hidden: Tensor, layout: Layout, state: Any) -> Mixed:
-        raise NotImplementedError
+        self.add_module(norm_name, RMSNorm(config.hidden_size, eps))
+        self.mixer = mixer
+        if mlp is not None:
+            self.post_attention_layernorm = RMSNorm(config.hidden_size, eps)
+            self.mlp = mlp
+
+    def advance(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
+        mixed, after, rewind = self.mixer(getattr(self, self.norm_name)(hidden), layout, state)
+        hidden = (hidden.float() if self.residual_in_fp32 else hidden) + mixed
+        if self.has_mlp:
+            hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return Mixed(hidden, after, rewind)
 
     def run(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
         """`advance` as a call of the module, so that hooks, sharding and checkpointing apply."""

@@ -16,14 +16,11 @@ from read_twice.core.layout import Layout
 from read_twice.core.native_layers import NativeLayers
 from read_twice.core.native_steps import STEPS_AT_ONCE, NativeSteps
 from read_twice.core.pretrained import RecurrentPreTrainedModel
-from read_twice.core.prompts import rearranging_arguments
 from read_twice.core.trl import is_trls_forward, naming_prompts
 from read_twice.generation.mixin import RecurrentGenerationMixin
 from read_twice.generation.plan import ReadingPlan
-from read_twice.hub.adapters import CarriesSettings
 from read_twice.kernels.layer_ops.native import UnreadableError
 from read_twice.state.cache import RecurrentCache, either_cache
-from read_twice.support.checks import require
 
 
 @dataclass
@@ -34,7 +31,7 @@ class RecurrentLMOutput(CausalLMOutputWithPast):
     mlm_loss: Tensor | None = None
 
 
-class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGenerationMixin):
+class RecurrentCausalLM(RecurrentPreTrainedModel, RecurrentGenerationMixin):
     backbone_class: ClassVar[type[RecurrentBackbone]]
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
@@ -94,7 +91,6 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
 
         A JRT's encoder reads a prefix of each document non-causally, so no loss may be taken inside it. With `labels`
         and no named prefix, it ends before the first supervised token. With neither, the model reads causally.
-        A converted model with `labels` selects from a long prompt, as its `generate` does.
 
         Args:
             input_ids: [batch, length].
@@ -120,7 +116,6 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
         """
         tokens = the_input(input_ids, inputs_embeds)
         cache = either_cache(cache, past_key_values)
-        self._require_one_setting_for_the_batch()
         if return_dict is None:
             return_dict = self.config.return_dict
         if reading_plan is not None:  # assisted decoding appends drafts to the prompt, and wants logits for each
@@ -134,12 +129,9 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             require_real_tokens(labels, self.config.unpadded_vocab_size)
             prefix = self._prefix_for_loss(layout, cache, input_ids, labels, mlm_targets, **prefix)
             targets = next_token_targets(layout, labels, kwargs.get("shift_labels"))
-            if self.config.slots is not None and cache is None and not torch.compiler.is_compiling():
-                prefix |= rearranging_arguments(self, layout, labels)
-                require(
-                    not (output_hidden_states and "reading_plan" in prefix),
-                    "With `labels`, a long prompt is selected from, so its tokens have no hidden states. Drop one.",
-                )
+        if self.training and torch.is_grad_enabled() and official_mask is None and self._pads_prompts:
+            layout = layout or self.model.lay_out(tokens, attention_mask, position_ids, cache, kwargs)
+            self._train_without_padding(layout, prefix.get("prefix_lengths"), prefix.get("prefix_mask"))
         output = self.model(
             input_ids,
             attention_mask,
@@ -150,7 +142,7 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             official_mask=official_mask,
             output_hidden_states=output_hidden_states,
             return_dict=True,
-            reading_plan=prefix.pop("reading_plan", reading_plan),
+            reading_plan=reading_plan,
             layout=layout,
             **prefix,
             **kwargs,
@@ -185,6 +177,13 @@ class RecurrentCausalLM(CarriesSettings, RecurrentPreTrainedModel, RecurrentGene
             return NativeSteps(self, runner, before, max(length, STEPS_AT_ONCE))
         except UnreadableError:
             return None
+
+    @property
+    def _pads_prompts(self) -> bool:
+        return getattr(self.generation_config, "prefix_strategy", None) == "left_pad"
+
+    def _train_without_padding(self, layout: Layout, prefix_lengths: Tensor | None, prefix_mask: Tensor | None) -> None:
+        """Called before a training pass that has no pads, if `generate` would add them. Only a JRT does."""
 
     def _prefix_for_loss(
         self,

@@ -53,3 +53,8 @@ def next_token_targets(layout: Layout, labels: Tensor, shift_labels: Tensor | No
     if shift_labels is not None:
         targets[:, -1] = shift_labels[:, -1]
     return targets
+
+
+def prompt_lengths(layout: Layout, labels: Tensor) -> Tensor:
+    """[documents], how many tokens of each come before its first supervised one."""
+    return layout.count_leading(layout.compact(labels == IGNORE))

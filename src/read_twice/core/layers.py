@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules import module as all_modules
 from transformers import initialization as init
 
@@ -97,3 +98,17 @@ def output_projection(inputs: int, outputs: int, bias: bool, branches: int) -> n
     projection = nn.Linear(inputs, outputs, bias=bias)
     projection.init_scale = branches**-0.5
     return projection
+
+
+class SwiGLU(nn.Module):
+    """down_proj(silu(gate_proj(x)) * up_proj(x)). `branches` is as in `output_projection`."""
+
+    def __init__(self, hidden_size: int, inner_size: int, in_bias: bool, out_bias: bool, branches: int) -> None:
+        super().__init__()
+        self.inner_size = inner_size
+        self.gate_proj = nn.Linear(hidden_size, inner_size, bias=in_bias)
+        self.up_proj = nn.Linear(hidden_size, inner_size, bias=in_bias)
+        self.down_proj = output_projection(inner_size, hidden_size, out_bias, branches)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(self.down_proj, F.silu(project(self.gate_proj, x)) * project(self.up_proj, x))

@@ -23,9 +23,7 @@ class Layout:
         key_mask: the official model's mask, or None.
         is_recorded: whether the cache will keep what it needs to undo this call.
         hands_out_state: whether the caller gets the state straight after this call, and not `generate` or no one.
-        noted_heads: if a list, each hybrid layer adds its queries and keys to it, for `JRTModel.early_heads`.
         rotations: rotary tables that an earlier layer computed.
-        rotation_addresses: the same, as native layers take them.
     """
 
     def __init__(
@@ -48,9 +46,7 @@ class Layout:
         self.prefix_width = 0
         self.key_mask: Tensor | None = None
         self.is_recorded = self.hands_out_state = False
-        self.noted_heads: list[tuple[Tensor, Tensor]] | None = None
         self.rotations: dict[tuple[int | None, str], tuple[Tensor, Tensor]] = {}
-        self.rotation_addresses: dict[int | None, tuple[tuple[int, int], ...]] = {}
         self._fewest_read: int | None = None
         if length > 1 and (position_ids is not None or starts is not None):
             self._split_documents(position_ids, starts)

@@ -1,14 +1,14 @@
 """Runs a whole layer as one native call, wherever that would skip nothing: no adapter, hook, offloading or gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from read_twice.core.block import Mixed, RecurrentBlock, Shapes
-from read_twice.core.layers import RMSNorm, is_stock
+from read_twice.core.layers import RMSNorm, SwiGLU, is_stock
 from read_twice.core.layout import Layout
 from read_twice.core.quantized_layers import QuantizedLinear
 from read_twice.kernels.dispatch import Operator
@@ -107,43 +107,71 @@ class StateCall(NamedTuple):
     state_after: Callable[[int], LayerState]
 
 
-class NativeLayer:
-    """A block as one native call. Subclasses describe its weights and its state.
+class NativeMixer:
+    """Describes a mixer's weights and state to csrc/layer.h. A mixer's `native_form` makes one.
 
     Attributes:
-        kernel: the name of the native function.
-        takes_prompts: whether that reads several tokens a row, and from a fresh start.
+        kernel: the name of the native function for a block with this mixer.
+        fixed: the arguments that describe its weights.
+        takes_prompts: whether it reads several tokens a row, and from a fresh start.
         takes_padding: whether rows may then differ in length.
         rates: those of its rotary positions, if it has any.
     """
 
     kernel: str
-    takes_prompts: bool
-    takes_padding: ClassVar[bool]
+    fixed: Arguments
+    takes_prompts = False
+    takes_padding = False
     rates: Sequence[float] = ()
 
-    def __init__(self, block: Any, parts: NativeParts) -> None:
-        self.parts, self.width, self.residual_in_fp32 = parts, block.width, block.residual_in_fp32
+    def begin(self, layout: Layout, state: Any, in_place: bool) -> StateCall:
+        """Describes the state. `in_place` gives a copy, which many calls advance by up to `layout.length` in all."""
+        raise NotImplementedError
+
+
+class NativeLayer:
+    """A block as one native call."""
+
+    def __init__(self, block: RecurrentBlock, parts: NativeParts) -> None:
+        kind = type(block._modules["mixer"])
+        if "native_form" not in vars(kind):  # a subclass may compute otherwise
+            raise UnreadableError("The mixer has no native form.")
+        self.parts = parts
+        self.width = width = block.width
+        self.residual_in_fp32 = block.residual_in_fp32
+        self.mixer: NativeMixer = parts.child(block, "mixer", kind).native_form(parts, width)
+        self.fixed = dict(
+            norm=parts.norm(block, block.norm_name, width), eps=block._modules[block.norm_name].eps, width=width,
+            mlp_norm=None, gate=None, up=None, down=None,
+        )  # fmt: skip
+        if block.has_mlp:
+            mlp = parts.child(block, "mlp", SwiGLU)
+            self.fixed |= dict(
+                mlp_norm=parts.norm(block, "post_attention_layernorm", width),
+                gate=parts.dense(mlp, "gate_proj", width, mlp.inner_size),
+                up=parts.dense(mlp, "up_proj", width, mlp.inner_size),
+                down=parts.dense(mlp, "down_proj", mlp.inner_size, width),
+            )
 
     def begin(self, layout: Layout, state: Any, in_place: bool) -> StateCall:
-        """With `in_place`, on a state of its own, which many calls advance by up to `layout.length` tokens in all."""
-        raise NotImplementedError
+        call = self.mixer.begin(layout, state, in_place)
+        return StateCall({"block": self.fixed, "mixer": self.mixer.fixed | call.arguments}, call.state_after)
 
     def suits(self, rows: int) -> bool:
         return rows <= MAX_NATIVE_ROWS or not any(map(torch_is_quick, self.parts.float_types))
 
     def __call__(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed | None:
-        """None for a call that it leaves to the modules."""
+        """Runs the block, or returns None for a call that it leaves to the modules."""
         batch, length = layout.batch, layout.length
         is_step = length == 1 and state is not None and layout.lengths is None
-        is_taken = is_step or (self.takes_prompts and (self.takes_padding or layout.lengths is None))
+        is_taken = is_step or (self.mixer.takes_prompts and (self.mixer.takes_padding or layout.lengths is None))
         if not (is_taken and hidden.shape == (batch, length, self.width) and self.suits(batch * length)):
             return None
         rows, queue = packed(hidden), self.parts.queue
         output, call = torch.empty_like(rows), self.begin(layout, state, in_place=False)
         sizes = {"batch": batch, "length": length, "threads": torch.get_num_threads()}
         arguments = call.arguments | sizes | {"hidden": rows.data_ptr(), "out": output.data_ptr()}
-        queue.add(getattr(load(), self.kernel), arguments, (rows, output, call))
+        queue.add(getattr(load(), self.mixer.kernel), arguments, (rows, output, call))
         if not is_step:  # its results may be copied
             queue.flush()
         output = queue.as_residual(output, torch.float32 if self.residual_in_fp32 else hidden.dtype)
@@ -198,10 +226,10 @@ class NativeLayers(LayerRunner):
 
 
 def _native_form(block: RecurrentBlock, parts: NativeParts) -> NativeLayer | None:
-    if "native_form" not in vars(type(block)) or not is_stock(block, type(block)):  # a subclass may compute otherwise
+    if not is_stock(block, RecurrentBlock):
         return None
     try:
-        return block.native_form(parts)
+        return NativeLayer(block, parts)
     except UnreadableError:
         return None
 

@@ -32,22 +32,23 @@ class NativeSteps:
         embedding, head = _embedding(backbone, parts, width), parts.dense(model, "lm_head", width)
         norm = parts.norm(backbone, "norm", width)
         self.tokens, self.vocabulary = embedding[-1], head[-1]
-        self.takes_prompts = all(layer.takes_prompts for layer in layers)
+        self.takes_prompts = all(layer.mixer.takes_prompts for layer in layers)
 
         self.before, self.read_ids = before, list[Tensor]()
         self.past, self.last_hidden = before.positions.clone(), new_floats((self.batch, width))
         layout = Layout(self.batch, room, before.positions)
         self.calls = [layer.begin(layout, own, in_place=True) for layer, own in zip(layers, before.states, strict=True)]
         unset = dict.fromkeys(("hidden", "out", "batch", "length", "threads"), 0)  # each step sets these
-        rates = torch.tensor(max((layer.rates for layer in layers), key=len), dtype=torch.float64, device="cpu")
-        is_narrow, self.extension = model.dtype == torch.bfloat16, load()
+        rates = torch.tensor(max((layer.mixer.rates for layer in layers), key=len), dtype=torch.float64, device="cpu")
+        is_bf16, self.extension = model.dtype == torch.bfloat16, load()
         self.held = parts, layers, rates
+        kernels = [layer.mixer.kernel for layer in layers]
         self.decoder = self.extension.new_decoder(
             **addresses(rates=rates, past=self.past, last_hidden=self.last_hidden),
             embedding=embedding, head=head, norm=norm, eps=parts.child(backbone, "norm", RMSNorm).eps,
             pairs=len(rates), batch=self.batch,
-            rounds_output=is_narrow, rounds_residual=is_narrow and not model.config.residual_in_fp32,
-            layers=[(layer.kernel, call.arguments | unset) for layer, call in zip(layers, self.calls, strict=True)],
+            rounds_output=is_bf16, rounds_residual=is_bf16 and not model.config.residual_in_fp32,
+            layers=[(kernel, call.arguments | unset) for kernel, call in zip(kernels, self.calls, strict=True)],
         )  # fmt: skip
 
     def can_read(self, length: int) -> bool:

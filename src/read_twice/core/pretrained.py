@@ -1,4 +1,4 @@
-"""Initialisation and loading for both models."""
+"""Initialisation, loading and saving for both models."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.core.quantization import register_quantization
 from read_twice.core.quantized_layers import QuantizedEmbedding, QuantizedLinear
-from read_twice.hub.upload import SelfContained
 from read_twice.state.cache import RecurrentCache
 from read_twice.support.checks import require
 from read_twice.support.versions import warn_if_untested
@@ -21,6 +20,7 @@ from read_twice.support.versions import warn_if_untested
 # Given a config class, a folder or hub id and `from_pretrained`'s options, returns the options that load another
 # format's checkpoint (`config`, `state_dict`, `generation_config`), or None for a checkpoint of ours.
 ForeignReader = Callable[[type[RecurrentConfig], str, dict[str, Any]], dict[str, Any] | None]
+EARLIER_SETTINGS = "adapter_settings"  # the module in which adapters of earlier releases kept a record
 
 
 def name_some(names: Any) -> str:
@@ -28,15 +28,19 @@ def name_some(names: Any) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-class RecurrentPreTrainedModel(SelfContained):
+class RecurrentPreTrainedModel(PreTrainedModel):
     """The base of every model class."""
 
     cache_class: ClassVar[type[RecurrentCache]]
-    foreign_reader: ClassVar[ForeignReader | None] = None  # set by the package root
+    # The package root sets these three. A Hub repository's copy of the code runs without them.
+    foreign_reader: ClassVar[ForeignReader | None] = None
+    adapter_upgrader: ClassVar[Callable[[PreTrainedModel, dict[str, Tensor]], None] | None] = None
+    publisher: ClassVar[Any] = None
 
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    _no_split_modules = ["RecurrentBlock"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
 
     def __init__(self, config: RecurrentConfig) -> None:
@@ -105,6 +109,68 @@ class RecurrentPreTrainedModel(SelfContained):
             model.name_or_path = model.config.name_or_path = os.fspath(source or "")
             model.base_model.name_or_path = model.name_or_path
         return (model, info) if wants_info else model
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As in transformers, plus the modelling code, so that the folder loads where this package is absent."""
+        folder = Path(save_directory)
+        if folder.is_file():
+            raise NotADirectoryError(f"{folder} is a file; give a folder to save the model in.")
+        if self.publisher is not None:
+            self.publisher.prepare_folder(self, folder, args[0] if args else kwargs.get("is_main_process", True))
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    def push_to_hub(self, repo_id: str, *args: Any, tokenizer: Any = None, **kwargs: Any) -> Any:
+        """Uploads the weights, code, generation config, a tokenizer and a model card in one commit.
+
+        Args:
+            repo_id: the repository, as "owner/name". A card that it, or the branch `revision`, already has is kept.
+            *args: as in transformers.
+            tokenizer: by default the one that the model was loaded beside, unless the repository has one.
+            **kwargs: transformers' options, such as `private` and `token`.
+        """
+        require(
+            self.publisher is not None or tokenizer is None,
+            "Without the read-twice package, upload the tokenizer with `tokenizer.push_to_hub`.",
+        )
+        self.__dict__["_to_push"] = tokenizer, kwargs.get("tags") or []
+        try:
+            return super().push_to_hub(repo_id, *args, **kwargs)
+        finally:
+            del self.__dict__["_to_push"]
+
+    def _upload_modified_files(
+        self, working_dir: str, repo_id: str, files_timestamps: dict[str, float], **kwargs: Any
+    ) -> Any:
+        """Both `push_to_hub` and `save_pretrained(push_to_hub=True)` end here."""
+        changed = set()
+        if self.publisher is not None:
+            tokenizer, tags = self.__dict__.get("_to_push", (None, []))
+            changed = self.publisher.complete_upload(self, Path(working_dir), repo_id, kwargs, tokenizer, tags)
+        unchanged = {name: time for name, time in files_timestamps.items() if name not in changed}
+        return super()._upload_modified_files(working_dir, repo_id, unchanged, **kwargs)
+
+    def load_adapter(self, peft_model_id: str | None = None, adapter_name: str | None = None, **kwargs: Any) -> Any:
+        """As in transformers, but it refuses an adapter of an earlier release whose settings it would drop."""
+        info = super().load_adapter(peft_model_id, adapter_name, **kwargs)
+        require(
+            not self._has_earlier_adapter(),
+            f"The adapter {peft_model_id} has a decay scale or left padding in an earlier format. Load it with "
+            "`PeftModel.from_pretrained`, and save it again.",
+        )
+        return info
+
+    def _has_earlier_adapter(self) -> bool:
+        configs = getattr(self, "peft_config", {}).values()
+        return any(EARLIER_SETTINGS in (getattr(config, "modules_to_save", None) or ()) for config in configs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
+        """PEFT loads an adapter's tensors through this."""
+        if self._has_earlier_adapter():
+            upgrade = type(self).adapter_upgrader
+            if upgrade is None:
+                raise ValueError("This adapter has settings in an earlier format. Run `import read_twice` first.")
+            upgrade(self, state_dict)
+        super()._load_from_state_dict(state_dict, *args, **kwargs)
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
         """As in transformers. It also updates `unpadded_vocab_size`, so that the added tokens can be generated.

@@ -16,7 +16,6 @@ from read_twice.kernels.quantized.format import Packing, pack_weight
 from read_twice.support.checks import require
 
 QUANT_METHOD = "read_twice"
-QUANTIZED_FORMAT = 2  # of the checkpoint
 KEPT_AS_FLOATS = ("gates", "strength", "decay_proj", "score")  # narrow projections, whose errors would count for much
 AT_EIGHT_BITS = ("embed_tokens", "lm_head")
 
@@ -40,7 +39,6 @@ class IntegerWeightsQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         if not self.pre_quantized:
             _quantize_modules(model, self.quantization_config.bits, is_empty=False)
-            model.config.format_version = max(model.config.format_version, QUANTIZED_FORMAT)
         gather_in_huge_pages([each for each in model.parameters() if each.dtype == torch.uint8 and each.is_cpu])
         return model
 

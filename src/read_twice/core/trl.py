@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from read_twice.core.backbone import the_input
-from read_twice.core.labels import checked_labels, require_real_tokens
+from read_twice.core.labels import checked_labels, prompt_lengths, require_real_tokens
 from read_twice.core.layout import Layout
-from read_twice.core.prompts import prompt_lengths, rearranging_arguments
 from read_twice.core.quantized_layers import QuantizedLinear
+from read_twice.generation.plan import plan_reading
 from read_twice.support.checks import require
 
 SKIPS_THE_HEAD = "fused_lm_head"  # the argument by which TRL asks its replacement to do so
@@ -62,8 +63,6 @@ def _head_of_floats(model: PreTrainedModel) -> Iterator[None]:
 
 def _prompt_arguments(model: PreTrainedModel, call: dict[str, Any]) -> dict[str, Any]:
     """What the backbone needs beside this call's arguments."""
-    model._require_one_setting_for_the_batch()
-    model._settle_settings()
     tokens = the_input(call.get("input_ids"), call.get("inputs_embeds"))
     layout = model.model.lay_out(tokens, call.get("attention_mask"), call.get("position_ids"), None, call)
     labels = checked_labels(layout, call.get("labels"), call.get("shift_labels"), call.get("position_ids"))
@@ -71,12 +70,30 @@ def _prompt_arguments(model: PreTrainedModel, call: dict[str, Any]) -> dict[str,
     return {"layout": layout} | _prefix_arguments(model, call, layout, labels)
 
 
-def _prefix_arguments(model: PreTrainedModel, call: dict[str, Any], layout: Layout, labels: Any) -> dict[str, Any]:
+def _prefix_arguments(model: PreTrainedModel, call: dict[str, Any], layout: Layout, labels: Tensor) -> dict[str, Any]:
+    """The arguments with which the backbone reads each prompt as `generate` would."""
     named = {name: call.get(name) for name in ("prefix_lengths", "prefix_mask")}
-    if model.config.slots is None and any(value is not None for value in named.values()):  # by one of our collators
+    if any(value is not None for value in named.values()):  # by one of our collators
+        if model.training and model._pads_prompts and call.get("official_mask") is None:
+            model._train_without_padding(layout, **named)
         return model._prefix_for_loss(layout, None, call.get("input_ids"), labels, None, **named)
     lengths = prompt_lengths(layout, labels)
-    if int(lengths.max()) <= layout.packed:  # packing hides each document's first token
+    unlabelled_start = 1 if layout.packed else 0  # packing hides each document's first token
+    if int(lengths.max()) <= unlabelled_start:
         require(not model.config.has_encoder, NO_PROMPT)
         return {}
-    return rearranging_arguments(model, layout, labels) or {"prefix_mask": layout.leading_flags(lengths)}
+
+    plan = plan_reading(model)
+    require(
+        not plan.iterative,
+        "Under `prefix_strategy='iterative'` every token has a prefix of its own, which one pass cannot score. Set "
+        "`model.generation_config.prefix_strategy = 'none'`.",
+    )
+    if not (plan.left_pad or plan.repeats > 1):
+        return {"prefix_mask": layout.leading_flags(lengths)}
+    require(
+        not layout.packed,
+        "This model pads or repeats its prompts when it generates, which packed rows do not allow. Turn `packing` and "
+        "`padding_free` off.",
+    )
+    return {"prefix_mask": layout.leading_flags(lengths.clamp(min=1)), "reading_plan": plan}

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from read_twice.core.adapters import adapters_at_work
 from read_twice.gates.finder import Gates, dt_projection, find_gates, time_steps
-from read_twice.hub.adapters import adapters_at_work
 from read_twice.hybrids.backbone import CACHE_NAMES
 
 CHUNK = 1024

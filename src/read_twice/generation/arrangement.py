@@ -72,8 +72,7 @@ def _count_parts(backbone: PreTrainedModel, mask: Tensor, plan: ReadingPlan) -> 
     prompt, generated = mask[:, :width].sum(1), mask[:, width:].sum(1)
     if not bool(prompt.all()):
         raise ValueError(f"Row {int(prompt.argmin())} of the prompt is all padding; give it at least one token.")
-    selects = backbone.config.slots is not None  # it has no encoder, and its rows may be shortened
-    named = prompt + generated if plan.prefix_lengths is None or selects else _for_copies(plan.prefix_lengths, mask)
+    named = prompt + generated if plan.prefix_lengths is None else _for_copies(plan.prefix_lengths, mask)
     if bool(((named < 0) | (named > prompt + generated)).any()):
         raise ValueError(f"`prefix_lengths` {named.tolist()} must lie within the prompts' {prompt.tolist()} tokens.")
     earlier_copies = (plan.repeats - 1) * prompt

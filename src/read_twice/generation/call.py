@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
 from read_twice.generation.plan import ReadingPlan
-from read_twice.generation.reading import with_selection
 from read_twice.state.cache import RecurrentCache
 
 # transformers hands its hooks nothing of ours. A model argument would do, but it copies those to an assistant model.
@@ -120,7 +119,6 @@ class NegativePromptModel:
     def __call__(self, input_ids: Tensor, attention_mask: Tensor, **_: Any) -> Any:
         if self.ids is None:
             self.ids = input_ids
-            self.plan = with_selection(self.model.base_model, self.plan, self.cache, input_ids, attention_mask)
         elif self.plan.iterative:
             self.ids = torch.cat([self.ids, input_ids], dim=1)
             self.plan = replace(self.plan, generated=self.plan.generated + 1)

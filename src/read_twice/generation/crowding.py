@@ -16,8 +16,8 @@ _wanted_threads: ContextVar[int] = ContextVar("wanted_threads", default=1)
 
 
 @contextmanager
-def yielding_to_neighbours() -> Iterator[None]:
-    """Lets `follow_the_kernels` lower torch's number of threads, and restores it."""
+def adaptive_threads() -> Iterator[None]:
+    """Lets `sync_torch_threads` lower torch's number of threads, and restores it."""
     threads = torch.get_num_threads()
     token = _wanted_threads.set(threads)
     try:
@@ -28,7 +28,7 @@ def yielding_to_neighbours() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-def follow_the_kernels() -> None:
+def sync_torch_threads() -> None:
     wanted = _wanted_threads.get()
     if wanted > 1 and builds() and (threads := load().team_size(wanted)) != torch.get_num_threads():
         torch.set_num_threads(threads)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from read_twice.generation.crowding import follow_the_kernels
+from read_twice.generation.crowding import sync_torch_threads
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.snapshot import Snapshot, stacked
 
@@ -24,10 +24,11 @@ class Decoder:
         self._retired: dict[int, Snapshot | None] = {}
         self._steps: Any = None
         self._may_be_native = True
+        self._limits = model.get_decoder().limits
 
     def read(self, ids: Tensor) -> Tensor:
         """From [rows, length] to the float32 logits of the next token. Those of a retired row mean nothing."""
-        follow_the_kernels()
+        sync_torch_threads()
         is_whole = len(self._held) == self.rows
         own = ids if is_whole else ids[self._held]
         if self._may_be_native and not (self._steps is not None and self._steps.can_read(ids.shape[1])):
@@ -36,6 +37,8 @@ class Decoder:
             self._may_be_native = self._steps is not None
         if self._steps is not None:
             logits = self._steps.read(own)
+            if self._limits.reach is not None:
+                self._limits.warn_beyond_reach(int(self._steps.past.max()))
         else:
             output = self.model(input_ids=own, cache=self.cache, logits_to_keep=1, return_dict=True)
             logits = output.logits[:, -1].to(ids.device, torch.float32)

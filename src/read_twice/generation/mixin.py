@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput, UnbatchedClassifierFreeGuidanceLogitsProcessor
-from transformers.utils import ModelOutput
 
 from read_twice.generation.call import GenerateCall, NegativePromptModel, WatchedCriteria
 from read_twice.generation.choosing import Chooser
-from read_twice.generation.crowding import follow_the_kernels, yielding_to_neighbours
+from read_twice.generation.crowding import adaptive_threads, sync_torch_threads
 from read_twice.generation.decoder import Decoder
 from read_twice.generation.loop import write_tokens
-from read_twice.generation.plan import ReadingPlan, first_given, plan_for_options, with_prompt_arguments
-from read_twice.generation.reading import with_selection
+from read_twice.generation.plan import first_given, plan_for_options, with_prompt_arguments
 from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively
-from read_twice.state.cache import RecurrentCache, either_cache
+from read_twice.state.cache import either_cache
 from read_twice.support.checks import require
 
 # Our loop leaves to transformers' any call with another model argument, or with one of these options.
@@ -42,19 +40,6 @@ class RealTokensOnly(LogitsProcessor):
         return scores
 
 
-def _without_pads(ids: Tensor, pad: Any, ends: Any) -> Tensor | None:
-    """The mask that transformers infers where none is given: pads are padding, unless they also end a text."""
-    if pad is None or (ends is not None and int(pad) in torch.as_tensor(ends).flatten().tolist()):
-        return None
-    return ids != int(pad)
-
-
-def _gather_shards_for(module: torch.nn.Module, method: str) -> None:
-    """FSDP gathers a module's weights only around `forward`, unless it is told of another method that uses them."""
-    if hasattr(module, "unshard") and method not in vars(module):
-        torch.distributed.fsdp.register_fsdp_forward_method(module, method)
-
-
 class RecurrentGenerationMixin(GenerationMixin):
     """For a language model whose `forward` takes a `reading_plan`."""
 
@@ -68,7 +53,7 @@ class RecurrentGenerationMixin(GenerationMixin):
         prefix_strategy: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        """transformers' `generate`, in constant memory.
+        """transformers' `generate`. It reads every token of the prompt, or refuses one that is too long.
 
         `prompt_repeats` and `prefix_strategy` can also be set in the generation config. They apply to a new prompt
         only: tokens that continue a cache are read once, causally.
@@ -90,8 +75,6 @@ class RecurrentGenerationMixin(GenerationMixin):
 
         Returns:
             As in transformers: the caller's own prompt and the new tokens, whatever was repeated or padded inside.
-            With `return_dict_in_generate`, a model that has `config.slots` adds `kept_passages`. For each prompt, that
-            lists the (start, end) columns of the passages that its question picked, or is None if nothing was picked.
         """
         given = either_cache(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         cache = self.cache_class() if given is None else given
@@ -108,32 +91,14 @@ class RecurrentGenerationMixin(GenerationMixin):
 
         prompt = first_given(kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids"))
         plan, kwargs = with_prompt_arguments(plan, cache, prompt, kwargs)
-        may_select = self.config.slots is not None and prompt is not None and prompt.dim() == 2
-        if may_select and option("token_healing"):  # transformers would change the ids after they were selected from
-            inputs = prompt = self.heal_tokens(prompt, kwargs.get("tokenizer"))
-            kwargs = {name: value for name, value in kwargs.items() if name != "input_ids"} | {"token_healing": False}
-
         call = GenerateCall(plan, cache, given is not None, self.config.encoder_length)
         processors = self._with_real_tokens_only(logits_processor)
-        with cache.transaction(self.base_model, call.is_callers, plan.is_draft), yielding_to_neighbours():
-            if may_select:
-                unpadded = _without_pads(prompt, option("pad_token_id"), option("eos_token_id"))
-                _gather_shards_for(self, "_select")
-                _gather_shards_for(self.base_model, "early_heads")
-                call.plan = self._select(plan, cache, prompt, first_given(kwargs.get("attention_mask"), unpadded))
-            with call.running():
-                output = super().generate(inputs, generation_config, processors, *args, **kwargs, cache=cache)
-
+        with cache.transaction(self.base_model, call.is_callers, plan.is_draft), adaptive_threads(), call.running():
+            output = super().generate(inputs, generation_config, processors, *args, **kwargs, cache=cache)
         withholds_cache = option("use_cache") is False and not (call.is_callers or plan.is_draft)
         if withholds_cache and hasattr(output, "cache"):
             output = type(output)(**{name: value for name, value in output.items() if name != "cache"})
-        if self.config.slots and isinstance(output, ModelOutput):
-            selection, count = call.plan.selection, 1 if prompt is None else len(prompt)
-            output["kept_passages"] = [None] * count if selection is None else selection.passages
         return output
-
-    def _select(self, plan: ReadingPlan, cache: RecurrentCache, ids: Tensor, mask: Tensor | None) -> ReadingPlan:
-        return with_selection(self.base_model, plan, cache, ids, mask)
 
     def _with_real_tokens_only(self, given: LogitsProcessorList | None) -> LogitsProcessorList:
         banned = self.config.unpadded_vocab_size, self.config.mask_token_id
@@ -163,7 +128,7 @@ class RecurrentGenerationMixin(GenerationMixin):
         pads_rows = generation_mode in ("greedy_search", "sample") and generation_config.eos_token_id is not None
         call.watches_stops = call.is_kept and pads_rows
 
-        # The state has one fixed size, so it already is what every `cache_implementation` asks for.
+        # Only our own cache can hold the state, whatever `cache_implementation` asks for.
         generation_config.prefill_chunk_size = generation_config.cache_implementation = None
         generation_config.use_cache = True
         model_kwargs.pop("position_ids", None)
@@ -233,7 +198,7 @@ class RecurrentGenerationMixin(GenerationMixin):
             **kwargs: the cache, the mask and the other model arguments, as in transformers.
         """
         call = GenerateCall.current()
-        follow_the_kernels()
+        sync_torch_threads()
         if call is not None and call.cache is kwargs.get("cache"):
             kwargs |= call.step_arguments(input_ids, kwargs.get("attention_mask"))
         return super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)

@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.selection.shorten import ShortBatch
 from read_twice.state.cache import RecurrentCache
 from read_twice.support.checks import require, require_integer, require_repeats
 
@@ -37,7 +36,6 @@ class ReadingPlan:
         copies: rows for each prompt, as beams or samples.
         generated: how many of the input's last columns were generated. If any, the cache is read afresh.
         drafts: how many of its last columns are an assistant's guesses, which may be rolled back.
-        selection: what is read in place of the prompts, if any was too long for a converted model's slots.
     """
 
     repeats: int = 1
@@ -51,7 +49,6 @@ class ReadingPlan:
     copies: int = 1
     generated: int = 0
     drafts: int = 0
-    selection: ShortBatch | None = None
 
 
 def first_given(*values: Any) -> Any:

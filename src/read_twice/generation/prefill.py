@@ -5,7 +5,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from read_twice.generation.plan import ReadingPlan, plan_reading
-from read_twice.generation.reading import with_selection
 from read_twice.state.cache import RecurrentCache
 
 
@@ -34,6 +33,6 @@ def prefill(
     backbone, mask = model.get_decoder(), None if attention_mask is None else attention_mask.to(model.device)
     backbone.require_own_kind(state)
     with state.transaction(backbone, is_callers):
-        plan = with_selection(backbone, plan, state, ids := input_ids.to(model.device), mask)
+        ids = input_ids.to(model.device)
         output = model(input_ids=ids, attention_mask=mask, cache=state, reading_plan=plan, return_dict=True)
     return state, output.logits[:, -1].float()

@@ -1,59 +1,20 @@
-"""Carries out a reading plan: selects before `forward`, and inside it skips what the cache holds and reads the rest."""
+"""Carries out a reading plan inside `forward`: skips what the cache holds, and reads the rest in pieces."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from read_twice.generation.arrangement import Arrangement, arrange_afresh, arrange_continuation
-from read_twice.generation.limits import warn_if_forgotten
 from read_twice.generation.plan import ReadingPlan
-from read_twice.selection.budget import Budget
-from read_twice.selection.shorten import ShortBatch, shorten_batch
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.history import History
 from read_twice.support.rows import take
 
 HiddenStates = tuple[Tensor, ...]  # each layer's input and the last output, [batch, tokens, hidden]
-
-
-def with_selection(
-    backbone: PreTrainedModel, plan: ReadingPlan, cache: RecurrentCache, ids: Tensor, mask: Tensor | None
-) -> ReadingPlan:
-    """The plan, with a selection if the model has slots and the tokens that the cache lacks do not fit them.
-
-    `ids` and `mask` are [prompts, width]. A whole conversation that outgrows the slots and has a new message may need
-    other passages. The cache is then emptied, so call this within its transaction.
-    """
-    slots = backbone.config.slots
-    if slots is None or Budget(slots, plan.repeats).fits(ids.shape[1]):
-        return plan
-    mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device) != 0
-    unread = None
-    if cache.snapshot is not None:
-        if cache.batch_size > 1 and cache.batch_size % len(ids):  # it may also have a row for each beam
-            backbone.accept(cache, len(ids))
-        rows = torch.arange(len(ids)) * cache.batch_size // len(ids)
-        history = History(*(part[rows] for part in cache.snapshot.history)).to(ids.device)
-        unread = _after_history(history, ids, mask, plan)
-        if plan.is_draft:
-            starts_again = unread is None
-        elif unread is None or torch.equal(unread, mask):
-            starts_again = False
-        else:  # one new token only goes on with an answer
-            starts_again = bool(((mask.sum(1) > slots) & (unread.sum(1) > 1)).any())
-        if starts_again:
-            cache.commit(None)
-            unread = None
-    unread = mask if unread is None else unread
-    budget = Budget(slots, 1 if cache.is_initialized else plan.repeats)
-    if budget.fits(int(unread.sum(1).max())):
-        return plan
-    return replace(plan, selection=shorten_batch(ids, unread, backbone.selector(), budget))
 
 
 def _after_history(history: History, ids: Tensor | None, mask: Tensor, plan: ReadingPlan) -> Tensor | None:
@@ -116,31 +77,19 @@ class Prefiller:
             self.cache.commit(None)
         self._spread_cache(rows=mask.shape[0])
         history, unread = self._skip_history(ids, mask)
-        before, selection = self.cache.snapshot, self.plan.selection
-        arrangement = self._arrange(tokens, unread) if selection is None else self._arrange_selection(tokens, selection)
+        arrangement = self._arrange(tokens, unread)
+        self.backbone.limits.require_readable(int(arrangement.lengths.max()) - self.plan.generated)
         all_hidden = self._read_pieces(arrangement)
 
         # The backbone recorded what it was sent, but the cache must know what the caller sent.
         assert self.cache.snapshot is not None
         self.cache.commit(self.cache.snapshot._replace(history=history.extended(ids, unread, tokens.shape[1])))
-        if not self.plan.is_draft:
-            warn_if_forgotten(self.backbone.config, before, self.cache.snapshot, int(unread.sum(1).max()))
         return all_hidden and tuple(take(layer, arrangement.places.clamp(min=0)) for layer in all_hidden)
 
     def _arrange(self, tokens: Tensor, mask: Tensor) -> Arrangement:
         if self.cache.is_initialized:
             return arrange_continuation(tokens, mask)
         return arrange_afresh(self.backbone, tokens, mask, self.plan)
-
-    def _arrange_selection(self, tokens: Tensor, selection: ShortBatch) -> Arrangement:
-        short, mask, places = (part.to(tokens.device).repeat_interleave(self.plan.copies, 0) for part in selection[:3])
-        if tokens.dim() == 3:  # PEFT has embedded the ids, after the tokens of a learned prompt
-            learned = tokens.shape[1] - places.shape[1]
-            short = torch.cat([tokens[:, :learned], self.backbone.embed_tokens(short).to(tokens)], dim=1)
-            mask = F.pad(mask, (learned, 0), value=True)
-            places = torch.cat([torch.arange(learned).to(places).expand(len(places), -1), places + learned], dim=1)
-        arrangement = self._arrange(short, mask)
-        return arrangement._replace(places=take(arrangement.places, places))
 
     def _spread_cache(self, rows: int) -> None:
         """One state serves a whole batch, and each prompt's state its beams or samples."""
@@ -195,17 +144,15 @@ def _join_pieces(pieces: list[HiddenStates | None]) -> HiddenStates | None:
 def _read_completions(
     backbone: PreTrainedModel, tokens: Tensor, real: Tensor, is_prompt: Tensor, plan: ReadingPlan
 ) -> Tensor:
-    """Reads prompts with their completions as `generate` would have read them: selected, repeated and padded.
+    """Reads prompts with their completions as `generate` would have read them: repeated and padded.
 
     Returns the last hidden state, [batch, width, hidden], with gradients. A prompt's columns have its last token's.
     `tokens` are ids or embeddings. `real` and `is_prompt` are flags, [batch, width].
     """
-    prompts, prompt_mask, completion_mask = tokens, real & is_prompt, real & ~is_prompt
-    if tokens.dim() == 2:
-        selection = with_selection(backbone, plan, backbone.cache_class(), tokens, prompt_mask).selection
-        prompts, prompt_mask = (prompts, prompt_mask) if selection is None else (selection.ids, selection.mask)
-
-    joined, mask = torch.cat([prompts, tokens], dim=1), torch.cat([prompt_mask, completion_mask], dim=1)
+    prompt_mask = real & is_prompt
+    completion_mask = real & ~is_prompt
+    joined = torch.cat([tokens, tokens], dim=1)
+    mask = torch.cat([prompt_mask, completion_mask], dim=1)
     plan = replace(plan, generated=tokens.shape[1], prefix_lengths=prompt_mask.sum(1))
     arranged, lengths, _, prefix_lengths, official_mask = arrange_afresh(backbone, joined, mask, plan)
     output = backbone(

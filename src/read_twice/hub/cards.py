@@ -1,6 +1,5 @@
 """Writes a model card, which names the model that the weights came from, and passes its licence on."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,9 @@ DESCRIPTIONS = {
     "jrt": "It has the JRT-RNN architecture of [Just Read Twice](https://arxiv.org/abs/2407.05483)",
     "based": "It has the [Based](https://arxiv.org/abs/2402.18668) architecture",
     "gated_ssm": "It has the Mamba-2 architecture, with the gate control of [this study](https://arxiv.org/abs/2609.16540)",
-    "hybrid": "It is a converted Transformer. Each layer attends only to a window of tokens, and some add linear "
+    "hybrid": "It is a distilled Transformer. Each layer attends only to a window of tokens, and some add linear "
     f"attention\nfor what lies before it, so it recalls less of a long text than the original. {NOT_THE_PAPERS}",
-    "selecting": "It is a converted Transformer with a state of fixed size. Of a longer prompt, `generate` reads again "
-    f"only the\npassages that the question picks, so it cannot summarise or count over a long text. {NOT_THE_PAPERS}",
+    "converted": f"It is a Transformer on other kernels, and computes what the original does. {NOT_THE_PAPERS}",
 }
 CLASSIFIER_TASKS = {
     "ForSequenceClassification": "text-classification",
@@ -34,7 +32,7 @@ CARD = """\
 
 # {name}
 
-A recurrent {kind} of {parameters:,} parameters that runs in constant memory{origin}.
+A {kind} of {parameters:,} parameters{memory}{origin}.
 {description}.
 
 ```python
@@ -103,21 +101,13 @@ def _origin_fields(config: PreTrainedConfig, repo_id: str, token: Any) -> dict[s
     return fields | {"base_model": base}
 
 
-def add_licence(card_path: Path, config: PreTrainedConfig, base: str, token: Any) -> None:
-    """Gives an adapter's card the licence of its base, unless it has one."""
-    card, described = ModelCard.load(card_path), copy.copy(config)
-    note_origin(described, base)
-    if card.data.license is None:
-        for name, value in _origin_fields(described, "", token).items():
-            card.data[name] = value
-        card.save(card_path)
-
-
 def _description(config: PreTrainedConfig) -> str:
     if config.model_type != "jrt":
         return DESCRIPTIONS[config.model_type]
     if "hybrid_attention" in config.layer_types:
-        return DESCRIPTIONS["selecting" if config.slots else "hybrid"]
+        return DESCRIPTIONS["hybrid"]
+    if hasattr(config, "max_position_embeddings"):
+        return DESCRIPTIONS["converted"]
     return DESCRIPTIONS["jrt" if config.has_encoder else "based"]
 
 
@@ -136,6 +126,7 @@ def new_card(model: PreTrainedModel, repo_id: str, token: Any) -> ModelCard:
             repo_id=repo_id,
             parameters=model.num_parameters(),
             origin=f", made from [{base}](https://huggingface.co/{base})" if base else "",
+            memory="" if "full_attention" in model.config.layer_types else " that runs in constant memory",
             description=_description(model.config),
         )
     )

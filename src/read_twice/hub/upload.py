@@ -1,6 +1,5 @@
 """Makes saved folders and Hub repositories self-contained: code, tokenizer and model card."""
 
-import os
 import shutil
 import warnings
 from pathlib import Path
@@ -11,84 +10,50 @@ from transformers import AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
 
 from read_twice.hub.cards import CARD_FILE, new_card, note_origin
-from read_twice.hub.remote_code import PACKAGE, auto_map, remote_files
+from read_twice.hub.remote_code import auto_map, remote_files
 from read_twice.support.files import write_text
 
 TOKENIZER_FILE = "tokenizer_config.json"
 
 
-class SelfContained(PreTrainedModel):
-    """Saving and uploading."""
+class Publisher:
+    """What our models add to transformers' saving and uploading. A Hub repository's copy of the code has none of it."""
 
     families: ClassVar[dict[str, dict[str, type]]] = {}  # by model type and Auto class; set by the package root
 
-    def _auto_classes(self) -> dict[str, type]:
-        """Our own classes, even if the model is of a subclass that the user or FSDP made."""
-        return self.families[self.config.model_type]
+    def prepare_folder(self, model: PreTrainedModel, folder: Path, is_main_process: bool) -> None:
+        """Writes the code of our own classes, even if the model is of a subclass that the user or FSDP made."""
+        model_type = model.config.model_type
+        if not getattr(model, "_hf_peft_config_loaded", False):
+            model.config.auto_map = auto_map(self.families[model_type], model_type)
+            if is_main_process:
+                for name, source in remote_files(self.families[model_type], model_type).items():
+                    write_text(folder / name, source)
+        note_origin(model.config, model.name_or_path)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """As in transformers, plus the modelling code, so that the folder loads where this package is absent.
-
-        Args:
-            save_directory: the folder.
-            *args: as in transformers.
-            **kwargs: transformers' options, such as `push_to_hub`.
-        """
-        folder = Path(save_directory)
-        if folder.is_file():
-            raise NotADirectoryError(f"{folder} is a file; give a folder to save the model in.")
-        is_original = __name__.startswith(f"{PACKAGE}.")  # the generated copy is saved by transformers itself
-        if is_original and not getattr(self, "_hf_peft_config_loaded", False):
-            self.config.auto_map = auto_map(self._auto_classes(), self.config.model_type)
-            if args[0] if args else kwargs.get("is_main_process", True):
-                self._write_code(folder)
-        note_origin(self.config, self.name_or_path)
-        super().save_pretrained(save_directory, *args, **kwargs)
-
-    def _write_code(self, folder: Path) -> None:
-        for name, source in remote_files(self._auto_classes(), self.config.model_type).items():
-            write_text(folder / name, source)
-
-    def push_to_hub(self, repo_id: str, *args: Any, tokenizer: Any = None, **kwargs: Any) -> Any:
-        """Uploads the weights, code, generation config, a tokenizer and a model card in one commit.
-
-        Args:
-            repo_id: the repository, as "owner/name". A card that it, or the branch `revision`, already has is kept.
-            *args: as in transformers.
-            tokenizer: by default the one that the model was loaded beside, unless the repository has one.
-            **kwargs: transformers' options, such as `private` and `token`.
-        """
-        self.__dict__["_to_push"] = tokenizer, kwargs.get("tags") or []
-        try:
-            return super().push_to_hub(repo_id, *args, **kwargs)
-        finally:
-            del self.__dict__["_to_push"]
-
-    def _upload_modified_files(
-        self, working_dir: str, repo_id: str, files_timestamps: dict[str, float], **kwargs: Any
-    ) -> Any:
-        """Both `push_to_hub` and `save_pretrained(push_to_hub=True)` end here."""
-        folder, token, revision = Path(working_dir), kwargs.get("token"), kwargs.get("revision")
+    def complete_upload(
+        self, model: PreTrainedModel, folder: Path, repo_id: str, options: dict[str, Any], tokenizer: Any, tags: Any
+    ) -> set[str]:
+        """Adds a tokenizer and a card to the folder. Returns the names of the files that must be uploaded."""
+        token = options.get("token")
+        revision = options.get("revision")
         if revision is not None and not revision_exists(repo_id, revision, token=token):
             revision = None  # a new branch starts as a copy of the main one
 
         def in_repository(filename: str) -> bool:
             return file_exists(repo_id, filename, revision=revision, token=token)
 
-        tokenizer, tags = self.__dict__.get("_to_push", (None, []))
         if tokenizer is None and not in_repository(TOKENIZER_FILE):
-            tokenizer = find_tokenizer(folder, self.name_or_path, self.config.tokenizer_id)
+            tokenizer = find_tokenizer(folder, model.name_or_path, model.config.tokenizer_id)
         written = {Path(path).name for path in tokenizer.save_pretrained(folder)} if tokenizer is not None else set()
         # transformers has written the main branch's card, or an empty one.
         if in_repository(CARD_FILE):
             shutil.copyfile(hf_hub_download(repo_id, CARD_FILE, revision=revision, token=token), folder / CARD_FILE)
         else:
-            new_card(self, repo_id, token).save(folder / CARD_FILE)
-        _add_tags(folder / CARD_FILE, [*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags)])
+            new_card(model, repo_id, token).save(folder / CARD_FILE)
+        _add_tags(folder / CARD_FILE, [*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags)])
         # The code was written before transformers noted the times, so it would pass for unchanged.
-        code = {name for name in files_timestamps if name.endswith(f"_{self.config.model_type}.py")}
-        unchanged = {name: time for name, time in files_timestamps.items() if name not in written | code}
-        return super()._upload_modified_files(working_dir, repo_id, unchanged, **kwargs)
+        return written | {path.name for path in folder.glob(f"*_{model.config.model_type}.py")}
 
 
 def _add_tags(path: Path, tags: list[str]) -> None:

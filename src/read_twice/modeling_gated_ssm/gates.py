@@ -1,7 +1,6 @@
 """Gate control: the lever of "On the Importance of Gating" (arXiv 2609.16540)."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +8,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from read_twice.configuration.gated_ssm import GatedSSMConfig
-from read_twice.hub.adapters import SettingsKeeper, adapters_at_work
+from read_twice.core.adapters import adapted_layers, adapters_at_work
 from read_twice.modeling_gated_ssm.mixer import GateBias
 from read_twice.support.checks import require
 
 Indices = int | Iterable[int] | None
+GATES = "gate_bias"  # as PEFT's `modules_to_save` names them
 Holders = list[list[Any]]  # for each gated layer, the modules that hold an `A_log`
 
 
@@ -102,64 +102,58 @@ def _shift(gate: Any, shift: Tensor) -> None:
     gate.rounded_shift = exact - log.float()
 
 
-def differs_from_stored(scales: list[float], stored: list[list[float]] | None) -> bool:
-    """Whether flat scales are not those that a checkpoint's config recorded."""
-    return scales != ([1.0] * len(scales) if stored is None else [scale for layer in stored for scale in layer])
+def differs_from_stored(config: PreTrainedConfig, stored: list[list[float]] | None) -> bool:
+    """Whether the config's scales are no longer those that its checkpoint recorded."""
+
+    def flat(scales: list[list[float]] | None) -> list[float] | None:
+        values = [scale for layer in scales or () for scale in layer]
+        return None if set(values) <= {1.0} else values
+
+    return flat(getattr(config, "decay_scales", None)) != flat(stored)
 
 
-class ScaleSettings:
-    """The decay scales as an adapter's `Settings`. An adapter's copies of the gates are saved already scaled."""
-
-    def __init__(self, config: PreTrainedConfig, gates: Holders) -> None:
-        self.config, self.gates = config, gates
-        self.base: tuple[list[list[float]] | None, list[Tensor]] | None = None  # its scales and A_log, while lent
-
-    def read(self) -> list[float]:
-        return scales_for(self.config, self.gates).flatten().tolist()
-
-    def read_base(self) -> list[float]:
-        return self.read() if self.base is None else self._as_table(self.base[0]).flatten().tolist()
-
-    def _as_table(self, scales: list[Any] | None) -> Tensor:
-        ones = torch.ones_like(scales_for(self.config, self.gates))
-        return ones if scales is None else ones.new_tensor(scales).view_as(ones)
-
-    def lend(self, values: list[float]) -> None:
-        logs = [gate.A_log.detach().clone() for (gate,) in self.gates]
-        base = getattr(self.config, "decay_scales", None), logs
-        move_gates(self.config, self.gates, self._as_table(values))
-        self.base = base
-
-    @torch.no_grad()
-    def take_back(self) -> None:
-        """Moving back would round, and the base would then refuse its own saved states."""
-        assert self.base is not None
-        (scales, logs), has_moved = self.base, self.read() != self.read_base()
-        move_gates(self.config, self.gates, self._as_table(scales))
-        for (gate,), log in zip(self.gates, logs, strict=True):
-            if has_moved and not gate.A_log.requires_grad:
-                gate.A_log.copy_(_like(log, gate.A_log))
-        self.config.decay_scales, self.base = scales, None
-
-    def scale_base(self, factors: Tensor) -> None:
-        """While an adapter's scales are in force, multiplies those that `take_back` will restore."""
-        if self.base is not None:
-            scales, logs = self.base
-            shifted = [log + _like(shift, log) for log, shift in zip(logs, factors.log().float(), strict=True)]
-            self.base = (self._as_table(scales) * factors).tolist(), shifted
+def adapter_gates(backbone: PreTrainedModel, adapter: str) -> list[GateBias]:
+    """Each layer's copy of its gate for this adapter. Empty if the adapter uses the base's."""
+    return [gate for _, *copies in gates_by_layer(backbone, [adapter]) for gate in copies]
 
 
-@contextmanager
-def scaling_base_and_active_adapter(keeper: SettingsKeeper) -> Iterator[None]:
-    """Around a change of scales. The base gets the same factors, and inactive adapters keep the scales they had."""
-    keeper._give_records(list(keeper._adapter_configs()))
-    settings = None if keeper._switch is None else keeper._switch.settings
-    if not isinstance(settings, ScaleSettings):
-        yield
-        return
-    before = scales_for(settings.config, settings.gates)
-    yield
-    settings.scale_base(scales_for(settings.config, settings.gates) / before)
+def give_gates(model: PreTrainedModel, adapters: Iterable[str]) -> None:
+    """Gives these adapters frozen copies of the gates, unless they have some. PEFT saves and loads the copies."""
+    from peft.utils import ModulesToSaveWrapper
+
+    for adapter in adapters:
+        if adapter_gates(model.base_model, adapter):
+            continue
+        config = model.peft_config[adapter]
+        require(
+            hasattr(config, "modules_to_save"),
+            "This kind of adapter cannot carry a decay scale. Save the scaled model, and adapt that copy.",
+        )
+        config.modules_to_save = [*(config.modules_to_save or ()), GATES]
+        lora = adapted_layers(model)[0]
+        for block in model.base_model.layers:
+            gate = block.mixer.gate_bias
+            trained = {weight for weight in gate.parameters() if weight.requires_grad}
+            is_wrapped = isinstance(gate, ModulesToSaveWrapper)
+            original = gate.original_module if is_wrapped else gate
+            hooks = original._forward_hooks  # the copy shares these, which PEFT would copy with all that they hold
+            original._forward_hooks = type(hooks)()
+            if is_wrapped:
+                gate.update(adapter)
+            else:
+                gate = block.mixer.gate_bias = ModulesToSaveWrapper(gate, adapter)
+            original._forward_hooks = gate.modules_to_save[adapter]._forward_hooks = hooks
+            gate.set_adapter([name for name in lora.active_adapters if name in gate.modules_to_save][:1])
+            gate.enable_adapters(not lora.disable_adapters)
+            for weight in gate.parameters():
+                weight.requires_grad_(weight in trained)
+
+
+def scale_adapter(model: PreTrainedModel, adapter: str, factors: Tensor) -> None:
+    """Multiplies the decay rates of one adapter alone by `factors`, [layers, heads]."""
+    give_gates(model, [adapter])
+    for gate, shift in zip(adapter_gates(model.base_model, adapter), factors.log().float(), strict=True):
+        _shift(gate, shift)
 
 
 def _like(values: Tensor, parameter: Any) -> Tensor:

@@ -11,7 +11,9 @@ from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.core.block import Mixed, Shapes
 from read_twice.core.layers import RMSNorm, ShortConv, output_projection, project
 from read_twice.core.layout import Layout
+from read_twice.core.native_layers import NativeParts
 from read_twice.kernels.ssd_scan.op import scan
+from read_twice.modeling_gated_ssm.native_step import NativeSSMMixer
 from read_twice.state.layers import SSMState
 
 
@@ -45,6 +47,17 @@ class GateBias(nn.Module):
 
 
 class SSMMixer(nn.Module):
+    """Mamba-2. One projection gives z and dt, and through a short convolution x, B and C. Then for each head:
+
+        d_t = softplus(dt_t + dt_bias)        the step size
+        a_t = exp(-exp(A_log) d_t)            the forget gate, from 0 to 1
+        S_t = a_t S_{t-1} + d_t B_t x_t^T     the state, [state_size, head_dim]
+        y_t = C_t^T S_t + D x_t
+
+    The output is out_proj(norm(y * silu(z))). Adding log(s) to A_log raises every gate to the power s, which is the
+    lever of "On the Importance of Gating".
+    """
+
     state_kind = "ssm"
 
     def __init__(self, config: GatedSSMConfig) -> None:
@@ -84,3 +97,6 @@ class SSMMixer(nn.Module):
 
         output, after = run(layout)
         return Mixed(project(self.out_proj, self.norm(output.flatten(2), z)), after, lambda part: run(part)[1])
+
+    def native_form(self, parts: NativeParts, width: int) -> NativeSSMMixer:
+        return NativeSSMMixer(self, parts.child(self, "gate_bias", GateBias), parts, width)

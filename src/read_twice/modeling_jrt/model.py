@@ -1,31 +1,28 @@
-"""JRT (arXiv 2407.05483) and Based: the block, the backbone and the language model."""
+"""JRT (arXiv 2407.05483) and Based: the mixers, the block, the backbone and the language model."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from read_twice.configuration.jrt import JRTConfig
+from read_twice.configuration.jrt import JRTConfig, LayerSettings
+from read_twice.core.adapters import register_lora_targets
+from read_twice.core.attention import Attention
 from read_twice.core.backbone import RecurrentBackbone, newest_columns
-from read_twice.core.block import Mixed, RecurrentBlock
+from read_twice.core.block import Mixed, RecurrentBlock, Shapes
 from read_twice.core.causal_lm import RecurrentCausalLM
 from read_twice.core.classifiers import RecurrentSequenceClassifier, RecurrentTokenClassifier
-from read_twice.core.labels import IGNORE
-from read_twice.core.layers import RMSNorm
+from read_twice.core.labels import IGNORE, prompt_lengths
+from read_twice.core.layers import Constant, RMSNorm, ShortConv, SwiGLU, output_projection, project
 from read_twice.core.layout import Layout
 from read_twice.core.native_layers import NativeParts
-from read_twice.generation.limits import CANNOT_SELECT
-from read_twice.hub.adapters import register_lora_targets
 from read_twice.kernels.dispatch import warn_once
-from read_twice.kernels.prefix_attention.op import PREFIX_ATTENTION
+from read_twice.kernels.prefix_attention.op import PREFIX_ATTENTION, absorb, attend, empty_state
+from read_twice.kernels.window_attention.full import FULL_ATTENTION
 from read_twice.kernels.window_attention.op import WINDOW_ATTENTION
-from read_twice.modeling_jrt.cache import JRTCache
-from read_twice.modeling_jrt.hybrid import HybridAttention
-from read_twice.modeling_jrt.mixers import GatedConv, PrefixLinearAttention, SlidingAttention, SwiGLU
-from read_twice.modeling_jrt.native_block import NativeBlock
-from read_twice.modeling_jrt.padding import PaddingSettings, UnpaddedTraining
+from read_twice.modeling_jrt.distilled import HybridAttention
+from read_twice.modeling_jrt.native import NativeConv, NativeLinearAttention
 from read_twice.modeling_jrt.prefix import (
     capped,
     check,
@@ -33,45 +30,131 @@ from read_twice.modeling_jrt.prefix import (
     require_fixed_prefix,
     require_no_leak,
     set_prefix,
-    unsupervised_start,
 )
-from read_twice.modeling_jrt.skimmer import Skimmer
-from read_twice.selection.select import Selector
 from read_twice.state.cache import RecurrentCache
-from read_twice.state.layers import LayerState
+from read_twice.state.layers import ConvState, LinearState, linear_state_shapes
+from read_twice.support.checks import require
 
 register_lora_targets(JRTConfig.model_type, r".*\.(mixer|mlp)\.(\w+_proj|branch\.(gates|\w+\.strength))")
+
+
+class JRTCache(RecurrentCache):
+    """Linear attention's merged sums, softmax attention's keys and values, and the convolutions' last inputs."""
+
+    model_type = "jrt"
+
+
+class GatedConv(nn.Module):
+    """Based's short gated convolution: y = out_proj(silu(conv(u)) * g), where u and g are the halves of in_proj(x)."""
+
+    state_kind = "conv"
+
+    def __init__(self, config: JRTConfig, layer: LayerSettings) -> None:
+        super().__init__()
+        self.state_shapes: Shapes = [(layer.conv_kernel - 1, layer.conv_size)]
+        self.in_proj = nn.Linear(config.hidden_size, 2 * layer.conv_size, bias=layer.conv_bias)
+        self.conv = ShortConv(layer.conv_size, layer.conv_kernel, bias=False)
+        branches = 2 * config.num_hidden_layers
+        self.out_proj = output_projection(layer.conv_size, config.hidden_size, layer.conv_bias, branches)
+
+    def forward(self, x: Tensor, layout: Layout, state: ConvState | None) -> Mixed:
+        u, gate = project(self.in_proj, x).chunk(2, dim=-1)
+        mixed, tail = self.conv(u, None if state is None else state.tail, layout)
+
+        def state_after(part: Layout) -> ConvState:
+            return ConvState(part.tail(tail, u))
+
+        return Mixed(project(self.out_proj, mixed * gate), state_after(layout), state_after)
+
+    def native_form(self, parts: NativeParts, width: int) -> NativeConv:
+        return NativeConv(self, parts, width)
+
+
+class PrefixLinearAttention(nn.Module):
+    """The JRT paper's prefix linear attention. Without an encoder, it is Based's linear attention.
+
+    The feature map f makes f(q) . f(k) = 1 + s + s^2 / 2, the Taylor series of exp(s), for s = q . k / sqrt(d).
+    The encoder has keys ke and values ve of its own, and sums them over the whole prefix of M tokens:
+
+        S_0 = sum_{j <= M} f(ke_j) ve_j^T        z_0 = sum_{j <= M} f(ke_j)
+
+    The decoder adds its causal sums to those:
+
+        S_i = S_0 + sum_{j <= i} f(k_j) v_j^T    z_i = z_0 + sum_{j <= i} f(k_j)
+
+    and the output is their ratio, y_i = f(q_i)^T S_i / (f(q_i) . z_i). The state is (S, z), whatever the length. Based
+    may also shrink it by a fixed factor for each head and token, `linear_log_decay`.
+    """
+
+    state_kind = "linear"
+
+    def __init__(self, config: JRTConfig, layer: LayerSettings) -> None:
+        super().__init__()
+        self.heads, self.feature_dim = layer.linear_num_heads, layer.feature_dim
+        self.state_shapes = linear_state_shapes(self.heads, layer.feature_dim, layer.linear_head_dim)
+        self.log_decay = None if layer.linear_log_decay is None else Constant(layer.linear_log_decay)
+        self.use_encoder, self.use_official_mask = layer.use_encoder, layer.use_encoder and layer.use_official_mask
+        key_size, value_size = self.heads * layer.feature_dim, self.heads * layer.linear_head_dim
+        self.q_proj = nn.Linear(config.hidden_size, key_size, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=False)
+        self.v_proj = nn.Linear(config.hidden_size, value_size, bias=False)
+        if self.use_encoder:
+            self.encoder_k_proj = nn.Linear(config.hidden_size, key_size, bias=False)
+            self.encoder_v_proj = nn.Linear(config.hidden_size, value_size, bias=False)
+        if self.log_decay is not None:
+            self.decay_proj = nn.Linear(config.hidden_size, self.heads, bias=False)
+        self.o_proj = output_projection(value_size, config.hidden_size, False, 2 * config.num_hidden_layers)
+
+    def _project(self, k_proj: nn.Module, v_proj: nn.Module, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        k = project(k_proj, x)
+        if layout.key_mask is not None and self.use_official_mask:
+            k = k * layout.key_mask[:, : x.shape[1], None].to(x.device)
+        return k.unflatten(-1, (self.heads, -1)), project(v_proj, x).unflatten(-1, (self.heads, -1))
+
+    def _starting_state(self, x: Tensor, k: Tensor, v: Tensor, layout: Layout) -> LinearState:
+        state = empty_state(layout.sequences, self.heads, k.shape[-1], v.shape[-1], x.device)
+        if self.use_encoder and layout.prefix is not None:
+            encoded = self._project(self.encoder_k_proj, self.encoder_v_proj, x[:, : layout.prefix_width], layout)
+            state = absorb(*encoded, state, layout.prefix.to(x.device))
+        return LinearState(*state)
+
+    def forward(self, x: Tensor, layout: Layout, state: LinearState | None) -> Mixed:
+        q = project(self.q_proj, x).unflatten(-1, (self.heads, -1))
+        k, v = self._project(self.k_proj, self.v_proj, x, layout)
+        before = state or self._starting_state(x, k, v, layout)
+        start = before.sums.float(), before.norms.float()  # FSDP narrows a block's inputs
+        decay = None if self.log_decay is None else self.log_decay.on(x.device)
+        output, end = attend(q, k, v, start, layout.spans_on(v), decay)
+        if decay is not None:
+            output = output * project(self.decay_proj, x)[..., None]
+
+        def state_after(part: Layout) -> LinearState:
+            return LinearState(*absorb(k, v, start, part.spans_on(v), decay))
+
+        return Mixed(project(self.o_proj, output.flatten(2)), LinearState(*end), state_after)
+
+    def native_form(self, parts: NativeParts, width: int) -> NativeLinearAttention:
+        return NativeLinearAttention(self, parts, width)
+
 
 MIXERS: dict[str, Any] = {
     "conv": GatedConv,
     "linear_attention": PrefixLinearAttention,
-    "sliding_attention": SlidingAttention,
+    "sliding_attention": Attention,
+    "full_attention": Attention,
     "hybrid_attention": HybridAttention,
 }
 
 
-class JRTBlock(RecurrentBlock):
-    def __init__(self, config: JRTConfig, index: int) -> None:
-        super().__init__()
-        layer = config.for_layer(index)
-        self.residual_in_fp32, self.has_mlp = config.residual_in_fp32, bool(config.intermediate_size)
-        self.width = config.hidden_size
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mixer = MIXERS[layer.type](config, layer)
-        self.state_kind, self.state_shapes = self.mixer.state_kind, self.mixer.state_shapes
-        if config.intermediate_size:
-            self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-            self.mlp = SwiGLU(config, config.intermediate_size)
-
-    def native_form(self, parts: NativeParts) -> NativeBlock:
-        return NativeBlock(self, parts)
-
-    def advance(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
-        mixed, after, rewind = self.mixer(self.input_layernorm(hidden), layout, state)
-        hidden = (hidden.float() if self.residual_in_fp32 else hidden) + mixed
-        if self.has_mlp:
-            hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return Mixed(hidden, after, rewind)
+def jrt_block(config: JRTConfig, index: int) -> RecurrentBlock:
+    """One layer: the mixer that `layer_types` names, and then a SwiGLU MLP."""
+    layer = config.for_layer(index)
+    mixer = MIXERS[layer.type](config, layer)
+    mlp = None
+    if config.intermediate_size:
+        branches = 2 * config.num_hidden_layers
+        mlp = SwiGLU(config.hidden_size, config.intermediate_size, config.mlp_in_bias, config.mlp_out_bias, branches)
+    return RecurrentBlock(config, config.rms_norm_eps, mixer, mlp, norm_name="input_layernorm")
 
 
 class JRTModel(RecurrentBackbone):
@@ -79,8 +162,8 @@ class JRTModel(RecurrentBackbone):
 
     config_class = JRTConfig
     cache_class = JRTCache
-    operators = (PREFIX_ATTENTION, WINDOW_ATTENTION)
-    _no_split_modules = ["JRTBlock", "Skimmer"]
+    operators = (PREFIX_ATTENTION, WINDOW_ATTENTION, FULL_ATTENTION)
+    _keys_to_ignore_on_load_unexpected = [r"skimmer\."]  # statistics in checkpoints of formats 2 and 3; no weights
 
     def __init__(self, config: JRTConfig) -> None:
         """Makes a backbone with random weights; `from_pretrained` loads one.
@@ -90,33 +173,10 @@ class JRTModel(RecurrentBackbone):
         """
         super().__init__(config)
         self.has_encoder = config.has_encoder
-        self.unpadded_training = UnpaddedTraining()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(JRTBlock(config, index) for index in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(jrt_block(config, index) for index in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        if config.slots is not None:
-            self.skimmer = Skimmer(config)
         self.post_init()
-
-    def selector(self) -> Selector | None:
-        """How a converted model selects. For the package's own code, and may change."""
-        return None if self.config.slots is None else self.skimmer.selector(self)
-
-    def early_heads(self, input_ids: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        """A converted model's queries and keys before rotation, each [batch, length, depth, heads or groups, width].
-
-        For the package's own code, and may change.
-
-        Args:
-            input_ids: [batch, length], without padding before any real token.
-            depth: how many of the first layers to run.
-        """
-        hidden = self.embed_tokens(input_ids)
-        layout = self.lay_out(hidden, None, None, None)
-        layout.noted_heads = noted = list[tuple[Tensor, Tensor]]()
-        self._through_blocks(hidden, layout, None, depth)
-        queries, keys = ([part.to(input_ids.device) for part in parts] for parts in zip(*noted, strict=True))
-        return torch.stack(queries, dim=2), torch.stack(keys, dim=2)
 
     def _place_prefix(
         self,
@@ -126,9 +186,6 @@ class JRTModel(RecurrentBackbone):
         prefix_mask: Tensor | None,
         official_mask: Tensor | None,
     ) -> None:
-        slots = self.config.slots
-        if slots is not None and not torch.compiler.is_compiling() and layout.length > slots:
-            self._warn_if_longer(layout, slots)
         if not self.has_encoder:
             return
         limit = self.config.encoder_length
@@ -139,8 +196,6 @@ class JRTModel(RecurrentBackbone):
             return
         if lengths is not None:
             set_prefix(layout, lengths, limit)
-            if self.training and torch.is_grad_enabled() and limit is not None:
-                self._note_padding(lengths, limit, is_padded=official_mask is not None)
         elif self.training:
             raise ValueError(
                 "A JRT model in training mode got no prefix, so its encoder would not train. Batch with "
@@ -157,59 +212,33 @@ class JRTModel(RecurrentBackbone):
             if lengths is not None and limit is not None:
                 layout.key_mask = layout.key_mask | layout.spread(lengths > limit)
 
-    def _note_padding(self, lengths: Tensor, limit: int, is_padded: bool) -> None:
-        is_news = is_padded or (self.unpadded_training.weights is None and bool((lengths < limit).any()))
-        if is_news:
-            self.unpadded_training.note_pass(self, is_padded)
-
-    @staticmethod
-    def _warn_if_longer(layout: Layout, slots: int) -> None:
-        if int(layout.document_spans[:, 2].max()) > slots:
-            warn_once(CANNOT_SELECT.format(slots=slots))
-
 
 class JRTForCausalLM(RecurrentCausalLM):
     """A recurrent language model that reads its prompt non-causally and merges it into a constant-size state.
 
-    It also runs Based, and Transformers converted by `read-twice convert` or `read-twice distill`. One that has
-    `config.slots` is its teacher while a prompt fits them. `generate` skims a longer prompt, and reads again only the
-    system message, the question, and the passages that the question picks.
+    It also runs Based, and Transformers that `read-twice convert` or `read-twice distill` has rewritten.
     """
 
     config_class = JRTConfig
     cache_class = JRTCache
     backbone_class = JRTModel
-    _came_with_left_padding = False  # its files pad, even if the caller has since turned that off
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "generation_config" and PaddingSettings(self).strategy == "left_pad":
-            self._came_with_left_padding = True
-
-    def _settle_settings(self) -> None:
-        training, pads = self.model.unpadded_training, PaddingSettings(self).strategy == "left_pad"
-        if training.weights is None or (pads and not training.has_changed(self.model)):
+    def _train_without_padding(self, layout: Layout, prefix_lengths: Tensor | None, prefix_mask: Tensor | None) -> None:
+        """Weights that learn from short, unpadded prompts must no longer be given padded ones."""
+        lengths = named_prefix(layout, prefix_lengths, prefix_mask)
+        if lengths is None or self.config.encoder_length is None:
             return
-        training.weights = None
-        if pads:
-            self._leave_changes_to_the_adapter()
-            self.generation_config.prefix_strategy = "none"
-
-    @functools.wraps(RecurrentCausalLM.generate, assigned=("__doc__",))
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        self._settle_settings()
-        return super().generate(*args, **kwargs)
-
-    @functools.wraps(RecurrentCausalLM.save_pretrained, assigned=("__doc__",))
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        self._settle_settings()
-        super().save_pretrained(*args, **kwargs)
-
-    def _new_settings(self) -> PaddingSettings:
-        return PaddingSettings(self)
-
-    def _needs_settings_carried(self, base: list[float]) -> bool:
-        return bool(base[0]) or self._came_with_left_padding
+        if not torch.compiler.is_compiling() and bool((lengths >= self.config.encoder_length).all()):
+            return
+        own = list(self.parameters())  # none, in a replica of DataParallel's
+        trains_an_adapter = hasattr(self, "peft_config") or (own and not any(weight.requires_grad for weight in own))
+        require(
+            not trains_an_adapter,
+            "This model left-pads short prompts when it generates, but the adapter would learn from unpadded ones, and "
+            "cannot record that. Give the collator `left_pad_for=model.config`. Or set `model.generation_config."
+            "prefix_strategy = 'none'`, now and wherever the adapter is used, or merge it before you save.",
+        )
+        self.generation_config.prefix_strategy = "none"
 
     def _prefix_for_loss(
         self,
@@ -225,7 +254,7 @@ class JRTForCausalLM(RecurrentCausalLM):
         if not self.model.has_encoder or (cache is not None and cache.is_initialized):
             super()._prefix_for_loss(layout, cache, input_ids, labels, mlm_targets, None, None)
             return named
-        unsupervised = unsupervised_start(layout, labels)
+        unsupervised = prompt_lengths(layout, labels)
         lengths = named_prefix(layout, prefix_lengths, prefix_mask)
         if lengths is None:
             lengths, named = unsupervised, {"prefix_mask": layout.leading_flags(unsupervised)}

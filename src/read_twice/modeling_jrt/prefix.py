@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from read_twice.core.labels import IGNORE
 from read_twice.core.layout import Layout
 
 
@@ -52,11 +51,6 @@ def set_prefix(layout: Layout, lengths: Tensor, encoder_length: int | None) -> N
     )
     layout.prefix = torch.stack([rows, starts, lengths], dim=1)
     layout.prefix_width = layout.length if torch.compiler.is_compiling() else max(1, int((starts + lengths).max()))
-
-
-def unsupervised_start(layout: Layout, labels: Tensor) -> Tensor:
-    """How many tokens of each document come before its first supervised one."""
-    return layout.count_leading(layout.compact(labels == IGNORE))
 
 
 def require_no_leak(layout: Layout, lengths: Tensor, unsupervised: Tensor) -> None:

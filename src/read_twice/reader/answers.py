@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
 from read_twice.chat.encoding import TextGuard
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.generation.limits import Limits
 from read_twice.reader.continuing import State, generate_arguments, has_hybrid_state
 from read_twice.support.checks import require
 
@@ -67,6 +69,11 @@ def first_lines(
 
 def position_limit(model: PreTrainedModel) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def longest_prompt(model: PreTrainedModel) -> int | None:
+    """The most tokens that any model accepts as a prompt, or None if it has no limit."""
+    return Limits(model.config).longest_prompt if isinstance(model.config, RecurrentConfig) else position_limit(model)
 
 
 def require_room(model: PreTrainedModel, tokens: int, cure: str, may_extrapolate: bool = False) -> None:

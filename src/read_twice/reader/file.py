@@ -17,7 +17,7 @@ from read_twice.support.checks import require
 from read_twice.support.tensor_files import FilePath, damaged_file, read_metadata, read_tensors, require_version
 
 INDEX_FORMAT, HYBRID_FORMAT = "read-twice-skim", "read-twice-hybrid-state"
-VERSIONS = {INDEX_FORMAT: 4, HYBRID_FORMAT: 2, STATE_FORMAT: STATE_VERSION}  # the newest of each
+VERSIONS = {INDEX_FORMAT: 5, HYBRID_FORMAT: 2, STATE_FORMAT: STATE_VERSION}  # the newest of each
 HEADER, HEADER_VERSION = "reader", 2
 UNREADABLE = (KeyError, TypeError, ValueError, IndexError, RecursionError)  # what malformed metadata raises
 

@@ -77,7 +77,7 @@ class FreshMemory:
             index = IndexMemory(self.framer, self.selector)
             index.change([Change(None, document) for document in self._first(size)], lambda _: None)
             self._indexed = size, index
-        # A repeated text counts once, as in `generate`.
+        # Passages are shown once, since showing them again would halve their room.
         return self._indexed[1].prompt(request._replace(repeats=1, layout=self.layout))
 
     def _first(self, size: int) -> Iterator[Document]:

@@ -13,62 +13,43 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.chat.frame import Exchange, Framer
-from read_twice.configuration.base import slots_of
-from read_twice.configuration.selection import MIN_SLOTS
+from read_twice.configuration.base import MIN_SLOTS, slots_of
 from read_twice.data.documents import Document
 from read_twice.prompting.prompt import LAYOUTS, prompt_text
-from read_twice.reader.answers import position_limit
+from read_twice.reader.answers import longest_prompt
 from read_twice.reader.file import INDEX_FORMAT, VERSIONS
 from read_twice.reader.memory import Change, Passage, Plan, Prompt, Request, cited
 from read_twice.reader.structure import roles_of
 from read_twice.selection.budget import Budget
-from read_twice.selection.corpus import Corpus, SplitText
-from read_twice.selection.embedder import Embedder, EmbedderSource, load_embedder, with_embedder
+from read_twice.selection.corpus import Corpus, Encoder, SplitText
+from read_twice.selection.embedder import AUTO_EMBEDDER, EmbedderSource, embedder_for
 from read_twice.selection.outline import split_units
 from read_twice.selection.passages import Excerpt
 from read_twice.selection.questions import referred_to, refers_back
 from read_twice.selection.revision import Revision
-from read_twice.selection.scorers import BM25
 from read_twice.selection.select import Frame, Selector, is_covered, select
-from read_twice.selection.text import NO_PARENT, Unit, anchored_starts, split_sentences, stripped
-from read_twice.selection.vocabulary import prompt_format, vocabulary_from
+from read_twice.selection.text import NO_PARENT, Unit, split_sentences, stripped
+from read_twice.selection.vocabulary import blank_line, vocabulary_from
 from read_twice.support.checks import require, require_integer
 
-MAX_TOKENS = 2**22  # in all documents. A converted model's keys then take up to 4 GB.
+MAX_TOKENS = 2**22  # in all documents
 TYPESETTING = {0xAD: None} | {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
-HEADS = "heads"  # the name of a converted model's own scorer
 EMBEDDER_NEEDS_SLOTS = "An embedder picks passages to fill the slots; give `slots`, or --slots, too."
 
 
 def selector_for(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    slots: int | None,
-    embedder: EmbedderSource | None,
-    finds_turns: bool = False,
-    uses_heads: bool = True,
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, slots: int | None, embedder: EmbedderSource | None
 ) -> Selector | None:
-    """How to select for any causal model, or None if neither it nor the caller has slots.
-
-    BM25 always scores, a converted model's heads join it, and so does an embedder. `finds_turns` is for whole prompts.
-    """
-    own_slots = slots_of(model.config)
-    if slots is None and own_slots is None:
-        require(embedder is None, EMBEDDER_NEEDS_SLOTS)
+    """How to select for any causal model, or None if neither the caller nor its config gives slots."""
+    slots = slots_of(model.config) if slots is None else slots
+    if slots is None:
+        require(embedder in (None, AUTO_EMBEDDER), EMBEDDER_NEEDS_SLOTS)
         return None
-    if slots is not None:
-        require_integer("slots", slots, MIN_SLOTS)
-        most = own_slots or position_limit(model) or slots
-        cure = ", or convert its teacher with more" if own_slots else ""
-        require(slots <= most, f"This model holds {most:,} tokens, not {slots:,}. Lower the slots to that{cure}.")
-    if own_slots is None:
-        selector = Selector(0, vocabulary_from(tokenizer), prompt_format(tokenizer, finds_turns), BM25())
-    else:
-        selector = model.get_decoder().selector()._replace(vocabulary=vocabulary_from(tokenizer))
-    scorer = selector.scorer if uses_heads else BM25()
-    if embedder is not None:
-        scorer = with_embedder(scorer, Embedder(load_embedder(embedder, model.device), tokenizer))
-    return selector._replace(slots=slots or selector.slots, scorer=scorer)
+    require_integer("slots", slots, MIN_SLOTS)
+    most = longest_prompt(model) or slots
+    require(slots <= most, f"This model reads at most {most:,} tokens, not {slots:,}. Lower the slots to that.")
+    scoring = embedder_for(embedder, tokenizer, model.device)
+    return Selector(slots, vocabulary_from(tokenizer), blank_line(tokenizer), scoring)
 
 
 def composed(text: str) -> str:
@@ -90,7 +71,7 @@ class IndexMemory:
     def __init__(self, framer: Framer, selector: Selector) -> None:
         self.framer, self.selector, self.corpus = framer, selector, Corpus(selector.vocabulary)
         self.slots: int | None = selector.slots
-        self.holds_model_output = any(encoder.name == HEADS for encoder in selector.scorer.encoders)
+        self.holds_model_output = False
         self.labels: list[Label] = []
         self.tokens = 0
 
@@ -109,7 +90,7 @@ class IndexMemory:
         kept = sum(len(self.corpus.texts[old].ids) for old, new in plan if new is None and old is not None)
         split = map(self._split, documents, self.tokenized(documents, kept))
         new = dict(zip((place for place, change in enumerate(plan) if change.new is not None), split, strict=True))
-        revision = Revision(self.corpus, self.selector.scorer.encoders)
+        revision = Revision(self.corpus, self._encoders_for(kept + sum(len(text.ids) for text, _ in new.values())))
         try:
             revision.encode([(plan[place].old, text) for place, (text, _) in new.items()])
         except KeyboardInterrupt:
@@ -117,6 +98,16 @@ class IndexMemory:
             self._commit(plan, finished, revision, commit)
             raise
         self._commit(plan, new, revision, commit)
+
+    def _encoders_for(self, tokens: int) -> list[Encoder]:
+        """Those whose keys are kept for documents of this size. Documents that fit the slots need none."""
+        if tokens <= self.selector.slots and not self.corpus.stored:
+            return []
+        encoders = self.selector.scorer.encoders
+        for encoder in encoders:
+            if self.corpus.texts and encoder.name not in self.corpus.stored:
+                self.corpus.store_keys(encoder)
+        return encoders
 
     def _commit(
         self, plan: Plan, new: dict[int, tuple[SplitText, Label]], revision: Revision, commit: Callable[[Plan], None]
@@ -139,7 +130,7 @@ class IndexMemory:
                 require(
                     count <= MAX_TOKENS,
                     f"With {document.name or 'this text'}, there are more than the {MAX_TOKENS:,} tokens that can be "
-                    "indexed, at up to 1 kB of memory each. Read fewer or shorter documents.",
+                    "indexed. Read fewer or shorter documents.",
                 )
                 all_ids[-1] += piece
         return all_ids
@@ -149,7 +140,7 @@ class IndexMemory:
         name, longest = document.name or "", Budget(self.selector.slots).longest_unit
         short_name = " ".join(composed(Path(name).name if document.origin else name).split())
         has_title = any(map(str.isalpha, short_name))
-        title = self.framer.guard.plain(short_name)[1 - longest // 2 :] + self.selector.prompt_format.separator
+        title = self.framer.guard.plain(short_name)[1 - longest // 2 :] + self.selector.separator
         title = title if has_title else []
         ids = title + own_ids
         tokens, roles = self.selector.vocabulary.describe(ids), roles_of(document.text.rstrip(), document.kind)
@@ -157,7 +148,7 @@ class IndexMemory:
         units = units or split_sentences(tokens, stripped(tokens, range(len(title), len(ids))), longest)
         require(units, f"The document {name} holds nothing that this model's tokenizer can read. Leave it out.")
         units = [Unit(0, len(title))] * has_title + units
-        return SplitText(ids, tokens, units, anchored_starts(tokens, units)), Label(name, document.pages, len(title))
+        return SplitText(ids, tokens, units), Label(name, document.pages, len(title))
 
     def prompt(self, request: Request) -> Prompt:
         budget = Budget(self.selector.slots, request.copies)
@@ -192,7 +183,7 @@ class IndexMemory:
 
     def _frame(self, request: Request, budget: Budget) -> Frame:
         """With the latest exchanges that fit."""
-        framer, separator = self._framer_for(request), self.selector.prompt_format.separator
+        framer, separator = self._framer_for(request), self.selector.separator
         asked = framer.guard.plain(request.question)
 
         def around(history: Sequence[Exchange]) -> tuple[list[int], list[int]]:
@@ -224,16 +215,20 @@ class IndexMemory:
         return self.framer.tokenizer.decode(self.corpus.ids_of(span), clean_up_tokenization_spaces=False).strip()
 
     def contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        texts, encoders = self.corpus.texts, self.selector.scorer.encoders
+        texts = self.corpus.texts
         numbers: dict[str, list[Any]] = {
             "ids": [token for text in texts for token in text.ids],
             "units": [unit for text in texts for unit in text.units],
             "sizes": [(len(text.ids), len(text.units)) for text in texts],
         }
         tensors = {name: torch.tensor(values, dtype=torch.int32) for name, values in numbers.items()}
-        for encoder in encoders:
-            tensors |= {f"keys.{encoder.name}.{n}": block for n, block in enumerate(self.corpus.keys(encoder))}
-        scorers = {encoder.name: encoder.identity() for encoder in encoders}
+        for name, blocks in self.corpus.stored.items():
+            tensors |= {f"keys.{name}.{number}": block for number, block in enumerate(blocks)}
+        embedder = self.selector.embedder
+        scorers: dict[str, Any] = {}
+        if embedder is not None:
+            is_unused_default = isinstance(embedder.source, str) and not self.corpus.stored
+            scorers[embedder.name] = AUTO_EMBEDDER if is_unused_default else embedder.identity()
         names, pages, titles = zip(*self.labels, strict=True)
         fields = {"names": names, "pages": pages, "titles": titles, "slots": self.slots, "scorers": scorers}
         metadata = {"format": INDEX_FORMAT, "version": str(VERSIONS[INDEX_FORMAT])}

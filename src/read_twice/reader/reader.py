@@ -17,7 +17,7 @@ from read_twice.chat.renderer import Renderer
 from read_twice.configuration.base import RecurrentConfig, slots_of
 from read_twice.data.decoding import require_encodable
 from read_twice.data.documents import Document, Source, gather, has_text
-from read_twice.generation.limits import warn_if_outrun
+from read_twice.generation.limits import Limits, warn_if_outrun
 from read_twice.generation.plan import copies_of_prompt
 from read_twice.reader.answers import continuation_ids, require_room
 from read_twice.reader.continuing import has_hybrid_state
@@ -28,7 +28,7 @@ from read_twice.reader.index_file import open_index
 from read_twice.reader.memory import Memory, Passage, Plan, Prompt, Request
 from read_twice.reader.shelf import Entry, Shelf
 from read_twice.reader.states import HybridMemory, RecurrentMemory
-from read_twice.selection.embedder import EmbedderSource
+from read_twice.selection.embedder import AUTO_EMBEDDER, EmbedderSource
 from read_twice.state.fingerprint import fingerprint
 from read_twice.state.signature import ANOTHER_MODEL
 from read_twice.support.checks import require, require_integer, require_repeats
@@ -51,7 +51,7 @@ class Answer:
         question: what was asked.
         reasoning: what a model that thinks wrote before its answer, or None.
         found: false if nothing in the documents matches the question well, so that the text is probably invented.
-            Without slots, nothing is checked.
+            Without slots, it is false only where the documents lie beyond a distilled model's windows.
     """
 
     text: str
@@ -76,7 +76,8 @@ class Reader:
         documents: what to read now, as for `read`.
         system: a system message for the chat template.
         slots: the most tokens that the model reads for one question. By default a converted model's own, or none.
-        embedder: a sentence-transformers model that helps to pick the passages: its hub id, its folder, or itself.
+        embedder: the sentence-transformers model that picks passages beside BM25: its hub id, its folder, or itself.
+            "auto" is all-MiniLM-L6-v2, loaded once the documents outgrow the slots. None leaves it out.
         chat_template_kwargs: variables of the chat template. Thinking is off unless they turn it on.
     """
 
@@ -88,7 +89,7 @@ class Reader:
         *,
         system: str | None = None,
         slots: int | None = None,
-        embedder: EmbedderSource | None = None,
+        embedder: EmbedderSource | None = AUTO_EMBEDDER,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         require(
@@ -229,6 +230,9 @@ class Reader:
             prompt = self._memory.prompt(request if has_a_place_for_system else request.with_system_in_question())
         if prompt.state is None and isinstance(self.model.config, RecurrentConfig):
             warn_if_outrun(self.model.config, len(prompt.ids) // request.repeats)
+        if self.slots is None and isinstance(self.model.config, RecurrentConfig):
+            is_beyond_reach = Limits(self.model.config).warning_after(prompt.reused + len(prompt.ids)) is not None
+            prompt = prompt._replace(found=not is_beyond_reach)
         return prompt
 
     @overload
@@ -281,7 +285,9 @@ class Reader:
         streamer: Any = options.get("streamer")
         for prompts in _in_groups(map(self.prepare, requests)):
             wanted = [prompt for prompt in prompts if prompt.found or not decline]
-            if not prompts[0].found and hasattr(streamer, "nothing_matches"):  # as `read-twice ask` has one
+            if (
+                self.slots and not prompts[0].found and hasattr(streamer, "nothing_matches")
+            ):  # as `read-twice ask` has one
                 streamer.nothing_matches()
             written = iter(self._continue(wanted, batch_size, max_new_tokens, options) if wanted else ())
             for prompt in prompts:
@@ -343,20 +349,20 @@ class Reader:
         encoding: str = "utf-8-sig",
         system: str | None = None,
         slots: int | None = None,
-        embedder: EmbedderSource | None = None,
+        embedder: EmbedderSource | None = AUTO_EMBEDDER,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> "Reader":
         """Opens a saved reader as it was, and refuses one that is damaged, or another model's or tokenizer's.
 
         Args:
             path: a file that `save` or `read-twice ask --save-state` wrote.
-            model: the model that wrote it. An index without a converted model's keys serves any model.
+            model: the model that wrote it. An index serves any model with its tokenizer.
             tokenizer: the tokenizer that it was written with.
             documents: those that it was made from, to check. A state needs them for `repeats`.
             encoding: of the plain text and HTML files among them.
             system, chat_template_kwargs: for an index, others than the saved ones. A state has read its own.
             slots: for an index, another number than the saved one.
-            embedder: for an index, where its embedder is now, or one to add if it has none.
+            embedder: for an index, where its own is now, one to add if it has none, or None to leave it out.
         """
         saved, given = read_saved(path), _as_documents(documents, encoding)
         header, is_index = saved.header, saved.format == INDEX_FORMAT
@@ -365,8 +371,8 @@ class Reader:
         variables = header.variables if chat_template_kwargs is None else chat_template_kwargs
         if not is_index:
             require(
-                slots is None and embedder is None and slots_of(model.config) is None,
-                f"{path} holds a state and no skimmed documents, which selection needs. Read the text again.",
+                slots is None and embedder in (None, AUTO_EMBEDDER) and slots_of(model.config) is None,
+                f"{path} holds a state and no index of documents, which selection needs. Read the text again.",
             )
             require(
                 header.variables is None or (system, variables) == (header.system, header.variables),

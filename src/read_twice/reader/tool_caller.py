@@ -25,7 +25,6 @@ from read_twice.reader.opening import OpeningState
 from read_twice.reader.tool_fitting import Fitter, Groups, exchanges_of, in_order
 from read_twice.selection.budget import Budget
 from read_twice.selection.catalogue import MAX_TOOLS, Catalogues
-from read_twice.selection.embedder import Embedder
 from read_twice.selection.select import Selector
 from read_twice.support.checks import require
 
@@ -136,8 +135,7 @@ class ToolCaller:
         self.model, self.tokenizer, self.selector, self._lock = model, tokenizer, selector, threading.Lock()
         self._opening = OpeningState(model)
         if selector is not None:
-            embedders = (encoder for encoder in selector.scorer.encoders if isinstance(encoder, Embedder))
-            self.catalogues = Catalogues(tokenizer, selector.vocabulary, next(embedders, None))
+            self.catalogues = Catalogues(tokenizer, selector.vocabulary, selector.embedder)
 
     def prepare(self, prompter: ToolPrompter, request: ToolRequest, has_grammar: bool = True) -> ToolPrompt:
         return self._prompt(prompter, request, self._choose(prompter, request), has_grammar)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from read_twice.chat.messages import Message
 from read_twice.chat.tools import Tool
 from read_twice.prompting.tool_prompts import ToolPrompter
-from read_twice.selection.budget import LEAST_SLOTS, Budget
-from read_twice.selection.select import Selector
-from read_twice.selection.shorten import shorten
+from read_twice.selection.budget import Budget
+from read_twice.selection.corpus import Corpus, SplitText
+from read_twice.selection.outline import split_units
+from read_twice.selection.select import Frame, Selector, select
 from read_twice.support.checks import require
 
 Groups = list[list[Tool]]  # for each part of a request, its best tool and then any close rivals
-LEAST_EXCERPT = 3 * LEAST_SLOTS  # tokens
+LEAST_EXCERPT = 96  # tokens
 
 
 class NoRoom(ValueError):
@@ -22,7 +23,7 @@ class NoRoom(ValueError):
 class Fitter:
     """It gives up old exchanges, rivals, the example, later parts' tools, and earlier steps, in that order.
 
-    If the request or a result is still too long, it is a document, of which the request picks passages.
+    A result that is still too long is a document, of which the request picks passages. The request is never cut.
     """
 
     def __init__(self, prompter: ToolPrompter, selector: Selector, budget: Budget) -> None:
@@ -47,6 +48,7 @@ class Fitter:
             if len(groups) > 1:
                 warnings.warn(f"The slots have no room to show {groups.pop()[0]['name']} too.", stacklevel=2)
             elif len(steps) > 2:
+                warnings.warn("The slots have no room for an earlier call and its result.", stacklevel=2)
                 latest = [message for step in (steps[0], *steps[2:]) for message in step]
             elif shorter := self._with_an_excerpt(latest, question, excess=len(ids) - budget.prompt):
                 latest = shorter
@@ -58,26 +60,32 @@ class Fitter:
                 )
         for count in range(1, len(earlier) + 1):
             if len(longer := rendered(has_example, earlier[-count:])) > budget.prompt:
+                unread = len(earlier) - count + 1
+                warnings.warn(f"The slots have no room for the first {unread} of the user's messages.", stacklevel=2)
                 break
             ids = longer
         return ids, in_order(groups)
 
     def _with_an_excerpt(self, exchange: list[Message], question: str, excess: int) -> list[Message] | None:
-        """With only some passages of its longest request or result, if that is long enough to have passages."""
+        """The exchange with only some passages of its longest result, or None if that is too short to have passages."""
         guard = self.prompter.guard
-        texts = {n: guard.plain(m["content"]) for n, m in enumerate(exchange) if m["role"] in ("user", "tool")}
-        place = max(texts, key=lambda n: len(texts[n]), default=None)
-        if place is None or len(ids := texts[place]) <= LEAST_EXCERPT:
+        results = {
+            n: guard.plain(message["content"]) for n, message in enumerate(exchange) if message["role"] == "tool"
+        }
+        place = max(results, key=lambda n: len(results[n]), default=None)
+        if place is None or len(ids := results[place]) <= LEAST_EXCERPT:
             return None
-        is_result, room = exchange[place]["role"] == "tool", Budget(max(len(ids) - excess, LEAST_EXCERPT))
-        asked = guard.plain(f"\n\n{question}")[-room.cut_part :] if is_result else []
-        (short,) = shorten([ids + asked], self.selector, room)
-        kept = [ids[span.start : span.stop] for span in short.spans if span]
-        text = "\n".join(filter(None, (self.prompter.tokenizer.decode(part).strip() for part in kept)))
+
+        room = Budget(max(len(ids) - excess, LEAST_EXCERPT))
+        tokens = self.selector.vocabulary.describe(ids)
+        corpus = Corpus(self.selector.vocabulary)
+        corpus.add([SplitText(ids, tokens, split_units(tokens, range(len(ids)), room.longest_unit))])
+        frame = Frame(before=[], after=[], separator=self.selector.separator, queries=[guard.plain(question or "?")])
+        (selection,) = select([frame], corpus, self.selector.scorer, room)
+        text = "\n".join(self.prompter.tokenizer.decode(corpus.ids_of(span)).strip() for span in selection.shown)
         if len(guard.plain(text)) >= len(ids):
             return None
-        what = "A tool's result" if is_result else "The request"
-        warnings.warn(f"{what} does not fit the slots, so the model read only passages of it.", stacklevel=2)
+        warnings.warn("A tool's result does not fit the slots, so the model read only passages of it.", stacklevel=2)
         return [message | {"content": text} if n == place else message for n, message in enumerate(exchange)]
 
 

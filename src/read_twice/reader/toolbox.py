@@ -12,7 +12,7 @@ from read_twice.prompting.tool_prompts import ToolPrompter, usual_style
 from read_twice.reader.answers import require_room
 from read_twice.reader.index import selector_for
 from read_twice.reader.tool_caller import AUTO, NONE, REQUIRED, ToolCaller, ToolReply, ToolRequest, checked_tools
-from read_twice.selection.embedder import EmbedderSource
+from read_twice.selection.embedder import AUTO_EMBEDDER, EmbedderSource
 from read_twice.support.checks import require, require_integer
 
 
@@ -28,7 +28,8 @@ class Toolbox:
         tools: OpenAI's definitions, MCP's, or typed Python functions. It never runs them.
         slots: the most tokens that the model reads for one step. By default a converted model's own. Without any, it
             is shown every tool.
-        embedder: a sentence-transformers model that helps to pick, and knows far better when no tool fits.
+        embedder: the sentence-transformers model that picks beside BM25, and knows far better when no tool fits.
+            "auto" is all-MiniLM-L6-v2, and None leaves it out.
         chat_template_kwargs: variables of the chat template. Thinking is off unless they turn it on.
     """
 
@@ -39,7 +40,7 @@ class Toolbox:
         tools: Iterable[Any],
         *,
         slots: int | None = None,
-        embedder: EmbedderSource | None = None,
+        embedder: EmbedderSource | None = AUTO_EMBEDDER,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         require(not isinstance(tools, str | Mapping), "`tools` must be a list.")

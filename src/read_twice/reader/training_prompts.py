@@ -9,6 +9,7 @@ from read_twice.generation.plan import copies_of_prompt
 from read_twice.prompting.prompt import LAYOUTS
 from read_twice.reader.memory import Request
 from read_twice.reader.reader import Reader, rereader
+from read_twice.selection.embedder import AUTO_EMBEDDER, EmbedderSource, load_embedder
 from read_twice.support.checks import require
 
 
@@ -18,6 +19,8 @@ def question_prompts(
     repeats: int,
     is_joined: bool,
     questions: Sequence[Question],
+    slots: int | None = None,
+    embedder: EmbedderSource | None = AUTO_EMBEDDER,
 ) -> list[tuple[list[int], list[str]]]:
     """Each question's prompt, and those of its answers that selection has not taken out of it.
 
@@ -27,9 +30,11 @@ def question_prompts(
     by_document: dict[str, list[int]] = {}
     for number, question in enumerate(questions):
         by_document.setdefault("" if is_joined else question.context, []).append(number)
+    if embedder not in (None, AUTO_EMBEDDER):
+        embedder = load_embedder(embedder, model.device)  # once for all the readers
     for document, numbers in by_document.items():
-        reader = Reader(model, tokenizer)
-        require(reader.slots or not is_joined, "--joined needs a converted model, which can select. Drop the flag.")
+        reader = Reader(model, tokenizer, slots=slots, embedder=embedder)
+        require(reader.slots or not is_joined, "--joined selects passages, which needs --slots, such as 512.")
         (reader if reader.slots else rereader(reader, LAYOUTS[0], None)).read(document or "\n\n".join(contexts))
         for number in numbers:
             _, context, asked, answers = questions[number]

@@ -2,8 +2,6 @@
 
 from read_twice.selection.text import LONGEST_UNIT
 
-LEAST_SLOTS = 32  # for one copy of a repeated prompt
-
 
 class Budget:
     """Limits, in tokens, for a prompt that the model will read `copies` times.
@@ -15,11 +13,7 @@ class Budget:
         history: earlier questions and replies.
         last_exchange: the latest of those, which may take more.
         whole_block: a list, an answer or a function that is kept whole.
-        question: a message that is taken whole as the question.
-        message_end: what is kept of either end of a longer message, where that end asks.
-        instruction: a first paragraph that is kept though it does not ask.
-        whole_part: a system message, or the start of a reply, that is always kept whole.
-        cut_part: what is kept of one that is too long.
+        question: as much of earlier questions as a follow-up is scored with.
         longest_unit: a longer sentence is cut into pieces.
     """
 
@@ -29,11 +23,9 @@ class Budget:
         self.frame = self.prompt - slots // 6
         self.question = self.whole_block = slots // 3
         self.last_exchange = slots // 2
-        self.history = self.message_end = self.whole_part = slots // 4
-        self.instruction = slots // 6
-        self.cut_part = slots // 8
+        self.history = slots // 4
         self.longest_unit = min(LONGEST_UNIT, slots // 8)
 
     def fits(self, tokens: int) -> bool:
-        """Whether a prompt needs no selection. Whatever `select` makes fits, so nothing is ever selected twice."""
+        """Whether a prompt needs no selection."""
         return tokens <= self.slots

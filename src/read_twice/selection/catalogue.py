@@ -16,12 +16,13 @@ from read_twice.chat.encoding import TextGuard
 from read_twice.chat.tools import Tool
 from read_twice.selection.corpus import Chunk, Corpus, Encoder, SplitText
 from read_twice.selection.embedder import Embedder
-from read_twice.selection.scorers import BM25, Fused, Scorer, relative
-from read_twice.selection.text import SKIMMED_CHUNK, Unit, Vocabulary
+from read_twice.selection.scorers import BM25, relative, standardised
+from read_twice.selection.text import Unit, Vocabulary
 from read_twice.selection.words import FUNCTION_WORDS, words_of
 
 MAX_TOOLS = 10_000
 KEPT_CATALOGUES, KEPT_KEYS = 8, 2 * MAX_TOOLS
+LONGEST_TOOL = 256  # tokens that are scored
 LONGEST_QUERY = 192  # tokens, from the end of a request
 RIVAL = 0.95  # of the way from the mean score to the best
 SERVED = 0.8  # where a tool that is already chosen scores this much for a part, the part needs no other
@@ -92,9 +93,7 @@ class Catalogues:
             scores, fits = lexical, WORD_FITS * torch.stack([self._shared_words(query, corpus) for query in queries])
         else:
             similarities, (unrelated, matching) = self.embedder.score(queries, corpus), self._similarities
-            scores = Fused((_Known(lexical), 1.0), (_Known(similarities), 1.0), standardises=True).score(
-                queries, corpus
-            )
+            scores = standardised(lexical) + standardised(similarities)
             fits = (similarities - unrelated) / (matching - unrelated)
         mean, best = scores.mean(1, keepdim=True), scores[:, :count].amax(1, keepdim=True)
         stands_out = (best > mean).expand(-1, count)
@@ -118,7 +117,7 @@ class Catalogues:
     def _corpus(self, texts: tuple[str, ...]) -> Corpus:
         if texts not in self._corpora:
             corpus, rows = Corpus(self.vocabulary, self._encode), map(self.guard.plain, (*texts, *self.invented))
-            cut = [ids[:SKIMMED_CHUNK] for ids in rows]
+            cut = [ids[:LONGEST_TOOL] for ids in rows]
             split = [SplitText(ids, self.vocabulary.describe(ids), [Unit(0, len(ids))]) for ids in cut]
             corpus.add(split)
             if self.embedder is not None:
@@ -137,13 +136,3 @@ class Catalogues:
             if (name := chunk.units[0]) not in self._keys:
                 (self._keys[name],) = encoder.encode([chunk])
             yield self._keys[name]
-
-
-class _Known(Scorer):
-    """Scores that have been computed already."""
-
-    def __init__(self, scores: Tensor) -> None:
-        self.scores = scores
-
-    def score(self, queries: Sequence[list[int]], corpus: Corpus) -> Tensor:
-        return self.scores

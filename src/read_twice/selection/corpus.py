@@ -17,6 +17,8 @@ BLOCK_ROWS = 4096  # of keys that are stored, and so scored, together
 
 DEEPEST_CONTEXT = 6  # headings and lead-ins above a unit that count for it
 CONTEXT_WEIGHT = 0.8  # of a match in one of those, beside 1 for a match in the unit itself
+NEIGHBOURS = 3  # units on each side whose matches count for one, as a name does for a later "she"
+NEIGHBOUR_WEIGHT = 0.5
 OPENING_WORDS = 8  # with which a paragraph says what it is about
 
 
@@ -42,13 +44,11 @@ class SplitText(NamedTuple):
         ids: all its tokens.
         tokens: their traits.
         units: the spans that can be kept, in order.
-        chunk_starts: places at which a skimmed chunk must begin.
     """
 
     ids: list[int]
     tokens: list[Token]
     units: list[Unit]
-    chunk_starts: frozenset[int] = frozenset()
 
     def ids_of(self, units: Iterable[Unit]) -> tuple[tuple[int, ...], ...]:
         return tuple(tuple(self.ids[unit.start : unit.end]) for unit in units)
@@ -76,7 +76,7 @@ class Encoder(Protocol):
         """How many its keys have."""
 
     def encode(self, chunks: Sequence[Chunk]) -> Iterator[Tensor]:
-        """For each chunk its keys, [tokens or units, width], on the CPU. They depend on that chunk alone."""
+        """For each chunk its keys, [units, width], on the CPU. They depend on that chunk alone."""
 
 
 Encode = Callable[[Encoder, Sequence[Chunk]], Iterable[Tensor]]
@@ -131,7 +131,7 @@ class Corpus:
                 self.longest_unit = max(self.longest_unit, unit.size)
                 self._words.extend(words)
                 self._word_counts.append(len(words))
-        for derived in ("words", "openings", "unit_sizes", "_parent_rows", "_line_breaks"):
+        for derived in ("words", "openings", "unit_sizes", "_parent_rows", "_line_breaks", "_text_numbers"):
             vars(self).pop(derived, None)
 
     def keys(self, encoder: Encoder) -> Iterable[Tensor]:
@@ -172,6 +172,20 @@ class Corpus:
             raised = raised.index_put((rows,), torch.maximum(raised[rows], CONTEXT_WEIGHT * matches[above]))
             above = self._parent_rows[above]
         return raised
+
+    def with_neighbours(self, matches: Tensor) -> Tensor:
+        """Each unit's matches, [units, parts], raised to a share of those of the units near it in its text."""
+        raised = matches.clone()
+        for distance in range(1, NEIGHBOURS + 1):
+            weight = NEIGHBOUR_WEIGHT * (self._text_numbers[distance:] == self._text_numbers[:-distance])[:, None]
+            raised[distance:] = torch.maximum(raised[distance:], weight * matches[:-distance])
+            raised[:-distance] = torch.maximum(raised[:-distance], weight * matches[distance:])
+        return raised
+
+    @cached_property
+    def _text_numbers(self) -> Tensor:
+        """[units], the text that each is in."""
+        return torch.repeat_interleave(_as_tensor([len(text.units) for text in self.texts]))
 
     def above(self, index: int) -> list[int]:
         """The units that are a unit's context, nearest first."""

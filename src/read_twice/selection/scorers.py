@@ -1,4 +1,4 @@
-"""Scorers rank a corpus's units against queries. Two more are in embedder.py and modeling_jrt/skimmer.py."""
+"""Scorers rank a corpus's units against queries. Another is in embedder.py."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,28 +41,28 @@ class BM25(Scorer):
             terms = sorted(set(terms_of(corpus.vocabulary.describe(query))))
             counts, rarity = corpus.words.occurrences(terms)
             rarity *= rarity.new_tensor([FUNCTION_WEIGHT if term in FUNCTION_WORDS else 1 for term in terms])
-            total += corpus.with_context(counts * (BM25_K1 + 1) / (counts + damping[:, None])) @ rarity
+            matches = counts * (BM25_K1 + 1) / (counts + damping[:, None])  # [units, terms]
+            total += corpus.with_neighbours(corpus.with_context(matches)) @ rarity
         return scores
 
 
 class Fused(Scorer):
-    """A weighted sum. With `standardises`, each part is first scaled to a deviation of 1 over the corpus."""
+    """The sum of several scorers' `standardised` scores."""
 
-    def __init__(self, *parts: tuple[Scorer, float], standardises: bool = False) -> None:
-        self.parts, self.standardises = parts, standardises
+    def __init__(self, *scorers: Scorer) -> None:
+        self.scorers = scorers
 
     @property
     def encoders(self) -> list[Encoder]:
-        return [encoder for scorer, _ in self.parts for encoder in scorer.encoders]
+        return [encoder for scorer in self.scorers for encoder in scorer.encoders]
 
     def score(self, queries: Queries, corpus: Corpus) -> Tensor:
-        terms = []
-        for scorer, weight in self.parts:
-            scores = scorer.score(queries, corpus)
-            if self.standardises:
-                scores = scores / scores.std(-1, correction=0, keepdim=True).clamp(min=1e-6)
-            terms.append(weight * scores)
-        return torch.stack(terms).sum(0)
+        return torch.stack([standardised(scorer.score(queries, corpus)) for scorer in self.scorers]).sum(0)
+
+
+def standardised(scores: Tensor) -> Tensor:
+    """Each row with a mean of 0 and a deviation of 1. A rare name that matches then stands many deviations out."""
+    return (scores - scores.mean(-1, keepdim=True)) / scores.std(-1, correction=0, keepdim=True).clamp(min=1e-4)
 
 
 def relative(scores: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from read_twice.configuration.selection import PromptFormat
 from read_twice.selection.budget import Budget
 from read_twice.selection.corpus import Corpus
+from read_twice.selection.embedder import Embedder
 from read_twice.selection.links import for_the_rest, linked_units, named_headings
 from read_twice.selection.passages import Excerpt, Filling, excerpts, stretches
 from read_twice.selection.questions import CONTINUATIONS, parts_of
-from read_twice.selection.scorers import Queries, Scorer, relative
+from read_twice.selection.scorers import BM25, Fused, Queries, Scorer, relative
 from read_twice.selection.text import Vocabulary
 from read_twice.selection.words import FUNCTION_WORDS, terms_of, words_of
 from read_twice.support.checks import require
@@ -31,12 +31,23 @@ EARLIER_WEIGHT = 0.6  # of the question that a follow-up refers to
 
 
 class Selector(NamedTuple):
-    """All that it takes to select for one model: its slots, how its tokens and prompts look, and how to rank."""
+    """All that it takes to select for one model.
+
+    Attributes:
+        slots: the most tokens that the model reads for one answer.
+        vocabulary: the traits of its tokens.
+        separator: the ids of a blank line.
+        embedder: what scores beside BM25, if anything does.
+    """
 
     slots: int
     vocabulary: Vocabulary
-    prompt_format: PromptFormat
-    scorer: Scorer
+    separator: list[int]
+    embedder: Embedder | None
+
+    @property
+    def scorer(self) -> Scorer:
+        return BM25() if self.embedder is None else Fused(BM25(), self.embedder)
 
 
 class Frame(NamedTuple):

@@ -1,69 +1,62 @@
-"""A text as selection sees it: tokens with a few traits, and units cut at the ends of sentences.
+"""A text as selection sees it: tokens with a few traits, and units cut at the ends of sentences."""
 
-The traits can come from a table that conversion made, so none of this needs a tokenizer.
-"""
-
-import itertools
-import string
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
-
-from torch import Tensor
 
 HASH_PRIME, HASH_BASE = 2**31 - 1, 1_000_003
 SHORTEST_UNIT, LONGEST_UNIT = 4, 64  # tokens
 FULL_LINE = 10  # tokens; a shorter line was not wrapped
-REPEATED_PASSAGE = 48  # tokens; a shorter repeat, such as a form's label, belongs to what surrounds it
-SKIMMED_CHUNK = 256  # tokens
-ANCHOR_SPACING = 4  # one unit in so many may end a chunk early, by its own wording
-TABLE_COLUMNS = 14  # the first fields of `Token`
+LONGEST_CHARACTER = 4  # tokens
 NO_PARENT = -1
-LONGEST_STAND_IN = 32  # characters
 
 Letters = tuple[int, int]  # the hash of a run of letters and digits, and HASH_BASE to its length
 
 
 class Token(NamedTuple):
-    """Its first fields are a row of the table. A token that was added after conversion has the defaults."""
+    """One token's text, and what cutting and searching must know of it."""
 
     text_hash: int = 0  # of its text, stripped and in lower case
     hash_shift: int = 1  # HASH_BASE to the length of that text, so that a word hashes alike however it was cut
     newlines: int = 0
     is_blank: bool = False  # white space alone
-    is_control: bool = False  # a special token
     is_letters: bool = False  # letters and digits alone
-    is_initial: bool = False  # one capital letter
-    is_partial: bool = False  # holds part of a character
+    is_partial: bool = False  # ends inside a character
     is_wide: bool = False  # of a script that has no spaces
     starts_with_space: bool = False
     starts_in_lower_case: bool = False
     ends_sentence: bool = False
     ends_question: bool = False
     ends_clause: bool = False
-    text: str = ""  # from a table, a stand-in with the same punctuation, length and line breaks
+    text: str = ""  # a space for a special token
     parts: tuple[Letters | str, ...] = ()  # its runs of letters, and each other character
 
 
-class Vocabulary(dict[int, Token]):
-    """The traits of each token. `look_up` gives them when a token is first met."""
+UNFINISHED = Token(is_letters=True, is_partial=True)
 
-    def __init__(self, look_up: Callable[[int], Token], size: int) -> None:
-        super().__init__()
-        self.look_up, self.size = look_up, size
 
-    @classmethod
-    def from_table(cls, table: Tensor) -> "Vocabulary":
-        """`table` is [known tokens, the fields of `Token`]."""
-        rows = table.cpu()
-        return cls(lambda token_id: _with_stand_in(Token(*rows[token_id].tolist())), len(rows))
+class Vocabulary:
+    """The traits of tokens. `look_up` gives those of the text that some ids make together, when they are first met."""
 
-    def __missing__(self, token_id: int) -> Token:
-        self[token_id] = self.look_up(token_id) if 0 <= token_id < self.size else Token()
-        return self[token_id]
+    def __init__(self, look_up: Callable[[tuple[int, ...]], Token], size: int) -> None:
+        self.look_up = look_up
+        self.size = size
+        self._known: dict[tuple[int, ...], Token] = {}
+
+    def _traits(self, ids: tuple[int, ...]) -> Token:
+        if ids not in self._known:
+            self._known[ids] = self.look_up(ids) if 0 <= ids[-1] < self.size else Token()
+        return self._known[ids]
 
     def describe(self, ids: Iterable[int]) -> list[Token]:
-        return [self[token_id] for token_id in ids]
+        """One `Token` for each id. Where several spell a character, the last has it, and the others are empty."""
+        tokens = []
+        begun: tuple[int, ...] = ()
+        for token_id in ids:
+            token = self._traits((*begun, token_id))
+            is_unfinished = token.is_partial and len(begun) < LONGEST_CHARACTER - 1
+            tokens.append(UNFINISHED if is_unfinished else token)
+            begun = (*begun, token_id) if is_unfinished else ()
+        return tokens
 
 
 def hash_of(text: str) -> int:
@@ -73,53 +66,8 @@ def hash_of(text: str) -> int:
     return total
 
 
-ABBREVIATIONS = frozenset(
-    map(
-        hash_of,
-        [
-            "al",
-            "approx",
-            "assn",
-            "blvd",
-            "capt",
-            "cf",
-            "corp",
-            "dept",
-            "messrs",
-            "para",
-            "pp",
-            "prof",
-            "sect",
-            "univ",
-            "vs",
-        ],
-    )
-)
-
-
-@cache
-def _short_texts() -> dict[tuple[int, int], str]:
-    """By their hash and shift: the digits, and the runs of punctuation that give a text its structure."""
-    runs = ["".join(marks) for size in (1, 2, 3) for marks in itertools.product(string.punctuation, repeat=size)]
-    runs += [mark * size for mark in "#-=*_~^`" for size in range(4, LONGEST_STAND_IN + 1)]
-    runs += [*map(str, range(1000)), *"\u2010\u2019\u2022"]
-    return {(hash_of(run), pow(HASH_BASE, len(run), HASH_PRIME)): run for run in runs}
-
-
-def _with_stand_in(token: Token) -> Token:
-    """A table has no text, but its hashes give away short runs of punctuation. All else passes for letters."""
-    letters = token.text_hash, token.hash_shift
-    if token.is_blank or token.is_control:
-        text = "\n" * token.newlines or " "
-        return token._replace(text=text, parts=tuple(text))
-    size = next((n for n in range(LONGEST_STAND_IN) if pow(HASH_BASE, n, HASH_PRIME) == token.hash_shift), 1)
-    known = _short_texts().get(letters)
-    bare = known or ("x" if token.starts_in_lower_case else "X") + "x" * (size - 1)
-    is_word = token.is_letters or not (known or token.ends_sentence or token.ends_clause)
-    before, after = " " * bool(token.starts_with_space), "\n" * token.newlines
-    return token._replace(
-        text=before + bare + after, parts=(*before, *([letters] if is_word else known or "."), *after)
-    )
+ABBREVIATED_WORDS = "al approx assn blvd capt cf corp dept messrs para pp prof sect univ vs"
+ABBREVIATIONS = frozenset(map(hash_of, ABBREVIATED_WORDS.split()))
 
 
 def wording_of(tokens: Sequence[Token]) -> tuple[int, ...]:
@@ -232,66 +180,7 @@ def _in_pieces(tokens: Sequence[Token], start: int, end: int, longest: int) -> I
 
 def _cost_of_cut(before: Token, after: Token) -> int:
     """In tokens that it is worth moving a cut to avoid."""
-    is_between_words = after.starts_with_space or before.is_blank or before.is_wide
+    is_between_words = (after.starts_with_space and not before.is_partial) or before.is_blank or before.is_wide
     if is_between_words:
         return 0 if before.ends_clause else 10 if before.newlines else 20
-    return 60 if before.is_partial and after.is_partial else 40
-
-
-def without_repeats(
-    tokens: Sequence[Token], sentences: Sequence[Unit], kept_anyway: Collection[Sequence[Token]] = ()
-) -> list[Unit]:
-    """Drops passages that came before under the same heading, blank ones, and copies of those in `kept_anyway`."""
-    known = {wording_of(sentence) for sentence in kept_anyway}
-    wordings = {sentence: wording_of(tokens[sentence.start : sentence.end]) for sentence in sentences}
-    has_text = [s for s in sentences if not all(token.is_blank for token in tokens[s.start : s.end])]
-    candidates = [sentence for sentence in has_text if wordings[sentence] not in known]
-    by_start = {sentence.start: wordings[sentence] for sentence in candidates}
-    wordings = {sentence: (*wording, *by_start.get(sentence.parent, ())) for sentence, wording in wordings.items()}
-
-    first_of = {wordings[sentence]: sentence for sentence in reversed(candidates)}
-    repeats: set[Unit] = set()
-    for run in _repeated_runs(candidates, wordings):
-        copies = [sentence for sentence in run if first_of[wordings[sentence]] != sentence]
-        if sum(sentence.size for sentence in copies) >= REPEATED_PASSAGE:
-            repeats.update(copies)
-    return [sentence for sentence in candidates if sentence not in repeats]
-
-
-def _repeated_runs(sentences: Sequence[Unit], wordings: Mapping[Unit, Hashable]) -> list[list[Unit]]:
-    """Runs in which each sentence has followed the one before it earlier too."""
-    runs: list[list[Unit]] = []
-    seen = set()
-    for first, second in itertools.pairwise(sentences):
-        pair = wordings[first], wordings[second]
-        if pair in seen and runs and runs[-1][-1] == first:
-            runs[-1].append(second)
-        elif pair in seen:
-            runs.append([first, second])
-        seen.add(pair)
-    return runs
-
-
-def in_chunks(sentences: Sequence[Unit], starts: Collection[int] = ()) -> list[list[Unit]]:
-    """Whole sentences, at most SKIMMED_CHUNK tokens at a time. One that begins at any of `starts` opens a chunk."""
-    chunks: list[list[Unit]] = []
-    size = SKIMMED_CHUNK
-    for sentence in sentences:
-        if size + sentence.size > SKIMMED_CHUNK or sentence.start in starts:
-            chunks.append([])
-            size = 0
-        chunks[-1].append(sentence)
-        size += sentence.size
-    return chunks
-
-
-def anchored_starts(tokens: Sequence[Token], units: Sequence[Unit], forced: Collection[int] = ()) -> frozenset[int]:
-    """Where chunks begin. The text itself decides, so that soon after an edit they are the chunks that they were."""
-    starts, size = set(), SKIMMED_CHUNK
-    for unit in units:
-        is_anchor = 2 * size >= SKIMMED_CHUNK and wording_of(tokens[unit.start : unit.end])[0] % ANCHOR_SPACING == 0
-        if is_anchor or size + unit.size > SKIMMED_CHUNK or unit.start in forced:
-            starts.add(unit.start)
-            size = 0
-        size += unit.size
-    return frozenset(starts)
+    return 60 if before.is_partial else 40

@@ -1,5 +1,6 @@
 """Words as hashes, which are the same however a tokenizer cut them, and an index of them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ JOINERS, HYPHENS = frozenset("_.-"), frozenset("-\u2010")
 SPACE: Letters = ord(" "), HASH_BASE
 LONGEST_GAP = 80  # characters
 ENDINGS = ("", "s", "es", "e", "ed", "ing")  # English
+STEM = 5  # letters, which in most languages leave a word's ending out
+LONG_WORD = re.compile(rf"[^\W\d_]{{{STEM},}}")
 OTHER_FORM = 0.6  # what a word with another of those endings counts for
 
 
@@ -79,7 +82,7 @@ def terms_of(tokens: Sequence[Token]) -> list[int]:
     """What is searched: each word, and those that are made of several.
 
     Those are `-k`, `18.04` and `max_tokens`, a word that a line's end has broken, and each two words of a name. In a
-    script without spaces, they are each two tokens.
+    script without spaces, they are each two characters or tokens. A long word beyond ASCII also counts by its stem.
     """
     terms: list[int] = []
     last: Word | None = None
@@ -100,7 +103,14 @@ def terms_of(tokens: Sequence[Token]) -> list[int]:
                 terms.append(_followed(_followed(last.hash, SPACE), letters))
         terms.append(word.hash)
         last = word
-    return terms + ([] if compound is None else [compound])
+    return terms + ([] if compound is None else [compound]) + _stems_of(tokens)
+
+
+def _stems_of(tokens: Sequence[Token]) -> list[int]:
+    """The first letters of each long word that is not ASCII, whose endings `other_forms` does not know."""
+    text = "".join(" " if token.is_wide else token.text for token in tokens)
+    words = () if text.isascii() else LONG_WORD.findall(text.lower())
+    return [hash_of(f"{word[:STEM]}*") for word in words if not word.isascii()]
 
 
 def other_forms(word: int) -> set[int]:

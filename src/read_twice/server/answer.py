@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerBase
 
 from read_twice.chat.encoding import TextGuard
 from read_twice.chat.reasoning import REASONING, may_open_reasoning, split_reasoning
+from read_twice.generation.limits import Limits
 from read_twice.selection.vocabulary import REPLACEMENT
 from read_twice.server.job import Channel, Delta, Job, Result
 from read_twice.server.prompts import Prepared
@@ -48,6 +49,7 @@ class Answer:
         self.form = prepared.prompter.format if prepared.prompter and prepared.tools.shown else None
         self.ends: list[int] = []  # tokens
         self.has_ended = False  # by one of those, or by a stop text
+        self.limits: Limits | None = None  # of one of our models
         self._decoded = Detokenizer(guard.tokenizer)
 
     def add(self, token: int) -> None:
@@ -63,6 +65,9 @@ class Answer:
         self._send(is_last=True)
         result = self.result
         result.is_cut = not self.has_ended and result.new_tokens >= self.job.options["max_new_tokens"]
+        outrun = self.limits and self.limits.warning_after(result.prompt_tokens + result.new_tokens - 1)
+        if outrun and outrun not in result.warnings:
+            result.warnings.append(outrun)
         reused = f"Reused {result.cached_tokens:,} of {result.prompt_tokens:,} prompt tokens"
         say(f"{reused}, and wrote {result.new_tokens:,}.")
         self.channel.finish(result)

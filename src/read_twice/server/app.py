@@ -146,9 +146,9 @@ async def responses(request: Request) -> Response:
 @routes.post("/v1/embeddings")
 async def embeddings(request: Request) -> Response:
     settings = _engine(request).settings
-    require(settings.embedder, "This server has no embedder. Start it with --embedder.")
+    require(settings.embedder, "This server has no embedder. Start it without --embedder none.")
     body = await asyncio.to_thread(EmbeddingsRequest.read, await _content(request))
-    _require_among([str(settings.embedder), settings.model], body.model)
+    _require_among([settings.embedder_name, settings.model], body.model)
     task = functools.partial(embed, body.texts(), body.encoding_format == "base64")
     return JSONResponse(await Exchange(request, [task]).outcome())
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
 from read_twice.generation.choosing import Chooser
-from read_twice.generation.crowding import yielding_to_neighbours
+from read_twice.generation.crowding import adaptive_threads
 from read_twice.generation.decoder import Decoder
 from read_twice.server.answer import Answer
 from read_twice.server.failures import failing_alone
@@ -58,7 +58,7 @@ class Row:
 
 
 class Batch:
-    """For a JRT or GatedSSM, whose states have one size and so need no padding."""
+    """For our models, whose rows need no mask to share a batch, however much each has read."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.cache = model, model.cache_class()
@@ -87,7 +87,7 @@ class Batch:
         unread = 1 + (self._rows[0].write_forced() if len(self._rows) == 1 else 0)
         if not self.rows:
             return
-        with yielding_to_neighbours():
+        with adaptive_threads():
             ids = torch.cat([row.ids[:, -unread:] for row in self._rows])
             logits = self._decoder.read(ids)
             for row, own in zip(self._rows, logits, strict=True):

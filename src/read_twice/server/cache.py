@@ -1,24 +1,20 @@
-"""What the server keeps between requests, under a cap on memory: the states after prompts, and the scorers' keys."""
+"""What the server keeps between requests, under a cap on memory: the states after prompts."""
 
 import hashlib
 import itertools
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Sequence
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from read_twice.generation.plan import ReadingPlan, plan_reading
-from read_twice.selection.corpus import Chunk, Encoder
 from read_twice.server.job import ClientLeft
 from read_twice.state.cache import RecurrentCache
-from read_twice.state.windows import alone_in_memory
 
 SHORTEST_PIECE, LONGEST_PIECE = 16, 1024  # tokens
-END_OF_UNIT = -1  # in the name of a chunk
+Buffer = tuple[int, int]  # the address and the size of a tensor's memory
 
 
 def key_of(ids: Sequence[int], before: bytes) -> bytes:
@@ -27,65 +23,43 @@ def key_of(ids: Sequence[int], before: bytes) -> bytes:
 
 
 class LRUCache:
-    """The least recently used entry goes first. An entry is whole when it is put, and never changes afterwards.
+    """Holds states, of which the least recently used goes first. Memory that several share counts once.
+
+    The states after the pieces of one prompt share full attention's keys and values.
 
     Attributes:
         capacity: in bytes.
-        nbytes: what the entries take.
+        nbytes: what the states take.
     """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.nbytes = capacity, 0
-        self._entries: OrderedDict[bytes, Any] = OrderedDict()
+        self.capacity = capacity
+        self.nbytes = 0
+        self._entries: OrderedDict[bytes, RecurrentCache] = OrderedDict()
+        self._holders: Counter[Buffer] = Counter()
 
-    def get(self, key: bytes) -> Any:
-        """The entry, or None."""
+    def get(self, key: bytes) -> RecurrentCache | None:
         if key in self._entries:
             self._entries.move_to_end(key)
         return self._entries.get(key)
 
-    def put(self, key: bytes, entry: Any) -> None:
-        """`entry` has `nbytes`. One that is larger than the whole store is not kept."""
-        if self.get(key) is not None or entry.nbytes > self.capacity:
+    def put(self, key: bytes, cache: RecurrentCache) -> None:
+        """Keeps a copy of the cache, unless that is larger than the whole store."""
+        buffers = _buffers_of(cache)
+        if self.get(key) is not None or sum(size for _, size in buffers) > self.capacity:
             return
-        self._entries[key] = entry
-        self.nbytes += entry.nbytes
-        while self.nbytes > self.capacity:
-            self.nbytes -= self._entries.popitem(last=False)[1].nbytes
+        self._entries[key] = cache.copy()
+        self._holders.update(buffers)
+        while (total := sum(size for _, size in self._holders)) > self.capacity:
+            _, oldest = self._entries.popitem(last=False)
+            self._holders -= Counter(_buffers_of(oldest))
+        self.nbytes = total
 
 
-class StoredKeys:
-    """One request's source of keys. It encodes only the chunks that the store lacks.
-
-    A chunk's keys depend on its own tokens alone. Each is encoded in a call of its own, so that not even their rounding
-    depends on which other chunks were found.
-
-    Attributes:
-        reused: the most tokens whose keys every encoder found.
-        nbytes: of all the keys that the request needed.
-    """
-
-    def __init__(self, store: LRUCache, pause: Callable[[], None]) -> None:
-        self.store, self.pause, self.nbytes = store, pause, 0
-        self._found: list[int] = []
-
-    @property
-    def reused(self) -> int:
-        return min(self._found, default=0)
-
-    def encode(self, encoder: Encoder, chunks: Sequence[Chunk]) -> Iterator[Tensor]:
-        rows = [[token for unit in (chunk.context, *chunk.units) for token in (*unit, END_OF_UNIT)] for chunk in chunks]
-        names = [key_of(row, encoder.name.encode()) for row in rows]
-        found = [self.store.get(name) for name in names]  # first, so that new chunks do not push these out unused
-        hits = (chunk for chunk, keys in zip(chunks, found, strict=True) if keys is not None)
-        self._found.append(sum(chunk.size for chunk in hits))
-        for chunk, name, keys in zip(chunks, names, found, strict=True):
-            if keys is None:
-                self.pause()
-                (keys,) = encoder.encode([chunk])
-                self.store.put(name, keys)
-            self.nbytes += keys.nbytes
-            yield keys
+def _buffers_of(cache: RecurrentCache) -> set[Buffer]:
+    assert cache.snapshot is not None
+    storages = (tensor.untyped_storage() for tensor in cache.snapshot.named_tensors().values())
+    return {(storage.data_ptr(), storage.nbytes()) for storage in storages}
 
 
 class StoredStates:
@@ -134,11 +108,11 @@ class StoredStates:
                 prefix = {"prefix_lengths": torch.tensor([len(pieces[0])])} if self.has_encoder and not index else {}
                 self.backbone(torch.tensor([pieces[index]], device=self.model.device), cache=cache, **prefix)
                 if _is_worth_keeping(index, len(pieces)):
-                    self._keep(keys[index], cache)
+                    self.store.put(keys[index], cache)
                 try:
                     pause()
                 except ClientLeft:  # a client that timed out will try again
-                    self._keep(keys[index], cache)
+                    self.store.put(keys[index], cache)
                     raise
         return cache, reused
 
@@ -148,12 +122,6 @@ class StoredStates:
             if (found := self.store.get(keys[count - 1])) is not None:
                 return count, found.copy()
         return 0, self.model.cache_class()
-
-    def _keep(self, key: bytes, cache: RecurrentCache) -> None:
-        if cache.snapshot is not None and cache.nbytes <= self.store.capacity:
-            kept = cache.copy()
-            kept.commit(cache.snapshot.map(alone_in_memory))  # or a window's buffer would escape the cap
-            self.store.put(key, kept)
 
 
 def _is_worth_keeping(index: int, count: int) -> bool:

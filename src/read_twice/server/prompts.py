@@ -15,11 +15,9 @@ from read_twice.chat.reasoning import open_block
 from read_twice.chat.renderer import Renderer, UnfitTemplateError
 from read_twice.generation.plan import copies_of_prompt
 from read_twice.prompting.tool_prompts import BRIEF, PRIMED, Prompting, ToolPrompter, usual_style
-from read_twice.reader.index import composed
 from read_twice.reader.memory import Prompt, Request
 from read_twice.reader.reader import Reader
 from read_twice.reader.tool_caller import NONE, ToolCaller, ToolPrompt, ToolRequest, has_used_tools
-from read_twice.selection.budget import Budget
 from read_twice.selection.select import Selector
 from read_twice.server.job import Job
 from read_twice.support.checks import require
@@ -33,7 +31,7 @@ class Prepared:
     """A job's prompt, and how to read the reply.
 
     Attributes:
-        ids: what the model is to read, which may still be too long for the slots.
+        ids: what the model is to read.
         opening: the mark of a block of reasoning that those leave open, if any.
         prompter: that of the tools, if the job has any or a schema.
         tools: which of them are shown, and the grammar.
@@ -57,7 +55,7 @@ class Prompter:
         selector: Selector | None,
         defaults: dict[str, Any],
     ) -> None:
-        self.model, self.tokenizer, self.selector, self.defaults = model, tokenizer, selector, defaults
+        self.model, self.tokenizer, self.defaults = model, tokenizer, defaults
         self.guard, self.renderer = TextGuard(tokenizer), Renderer(tokenizer)
         self.caller = ToolCaller(model, tokenizer, selector)
         self._prompters = functools.lru_cache(maxsize=8)(self._new_prompter)
@@ -75,7 +73,7 @@ class Prompter:
     def prepare(self, job: Job, reader: Reader | None) -> Prepared:
         try:
             if job.prompt is not None:
-                return Prepared(self.guard.start_tokens + self._matchable_ids(job.prompt, job))
+                return Prepared(self.guard.start_tokens + self.guard.encode(job.prompt))
             if reader is not None and reader.slots is None:
                 return self._continuing(job, reader)
             return self._chat(job, reader)
@@ -123,7 +121,7 @@ class Prompter:
         if "a speaker's `name`" in self.renderer.check(messages, [], variables):
             messages = list(map(_with_name_in_text, messages))
         text = self.renderer.render(messages, [], variables, is_prompt=True)
-        return Prepared(self._matchable_ids(text, job), open_block(text))
+        return Prepared(self.guard.encode(text), open_block(text))
 
     def _about(self, reader: Reader, job: Job, messages: Sequence[Message]) -> Prepared:
         require(not job.variables, "A saved document has its own `chat_template_kwargs`. Leave them out.")
@@ -138,16 +136,6 @@ class Prompter:
         copies = copies_of_prompt(self.model, job.options)
         prompt = reader.prepare(Request(_last_question(turns), history, copies=copies, system=system or None))
         return Prepared(list(prompt.ids), reader.framer.open_reasoning, document=prompt)
-
-    def budget(self, job: Job) -> Budget | None:
-        return None if self.selector is None else Budget(self.selector.slots, copies_of_prompt(self.model, job.options))
-
-    def _matchable_ids(self, rendered: str, job: Job) -> list[int]:
-        """With composed accents, as `Reader` has them, if passages will be picked from them."""
-        ids, budget = self.guard.encode(rendered), self.budget(job)
-        if budget is None or budget.fits(len(ids)) or (normal := composed(rendered)) == rendered:
-            return ids
-        return self.guard.encode(normal)
 
 
 def _last_question(messages: Sequence[Message]) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from read_twice.chat.templates import set_chat_template
-from read_twice.configuration.base import RecurrentConfig
+from read_twice.configuration.base import RecurrentConfig, slots_of
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.generation.choosing import Chooser
 from read_twice.generation.limits import warn_if_outrun
@@ -24,22 +24,21 @@ from read_twice.reader.answers import end_tokens, position_limit
 from read_twice.reader.continuing import generate_arguments
 from read_twice.reader.file import INDEX_FORMAT
 from read_twice.reader.index import selector_for
-from read_twice.reader.memory import Passage
 from read_twice.reader.reader import Reader
-from read_twice.selection.embedder import load_embedder
-from read_twice.selection.passages import Excerpt
-from read_twice.selection.shorten import shorten
+from read_twice.selection.embedder import AUTO_EMBEDDER, embedder_for
 from read_twice.server.answer import Answer
 from read_twice.server.batch import Batch, Row
-from read_twice.server.cache import LRUCache, StoredKeys, StoredStates
+from read_twice.server.cache import LRUCache, StoredStates
 from read_twice.server.job import Channel, Job, Result
 from read_twice.server.prompts import Prepared, Prompter
 from read_twice.server.settings import DEFAULT_MAX_TOKENS, MAX_UNBROKEN, ServerSettings, say
 from read_twice.server.steering import Penalties, Streaming
+from read_twice.state.layers import ANY_LENGTH
 from read_twice.support.checks import require
 from read_twice.support.tensor_files import read_metadata
 
 Pause = Callable[[], None]  # lets other requests go on, and raises ClientLeft if this one's client has
+SAVE_IT = "Shorten it, or save the text with `read-twice ask --slots N --save-state` and serve that with --state."
 STEPWISE_MODES = ("greedy_search", "sample")
 
 
@@ -50,8 +49,13 @@ class Service:
         templated = copy.copy(self.tokenizer)  # saved documents keep the template that they were read with
         if settings.chat_template is not None:
             set_chat_template(templated, settings.chat_template)
-        self.embedder = None if settings.embedder is None else load_embedder(settings.embedder, self.model.device)
-        self.selector = selector_for(self.model, templated, settings.slots, self.embedder, finds_turns=True)
+        self.embedder = embedder_for(settings.embedder, templated, self.model.device)
+        is_named = self.embedder is not None and settings.embedder != AUTO_EMBEDDER
+        self._embedder_source = self.embedder.model if self.embedder is not None and is_named else settings.embedder
+        has_slots = settings.slots or slots_of(self.model.config)
+        self.selector = selector_for(
+            self.model, templated, settings.slots, self._embedder_source if has_slots else None
+        )
         self.prompter = Prompter(self.model, templated, self.selector, settings.variables)
         self.store, is_ours = LRUCache(settings.cache_mib * 2**20), isinstance(self.model.config, RecurrentConfig)
         self.states = StoredStates(self.model, self.prompter.renderer.special_ids, self.store) if is_ours else None
@@ -63,7 +67,7 @@ class Service:
 
     def _open(self, path: str) -> tuple[Reader, tuple[int, ...] | None]:
         stamp = _stamp(path)
-        for_an_index: dict[str, Any] = {"slots": self.settings.slots, "embedder": self.embedder}
+        for_an_index: dict[str, Any] = {"slots": self.settings.slots, "embedder": self._embedder_source}
         try:
             is_index = read_metadata(path).get("format") == INDEX_FORMAT
             return Reader.load(path, self.model, self.tokenizer, **(for_an_index if is_index else {})), stamp
@@ -87,13 +91,10 @@ class Service:
             yield f'To ask about the saved document of {reader.tokens:,} tokens, send a question with model="{name}".'
         cap = f"{self.store.capacity >> 20:,} MiB"
         if self.selector is not None:
-            scorers = " and ".join(["BM25", *(f"the {encoder.name}" for encoder in self.selector.scorer.encoders)])
-            yield f"Of a prompt over {self.selector.slots:,} tokens, {scorers} pick what is read."
+            yield f"Tools, and passages of saved documents, are picked to fit {self.selector.slots:,} tokens."
         if not self.store.capacity:
             yield "Prompts are never reused, because --cache-mib is 0."
             return
-        if self.selector is not None and self.selector.scorer.encoders:
-            yield f"Their keys are reused, within {cap}."
         if self.states is None:
             yield (
                 "States are never reused, and requests are decoded one by one, because this is not a JRT or GatedSSM "
@@ -108,6 +109,8 @@ class Service:
         size = (2 if getattr(self.model.config, "window_dtype", None) else 4) * sum(map(math.prod, shapes))
         if obstacle := states.obstacle(plan, length=math.inf):
             yield f"States are never reused, because {obstacle}."
+        elif any(ANY_LENGTH in shape for shape in shapes):
+            yield f"States, which grow with their prompts, are reused within {cap}."
         elif size > self.store.capacity:
             yield f"States are never reused, because one takes {size / 2**20:,.1f} MiB. Raise --cache-mib."
         else:
@@ -129,6 +132,7 @@ class Service:
             states = [] if prepared.document is None or prepared.document.state is None else [prepared.document.state]
             arguments = generate_arguments(self.model, self.tokenizer, [ids], states, job.options | state)
             answer = Answer(job, prepared, result, self.prompter.guard, channel)
+            answer.limits = None if self.states is None else self.states.backbone.limits
             arguments |= self._steering(answer, arguments["input_ids"].shape[1])
             row = self._as_row(answer, arguments)
             if row is None:
@@ -147,21 +151,14 @@ class Service:
     def _read_ahead(
         self, job: Job, prepared: Prepared, result: Result, pause: Pause
     ) -> tuple[list[int], dict[str, Any]]:
-        """The ids within the slots, and as `generate`'s `cache` any state that has read their start."""
-        ids, budget, document = prepared.ids, self.prompter.budget(job), prepared.document
+        """The prompt's ids, and as `generate`'s `cache` any state that has read their start."""
+        ids, document = prepared.ids, prepared.document
         result.prompt_tokens, state = len(ids), {}
         if document is not None:
             result.prompt_tokens, result.cached_tokens = document.reused + len(ids), document.reused
             result.sources, result.found = document.sources, document.found if document.state is None else None
-        elif self.selector is not None and budget is not None and not budget.fits(len(ids)):
-            keys = StoredKeys(self.store, pause)
-            (short,) = shorten([ids], self.selector, budget, keys.encode)
-            result.sources = [self._cited(ids, excerpt) for excerpt in short.excerpts]
-            result.found = short.found
-            ids, result.cached_tokens = short.ids, keys.reused
-            if keys.nbytes > self.store.capacity > 0:
-                say(f"This prompt's keys take {keys.nbytes / 2**20:,.1f} MiB. Raise --cache-mib to keep them all.")
         elif self.states is not None:
+            self.states.backbone.limits.require_readable(len(ids))
             warn_if_outrun(self.model.config, len(ids))
             self._longest_answer(job, len(ids), prepared)  # refuses before the work
             if obstacle := self.states.obstacle(plan_for_options(self.model, job.options), len(ids)):
@@ -170,29 +167,19 @@ class Service:
                 state["cache"], result.cached_tokens = self.states.read(ids, pause)
         require(
             state or len(ids) * copies_of_prompt(self.model, job.options) <= MAX_UNBROKEN,
-            f"This prompt must be read in one go, which may take at most {MAX_UNBROKEN:,} tokens. Shorten it, or start "
-            "the server with --slots.",
+            f"This prompt must be read in one go, which may take at most {MAX_UNBROKEN:,} tokens. {SAVE_IT}",
         )
         return ids, state
-
-    def _cited(self, ids: list[int], excerpt: Excerpt) -> Passage:
-        """Its line counts from the start of the rendered prompt."""
-        assert self.selector is not None
-        line = 1 + sum(token.newlines for token in self.selector.vocabulary.describe(ids[: excerpt.span.start]))
-        parts = [ids[span.start : span.stop] for span in (*excerpt.context, excerpt.span)]
-        *context, text = (self.tokenizer.decode(part, clean_up_tokenization_spaces=False).strip() for part in parts)
-        return Passage(text, "prompt", line, context="\n".join(context))
 
     def _longest_answer(self, job: Job, prompt_length: int, prepared: Prepared) -> int:
         usual = max(self.model.generation_config.max_new_tokens or 0, DEFAULT_MAX_TOKENS)
         wanted = job.options.get("max_new_tokens", usual)
-        limit = self.settings.max_length or (None if self.batch is not None else position_limit(self.model))
+        limit = self.settings.max_length or position_limit(self.model)
         if prepared.document is not None and prepared.document.state is not None:
             prompt_length += prepared.document.reused
         require(
             limit is None or prompt_length < limit,
-            f"The prompt has {prompt_length:,} tokens, and with its answer may have {limit}. Shorten it, or start the "
-            "server with --slots.",
+            f"The prompt has {prompt_length:,} tokens, and with its answer may have {limit}. {SAVE_IT}",
         )
         return wanted if limit is None else min(wanted, limit - prompt_length)
 

@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from read_twice.selection.embedder import AUTO_EMBEDDER, DEFAULT_EMBEDDER
+
 DEFAULT_CACHE_MIB = 1024
 DEFAULT_MAX_TOKENS = 1024  # of an answer
 MAX_BODY = 2**25  # bytes
@@ -33,7 +35,7 @@ class ServerSettings:
     model: str
     loading: dict[str, Any] = field(default_factory=dict)
     slots: int | None = None
-    embedder: str | None = None
+    embedder: str | None = AUTO_EMBEDDER
     documents: dict[str, str] = field(default_factory=dict)
     cache_mib: int = DEFAULT_CACHE_MIB
     chat_template: str | None = None
@@ -42,6 +44,10 @@ class ServerSettings:
     seed: int | None = None
     api_key: str | None = None
     allows_any_origin: bool = False
+
+    @property
+    def embedder_name(self) -> str:
+        return DEFAULT_EMBEDDER if self.embedder == AUTO_EMBEDDER else str(self.embedder)
 
     @property
     def names(self) -> list[str]:

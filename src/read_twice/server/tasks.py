@@ -13,8 +13,10 @@ EMBEDDED_TOGETHER = 32
 
 def embed(texts: list[str], as_base64: bool, service: Service, pause: Pause) -> Json:
     """The library would cut a long text in silence."""
-    embedder, tokens, vectors = service.embedder, 0, []
-    assert embedder is not None
+    assert service.embedder is not None
+    embedder = service.embedder.model
+    tokens = 0
+    vectors = []
     for number, text in enumerate(texts):
         found = embedder.tokenizer.encode(text)
         require(
@@ -32,7 +34,7 @@ def embed(texts: list[str], as_base64: bool, service: Service, pause: Pause) -> 
     written = [base64.b64encode(vector.tobytes()).decode() if as_base64 else vector.tolist() for vector in vectors]
     return {
         "object": "list",
-        "model": service.settings.embedder,
+        "model": service.settings.embedder_name,
         "data": [{"object": "embedding", "index": n, "embedding": vector} for n, vector in enumerate(written)],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }

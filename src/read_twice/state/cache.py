@@ -22,7 +22,7 @@ CacheT = TypeVar("CacheT", bound="RecurrentCache")
 
 
 class RecurrentCache(Cache):
-    """A constant-size state that can be copied, indexed, rolled back, differentiated and saved.
+    """A model's state, which can be copied, indexed, rolled back, differentiated and saved.
 
     A forward call replaces the tensors and never changes them, so copies are free and independent. `snapshot`, `sign`,
     `memo`, `commit`, `replace_layer`, `transaction`, `in_transaction` and `unrecorded` are for the package's own code,
@@ -104,7 +104,7 @@ class RecurrentCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        """The size of the state, which does not depend on the length read."""
+        """The size of the state. Only full attention's part of it grows with the length read."""
         return sum(tensor.nbytes for tensor in self._named_tensors().values())
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from read_twice.state.layers import HybridState
+from read_twice.state.layers import HybridState, KeyValues, Window
 from read_twice.state.snapshot import Snapshot
 from read_twice.support.tensor_files import (
     FilePath,
@@ -17,7 +17,7 @@ from read_twice.support.tensor_files import (
 )
 
 STATE_FORMAT = "read-twice-state"
-STATE_VERSION = 3
+STATE_VERSION = 4
 Upgrade = Callable[[dict[str, str], dict[str, Tensor]], dict[str, str]]  # gives an earlier version today's metadata
 
 
@@ -68,7 +68,8 @@ def _fault_in(named: dict[str, Tensor], snapshot: Snapshot) -> str | None:
     if unused := named.keys() - snapshot.named_tensors().keys():
         return f"{min(unused)} belongs to no layer"
     rows = snapshot.positions.shape[:1]
-    windows = {id(part) for state in snapshot.states if isinstance(state, HybridState) for part in state.window}
+    attended = (state.window if isinstance(state, HybridState) else state for state in snapshot.states)
+    windows = {id(part) for state in attended if isinstance(state, Window | KeyValues) for part in state}
     for name, tensor in named.items():
         is_counter = not name.startswith(("layers.", "last_hidden"))
         has_its_type = tensor.dtype == (torch.int64 if is_counter else torch.float32)
@@ -78,4 +79,9 @@ def _fault_in(named: dict[str, Tensor], snapshot: Snapshot) -> str | None:
             return f"{name} has type {tensor.dtype} and shape {tuple(tensor.shape)}"
     history = snapshot.history
     counts = torch.stack([snapshot.prefix, snapshot.positions - snapshot.prefix, history.tokens, history.columns])
-    return "its counts of tokens are impossible" if not counts.numel() or bool((counts < 0).any()) else None
+    if not counts.numel() or bool((counts < 0).any()):
+        return "its counts of tokens are impossible"
+    for keys, values in (state for state in snapshot.states if isinstance(state, KeyValues)):
+        if keys.shape != values.shape or keys.shape[1] < int(snapshot.positions.max()):
+            return "it holds fewer keys or values than it has read tokens"
+    return None

@@ -1,6 +1,6 @@
 """The state of each kind of layer. Every tensor has the batch first, and is never written to.
 
-All are float32, except the window of a model that has `config.window_dtype`.
+All are float32, except the keys and values of a model that has `config.window_dtype`.
 
 States are flattened to plain tensors in two places only: around a block, because gradient checkpointing follows no
 containers, and in a file.
@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+
+from read_twice.kernels.prefix_attention.features import feature_count
 
 
 class ConvState(NamedTuple):
@@ -22,6 +24,13 @@ class Window(NamedTuple):
     """The tokens that the next query can still see, oldest first. Zeros stand before a document's start."""
 
     keys: Tensor  # [batch, window - 1, key-value heads, width], rotated
+    values: Tensor  # likewise
+
+
+class KeyValues(NamedTuple):
+    """All the tokens read, oldest first. Rows end together, so a shorter one has unused slots at its start."""
+
+    keys: Tensor  # [batch, tokens, key-value heads, width], rotated
     values: Tensor  # likewise
 
 
@@ -59,16 +68,24 @@ class SSMState(NamedTuple):
     matrix: Tensor  # [batch, heads, state size, width]
 
 
-LayerState = ConvState | Window | LinearState | HybridState | SSMState
+ANY_LENGTH = -1  # in the shape of a state that grows
+LayerState = ConvState | Window | KeyValues | LinearState | HybridState | SSMState
 
 # Saved states use these names.
 STATE_KINDS: dict[str, type[LayerState]] = {
     "conv": ConvState,
     "window": Window,
+    "full": KeyValues,
     "linear": LinearState,
     "hybrid": HybridState,
     "ssm": SSMState,
 }
+
+
+def linear_state_shapes(heads: int, feature_dim: int, width: int) -> list[tuple[int, ...]]:
+    """The shapes of a `LinearState` without the batch."""
+    features = feature_count(feature_dim)
+    return [(heads, features, width), (heads, features)]
 
 
 def kind_of(state: LayerState) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from read_twice.state.fingerprint import identify
-from read_twice.state.layers import flatten_state, kind_of
+from read_twice.state.layers import ANY_LENGTH, KeyValues, LayerState, flatten_state, kind_of
 from read_twice.state.snapshot import Snapshot
 
 ANOTHER_MODEL = (
@@ -55,7 +55,7 @@ class Signature(NamedTuple):
 
 
 def _require_fit(snapshot: Snapshot, backbone: PreTrainedModel) -> None:
-    found = [(kind_of(state), [tuple(t.shape[1:]) for t in flatten_state(state)]) for state in snapshot.states]
+    found = [(kind_of(state), _shapes_of(state)) for state in snapshot.states]
     wanted = [(block.state_kind, block.state_shapes) for block in backbone.layers]
     faults = [f"{a} in layer {i}, not {b}" for i, (a, b) in enumerate(zip(found, wanted, strict=False)) if a != b]
     if len(found) != len(wanted):
@@ -64,3 +64,10 @@ def _require_fit(snapshot: Snapshot, backbone: PreTrainedModel) -> None:
         faults.append(f"a last output of shape {tuple(snapshot.last_hidden.shape)}")
     if faults:
         raise ValueError(f"This state is damaged, or is another model's: it has {faults[0]}. Read the text again.")
+
+
+def _shapes_of(state: LayerState) -> list[tuple[int, ...]]:
+    """The shapes of a state's tensors without the batch, as a mixer declares them."""
+    if isinstance(state, KeyValues):
+        return [(ANY_LENGTH, *part.shape[2:]) for part in state]
+    return [tuple(part.shape[1:]) for part in flatten_state(state)]

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from read_twice.state.history import History
-from read_twice.state.layers import LayerState, flatten_state, kind_of, unflatten_state
+from read_twice.state.layers import KeyValues, LayerState, flatten_state, kind_of, unflatten_state
 
 Structure = Sequence[tuple[str, int]]  # each layer's kind of state, and how many tensors it has
 
@@ -56,15 +57,26 @@ class Snapshot(NamedTuple):
         return self.from_named(changed, self.structure)
 
     def rows(self, places: list[int]) -> "Snapshot":
-        """A copy of some."""
-        return self.map(lambda tensor: tensor[places])
+        """Returns a copy of the given batch rows, without the slots that only other rows used."""
+        return self.with_key_slots(int(self.positions[places].max())).map(lambda tensor: tensor[places])
+
+    def with_key_slots(self, count: int) -> "Snapshot":
+        """Gives full attention's keys and values `count` slots, by adding or removing unused ones at their start."""
+
+        def resized(part: Tensor) -> Tensor:
+            missing = count - part.shape[1]
+            return F.pad(part, (0, 0, 0, 0, missing, 0)) if missing > 0 else part[:, -missing:]
+
+        states = (KeyValues(*map(resized, state)) if isinstance(state, KeyValues) else state for state in self.states)
+        return self._replace(states=tuple(states))
 
 
 def stacked(snapshots: Sequence[Snapshot]) -> Snapshot:
-    """The rows of all of them."""
+    """Joins the rows of several snapshots into one batch."""
     if len(snapshots) == 1:
         return snapshots[0]
-    parts = [snapshot.named_tensors() for snapshot in snapshots]
+    longest = max(int(snapshot.positions.max()) for snapshot in snapshots)
+    parts = [snapshot.with_key_slots(longest).named_tensors() for snapshot in snapshots]
     joined = {name: torch.cat([named[name] for named in parts]) for name in parts[0]}
     return Snapshot.from_named(joined, snapshots[0].structure)
 

@@ -2,8 +2,6 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (the harness lists its own models only while its registry is empty)
@@ -16,14 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from read_twice.configuration.base import RecurrentConfig, slots_of
+from read_twice.configuration.base import RecurrentConfig
 from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import merged_copy
+from read_twice.generation.limits import Limits
 from read_twice.generation.prefill import prefill
 from read_twice.prompting.prompt import left_padded
 from read_twice.support.checks import require, require_repeats
 
-UNCUT = 2**23  # tokens
 # Its key in the harness's cache, a context and a continuation.
 Request = tuple[tuple[str, str] | None, list[int], list[int]]
 
@@ -51,38 +49,8 @@ class ReadTwiceLM(HFLM):
         else:
             super().__init__(pretrained, **options)
         self.repeats = repeats
-        self._reads_any_length = options.get("max_length") is None and bool(slots_of(self.config))
-        self._is_bounded = False
-
-    @property
-    def max_length(self) -> int:
-        """Where the harness cuts a prompt. For a converted model it does not, unless `max_length` was given."""
-        if not self._reads_any_length:
-            return super().max_length
-        return self.config.slots if self._is_bounded else UNCUT
-
-    @contextmanager
-    def _bounded(self) -> Iterator[None]:
-        """For work that has no question to select by, and would otherwise take memory for the whole length."""
-        before, self._is_bounded = self._is_bounded, True
-        try:
-            yield
-        finally:
-            self._is_bounded = before
-
-    def _detect_batch_size(self, *args: Any, **kwargs: Any) -> int:
-        with self._bounded():
-            return super()._detect_batch_size(*args, **kwargs)
-
-    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        """Scores whole texts, in windows of `max_length`, or of its slots for a converted model.
-
-        Args:
-            requests: the harness's requests, each with a text.
-            disable_tqdm: hides the progress bar.
-        """
-        with self._bounded():
-            return super().loglikelihood_rolling(requests, disable_tqdm)
+        if options.get("max_length") is None and isinstance(self.config, RecurrentConfig):
+            self._max_length = Limits(self.config).longest_prompt
 
     def _repeated(self, requests: list[Instance]) -> list[Instance]:
         copies = [copy.copy(request) for request in requests]

@@ -1,5 +1,6 @@
 """Safetensors files that say what they are, and notice when they have been damaged."""
 
+import itertools
 import json
 import os
 import zlib
@@ -78,3 +79,9 @@ def read_tensors(path: FilePath, metadata: dict[str, str], needs_checksum: bool 
     if is_checked and metadata.get("checksum") != _checksum(tensors, metadata):
         raise damaged_file(path, "its contents do not match its checksum")
     return tensors
+
+
+def numbered_tensors(tensors: dict[str, Tensor], pattern: str) -> list[Tensor]:
+    """The tensors whose names are the pattern with 0, 1, 2 and so on, as far as they go."""
+    names = itertools.takewhile(tensors.__contains__, map(pattern.format, itertools.count()))
+    return [tensors[name] for name in names]

@@ -3,14 +3,40 @@
 from typing import Any
 
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainingArguments
 
-from read_twice.configuration.base import RecurrentConfig
 from read_twice.gates.finder import Gates, find_gates, has_gates
-from read_twice.gates.scaling import keeper_of
+from read_twice.modeling_gated_ssm.gates import adapter_gates, give_gates
 from read_twice.support.checks import require
 from read_twice.training.job import Job
-from read_twice.training.run import with_lora, with_lora_on_projections
+
+LEFT_OUT = {  # by model type, the projections that cannot have an adapter
+    **dict.fromkeys(("falcon_h1", "mamba2", "nemotron_h"), r".*\.out_proj"),  # PEFT refuses these
+    "zamba2": r".*\.shared_transformer\..*",  # layers share these weights, so merging would give each all the updates
+}
+
+
+def with_lora_on_projections(model: PreTrainedModel, rank: int | None) -> PreTrainedModel | PeftModel:
+    """The model under an adapter on every projection that can have one, or as it is for None.
+
+    A model that already has its adapter keeps it, to be trained further.
+    """
+    if rank is None:
+        return model
+    if isinstance(model, PeftModel):
+        config = model.active_peft_config
+        cure = "For a new adapter, merge this one first: `read-twice convert ADAPTER DST`."
+        require(isinstance(config, LoraConfig), f"--lora trains an adapter further only if it is a LoRA. {cure}")
+        require(
+            config.r == rank, f"The adapter has rank {config.r}; pass --lora {config.r} to train it further. {cure}"
+        )
+        return model
+    left_out = LEFT_OUT.get(model.config.model_type)
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear", exclude_modules=left_out
+    )
+    return get_peft_model(model, config)
 
 
 def require_trainable_gates(model: PreTrainedModel, job: Job, lora_rank: int | None) -> None:
@@ -24,27 +50,29 @@ def require_trainable_gates(model: PreTrainedModel, job: Job, lora_rank: int | N
     )
 
 
-def adapted(
-    model: PreTrainedModel, rank: int | None, train_gates: bool, names_targets: bool = False
-) -> tuple[Any, list[TrainerCallback]]:
-    """The model to train, and the callbacks that it needs. Our models know their targets, unless `names_targets`."""
-    adapt = with_lora if isinstance(model.config, RecurrentConfig) and not names_targets else with_lora_on_projections
-    if not train_gates or find_gates(model).is_ours:
-        return adapt(model, rank, modules_to_save=["gate_bias"] if train_gates else None), []
-    keeper_of(find_gates(model))
-    wrapped = adapt(model, rank)
-    return wrapped, [TrainedGatesCallback(find_gates(wrapped))]
+def adapted(model: PreTrainedModel, job: Job, rank: int | None, train_gates: bool) -> tuple[Any, list[TrainerCallback]]:
+    """The model to train, and the callbacks that it needs."""
+    model = with_lora_on_projections(model, rank)
+    if rank is None or not has_gates(model):
+        return model, []
+    gates = find_gates(model)
+    if not gates.is_ours:
+        return model, [TrainedGatesCallback(gates)] if train_gates else []
+    if train_gates or job.decay_scale is not None or job.decay_schedule is not None:
+        give_gates(gates.model, [model.active_adapter])
+    for gate in adapter_gates(gates.backbone, model.active_adapter):
+        gate.requires_grad_(train_gates)
+    return model, []
 
 
 class TrainedGatesCallback(TrainerCallback):
-    """Trains a hybrid's `A_log` beside an adapter. PEFT cannot save it, but a change to it is a decay scale.
+    """Trains a hybrid's `A_log` beside an adapter. The change is recorded as its decay scales.
 
-    `dt_bias` has no such place, and stays as it is. The adapter on the input projection moves the steps.
+    `dt_bias` stays as it is. The adapter on the input projection moves the steps.
     """
 
     def __init__(self, gates: Gates) -> None:
         self.gates, self.logs = gates, [holders[0].A_log.requires_grad_(True) for holders in gates.holders()]
-        keeper_of(gates)._leave_changes_to_the_adapter()
         self.unscaled = self._table() - gates.recorded_scales().log()
 
     def _table(self) -> torch.Tensor:

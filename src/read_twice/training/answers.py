@@ -34,13 +34,14 @@ def answers(
 
     def add(prompt: list[int], answer: list[int], is_lost: bool) -> list[str]:
         """Returns the remarks."""
-        answer = answer + [*base_stops[:1]] * set(base_stops).isdisjoint(answer)
+        if base_stops and set(base_stops).isdisjoint(answer):
+            answer = [*answer, base_stops[0]]
         if is_lost and reading is not None and not reading.keeps_lost:
             return [f"{LOST}; they are left out, unless you pass --keep-lost"]
         if len(prompt) + len(answer) > max_length:
             return [too_long]
         result.add(prompt + answer, len(prompt))
-        return [LOST] * is_lost
+        return [LOST] if is_lost else []
 
     def without_questions() -> Records:
         for place, record in records:
@@ -57,8 +58,7 @@ def answers(
             examples, remarks = encode(conversation)
             for example in examples:
                 prompt, answer = (part.tolist() for part in example.input_ids.tensor_split([example.prefix]))
-                prompt, is_lost = (prompt, False) if reading is None else reading.selected(prompt, answer)
-                remarks += add(prompt, answer, is_lost)
+                remarks += add(prompt, answer, is_lost=False)
         tally.count(place, remarks, conversation.unread)
     if reading is not None:
         prompts = reading.questions([question for _, question in questions])

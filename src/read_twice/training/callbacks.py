@@ -10,10 +10,11 @@ from torch.utils.hooks import RemovableHandle
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.utils import ModelOutput
 
+from read_twice.core.adapters import adapters_at_work
 from read_twice.gates.finder import find_gates
 from read_twice.gates.memory import DecayMeter
-from read_twice.gates.scaling import resume_training_scales, set_training_scales
-from read_twice.modeling_gated_ssm.gates import Indices
+from read_twice.gates.scaling import set_scales
+from read_twice.modeling_gated_ssm.gates import Indices, give_gates, scale_adapter
 from read_twice.support.checks import require, require_positive
 from read_twice.training.collators import DataCollatorForJRT
 
@@ -86,6 +87,7 @@ class DecayScheduleCallback(TrainerCallback):
     """Moves the decay scale of Mamba-2 or Gated DeltaNet layers during training, on top of what the gates learn.
 
     The scale goes geometrically from `start` to `end`. Scales are absolute: what `config.decay_scales` records.
+    Under a GatedSSM's adapter, only that adapter's copies of the gates move, and the config is left as it is.
 
     Args:
         start: the first scale, or a function from progress, 0 to 1, to the scale, which then replaces `end` too.
@@ -118,19 +120,34 @@ class DecayScheduleCallback(TrainerCallback):
     def _scales(self, state: TrainerState) -> torch.Tensor:
         return self.gates.recorded_scales().masked_fill(self.chosen, self._scale(state))
 
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
+    ) -> None:
+        """Gives an adapter its gates before Trainer loads a checkpoint that has them."""
+        gates = find_gates(model)
+        if gates.is_ours and (adapters := adapters_at_work(gates.model)):
+            give_gates(gates.model, adapters[:1])
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
     ) -> None:
         """Sets the first scale, or takes up that of a resumed run."""
         self.gates = find_gates(model)
         self.chosen = self.gates.select(self.layers, self.heads)
-        if state.global_step:  # Trainer does not restore the config
-            resume_training_scales(self.gates, self._scales(state))
+        self.adapter = next(iter(adapters_at_work(self.gates.model)), None)
+        self.in_force = self._scales(state) if state.global_step else self.gates.recorded_scales()
+        if state.global_step and self.adapter is None:  # Trainer restores the gates, but not the config
+            self.gates.config.decay_scales = self.in_force.tolist()
         self.on_step_end(args, state, control)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """Moves the gates to this step's scale."""
-        set_training_scales(self.gates, self._scales(state))
+        scales = self._scales(state)
+        if self.adapter is not None and self.gates.is_ours:
+            scale_adapter(self.gates.model, self.adapter, scales / self.in_force)
+        else:
+            set_scales(self.gates, scales)
+        self.in_force = scales
 
     def on_log(
         self,

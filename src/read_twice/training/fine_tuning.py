@@ -1,6 +1,7 @@
-"""Supervised fine-tuning on prompts with their completions, or on conversations, in full or with LoRA."""
+"""Supervised fine-tuning of any causal model, in full or with LoRA. `sft` and `tools sft` each supply the examples."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -13,6 +14,7 @@ from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
 from read_twice.support.checks import require
 from read_twice.training.adapting import adapted, require_trainable_gates
 from read_twice.training.answers import answers
+from read_twice.training.chats import AnswerEncoder
 from read_twice.training.collators import DataCollatorForSFT, Features
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import Job
@@ -22,78 +24,137 @@ from read_twice.training.run import train
 from read_twice.training.stops import SaveStopsCallback, add_stops, stops_of
 from read_twice.training.tally import Tally
 
+# From some records to their examples, and the tokens with which those examples' answers end.
+MakeExamples = Callable[[Sources], tuple[TokenizedSet, Collection[int]]]
 
-def _with_few_logits(collator: DataCollatorForSFT) -> Callable[[Features], dict[str, Any]]:
-    """No loss is taken before a batch's first answer, and a small model's head is a fifth of its work."""
+
+def answer_collator(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    packing: bool = False,
+    *,
+    left_pad: bool = False,
+    has_adapter: bool = False,
+    keeps_all_logits: bool = False,
+) -> Callable[[Features], dict[str, Any]]:
+    """Batches for any causal model. No loss is taken before a batch's first answer, so no logits are computed there.
+
+    An adapter cannot turn its base's left padding off, so with `has_adapter` prompts are padded as the base pads them.
+    """
+    require(keeps_documents_apart(model) or not packing, PACKING_NEEDS)
+    is_ours = isinstance(model.config, RecurrentConfig)
+    pads = left_pad or (has_adapter and _pads_prompts(model))
+    collator = DataCollatorForSFT(tokenizer, packing, model.config if pads else None)
+    unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
+    skips_logits = not keeps_all_logits and "logits_to_keep" in inspect.signature(unwrapped.forward).parameters
 
     def collate(features: Features) -> dict[str, Any]:
-        batch = collator(features)
-        is_supervised = (batch["labels"] != IGNORE).any(0)  # [length]
-        return {**batch, "logits_to_keep": len(is_supervised) - max(0, int(is_supervised.long().argmax()) - 1)}
+        batch: dict[str, Any] = collator(features)
+        if not is_ours:
+            batch.pop("prefix_mask", None)
+        if skips_logits:
+            is_supervised = (batch["labels"] != IGNORE).any(0)  # [length]
+            batch["logits_to_keep"] = len(is_supervised) - max(0, int(is_supervised.long().argmax()) - 1)
+        if skips_logits and not is_ours:  # transformers' models expect as many labels as logits
+            batch["labels"] = batch["labels"][:, -batch["logits_to_keep"] :]
+        return batch
 
     return collate
+
+
+def _pads_prompts(model: PreTrainedModel) -> bool:
+    return getattr(model.generation_config, "prefix_strategy", None) == "left_pad"
+
+
+def conversation_examples(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    job: Job,
+    *,
+    max_length: int,
+    has_adapter: bool,
+    skip_bad_records: bool = False,
+    reading: Reading | None = None,
+) -> MakeExamples:
+    """Makes an example of each answer in conversations, prompts with completions, or questions about texts.
+
+    Args:
+        model: the model that will be trained.
+        tokenizer: its tokenizer.
+        job: the run.
+        max_length: answers that end after this many tokens are left out, with a warning.
+        has_adapter: whether only an adapter trains.
+        skip_bad_records: counts the records that cannot be used, instead of refusing the first.
+        reading: how questions are put.
+    """
+    encode = AnswerEncoder(tokenizer)
+    # PEFT loads an adapter without its generation config, so its answers must also hold a stop that its base knows.
+    base_stops = stops_of(model) if has_adapter else []
+
+    def make_examples(sources: Sources) -> tuple[TokenizedSet, Collection[int]]:
+        tally = Tally(skip_bad_records, "(--skip-bad-records leaves such records out.)")
+        kept = answers(sources.records(COLUMNS, tally.refuse), encode, max_length, tally, base_stops, reading)
+        if job.training.should_log:
+            tally.report()
+        return kept, encode.stops
+
+    return make_examples
 
 
 def fine_tune(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     job: Job,
+    make_examples: MakeExamples,
     *,
-    max_length: int,
     lora_rank: int | None = None,
     train_gates: bool = False,
     left_pad: bool = False,
-    chat_template: str | None = None,
-    skip_bad_records: bool = False,
-    reading: Reading | None = None,
 ) -> None:
-    """Trains on the records' answers, and saves the model or its adapter.
+    """Trains on the examples' answers, and saves the model or its adapter.
 
     Args:
-        model: a JRT, Based or GatedSSM model, or one of transformers' with gates.
+        model: any causal language model.
         tokenizer: the model's tokenizer.
         job: the data and Trainer's arguments.
-        max_length: answers that end after this many tokens are left out, with a warning.
+        make_examples: turns the job's records into examples.
         lora_rank: trains an adapter of this rank instead of all weights.
         train_gates: trains the gates beside the adapter.
         left_pad: pads a JRT's short prompts as the official models do, in training and afterwards.
-        chat_template: as `DataCollatorForSFT` takes it.
-        skip_bad_records: counts the records that cannot be used, instead of refusing the first.
-        reading: how prompts are selected from, and how questions are put.
     """
     if train_gates:
         require_trainable_gates(model, job, lora_rank)
-    require(keeps_documents_apart(model) or not job.packing, PACKING_NEEDS)
+    collator = answer_collator(
+        model,
+        tokenizer,
+        job.packing,
+        left_pad=left_pad,
+        has_adapter=bool(lora_rank),
+        keeps_all_logits=bool(job.training.label_smoothing_factor),  # Trainer then takes the loss itself
+    )
+    if left_pad:
+        require(
+            not lora_rank or _pads_prompts(model),
+            "An adapter cannot make its base left-pad. Drop --left-pad, or train all weights without --lora.",
+        )
+        model.generation_config.prefix_strategy = "left_pad"
 
-    collator = DataCollatorForSFT(tokenizer, job.packing, model.config if left_pad else None, chat_template)
-    # PEFT loads an adapter without its generation config, so its answers must also hold a stop that its base knows.
-    base_stops = stops_of(model) if lora_rank else []
-
-    def examples(sources: Sources) -> TokenizedSet:
-        tally = Tally(skip_bad_records, "(--skip-bad-records leaves such records out.)")
-        kept = answers(sources.records(COLUMNS, tally.refuse), collator.encode, max_length, tally, base_stops, reading)
-        if job.training.should_log:
-            tally.report()
-        return kept
-
-    training_set, held_out = examples(job.data), None if job.held_out is None else examples(job.held_out)
+    training_set, stops = make_examples(job.data)
+    held_out = None if job.held_out is None else make_examples(job.held_out)[0]
     if job.training.should_log:
         print_example(training_set[0], tokenizer)
-    add_stops(model, collator.encode.stops)
-    if left_pad:
-        model.generation_config.prefix_strategy = "left_pad"
+    add_stops(model, stops)
+
     callbacks = job.prepare_gates(model) + ([SaveStopsCallback()] if lora_rank else [])
-    # Label smoothing takes the loss itself, from the logits of every token.
-    skips_logits = isinstance(model.config, RecurrentConfig) and not job.training.label_smoothing_factor
-    trained, more = adapted(model, lora_rank, train_gates)
+    trained, for_gates = adapted(model, job, lora_rank, train_gates)
     train(
         job.training,
         job.checkpoint,
-        [*more, *callbacks],
+        [*for_gates, *callbacks],
         model=trained,
         flags=job.flags,
         processing_class=tokenizer,
-        data_collator=_with_few_logits(collator) if skips_logits else collator,
+        data_collator=collator,
         train_dataset=training_set,
         eval_dataset=held_out,
     )

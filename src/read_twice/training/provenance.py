@@ -18,7 +18,15 @@ HARMLESS = re.compile(
     r"|use_cache|tf32|full_determinism|resume_from_checkpoint|ignore_data_skip|restore_callback_states_from_checkpoint"
 )
 # Fields of a config that say where and how it was stored.
-INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
+INCIDENTAL = {
+    "_name_or_path",
+    "architectures",
+    "auto_map",
+    "dtype",
+    "format_version",
+    "transformers_version",
+    "use_cache",
+}
 DIGITS = 16
 
 

@@ -5,35 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainingArguments
 
+from read_twice.gates.finder import find_gates, has_gates
+from read_twice.gates.scaling import GATES_FILE, ScaleGuard, guard_of, load_gates, save_gates
 from read_twice.support.checks import require
 from read_twice.training.resuming import Recorder
-
-
-def with_lora(model: PreTrainedModel, rank: int | None, **options: Any) -> PreTrainedModel | PeftModel:
-    """The model under a new adapter of this rank, or as it is for None. `options` go to `LoraConfig`.
-
-    A model that already has its adapter keeps it, to be trained further.
-    """
-    if rank is None:
-        return model
-    if isinstance(model, PeftModel):
-        _require_trainable_as(model.active_peft_config, rank, options)
-        return model
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, **options))
-
-
-def _require_trainable_as(config: Any, rank: int, options: Mapping[str, Any]) -> None:
-    cure = "For a new adapter, merge this one first: `read-twice convert ADAPTER DST`."
-    require(isinstance(config, LoraConfig), f"--lora trains an adapter further only if it is a LoRA. {cure}")
-    require(config.r == rank, f"The adapter has rank {config.r}; pass --lora {config.r} to train it further. {cure}")
-    lacking = set(options.get("modules_to_save") or ()) - set(config.modules_to_save or ())
-    require(
-        not lacking,
-        f"The adapter has no gates of its own to train; drop --train-gates. {cure}",
-    )
 
 
 class _NoStepsLeft(Exception):
@@ -46,6 +24,42 @@ class _StopIfComplete(TrainerCallback):
     def on_epoch_begin(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step >= state.max_steps and not args.load_best_model_at_end:  # which only Trainer can load
             raise _NoStepsLeft
+
+
+def _guard_of_hybrid_under_adapter(model: PreTrainedModel) -> ScaleGuard | None:
+    if not (isinstance(model, PeftModel) and has_gates(model)) or find_gates(model).is_ours:
+        return None
+    return guard_of(find_gates(model))
+
+
+class _KeepGates(TrainerCallback):
+    """Puts a hybrid's changed gates in each checkpoint of its adapter, and takes them out again."""
+
+    def __init__(self, guard: ScaleGuard, checkpoint: str | None) -> None:
+        self.guard = guard
+        self.checkpoint = checkpoint
+
+    def _restore(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        path = Path(checkpoint, GATES_FILE)
+        if path.exists():
+            load_gates(self.guard.gates, path)
+        else:  # a scale from the flags is the same again, but trained gates would be lost
+            are_trained = self.guard.gates.holders()[0][0].A_log.requires_grad
+            require(not are_trained, f"{path} was not written. Resume from an earlier checkpoint.")
+
+    def on_train_begin(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        self._restore(self.checkpoint)
+
+    def on_save(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        are_trained = self.guard.gates.holders()[0][0].A_log.requires_grad
+        if args.should_save and (self.guard.has_changed or are_trained):
+            save_gates(self.guard.gates, Path(args.output_dir, f"checkpoint-{state.global_step}", GATES_FILE))
+
+    def on_train_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        if args.load_best_model_at_end:
+            self._restore(state.best_model_checkpoint)
 
 
 def _take_remaining_steps(trainer: Trainer, checkpoint: str | None) -> None:
@@ -69,6 +83,10 @@ def train(
         checkpoint or not any(folder.glob("*.safetensors")),
         f"{folder} holds a model but no checkpoint to resume from. Choose another --output_dir.",
     )
+    guard = _guard_of_hybrid_under_adapter(parts["model"])
+    if guard is not None:
+        guard.will_merge = True
+        callbacks = [_KeepGates(guard, checkpoint), *callbacks]
     if flags is not None:
         recorder = Recorder(training, flags, parts["model"], parts["processing_class"], parts["train_dataset"])
         recorder.require_same_run(checkpoint)
@@ -84,20 +102,12 @@ def train(
         metrics["eval_perplexity"] = math.exp(min(metrics["eval_loss"], 700))
         trainer.log_metrics("eval", metrics)
         trainer.save_metrics("eval", metrics)
+    if guard is not None and guard.has_changed:
+        trainer.model = trainer.model_wrapped = trainer.model.merge_and_unload()
+        if trainer.is_world_process_zero():
+            print("An adapter cannot carry this model's changed gates, so it is written merged with its base.")
     trainer.model.config.use_cache = True  # Trainer turns it off for training
     trainer.save_model()
     trainer.save_state()
     if trainer.is_world_process_zero():
         print(f"Wrote {folder}")
-
-
-LEFT_OUT = {  # by model type, the projections that cannot have an adapter
-    **dict.fromkeys(("falcon_h1", "mamba2", "nemotron_h"), r".*\.out_proj"),  # PEFT refuses these
-    "zamba2": r".*\.shared_transformer\..*",  # layers share these weights, so merging would give each all the updates
-}
-
-
-def with_lora_on_projections(model: PreTrainedModel, rank: int | None, **options: Any) -> PreTrainedModel | PeftModel:
-    """The model under an adapter on every projection that can have one, or as it is for None."""
-    left_out = LEFT_OUT.get(model.config.model_type)
-    return with_lora(model, rank, target_modules="all-linear", exclude_modules=left_out, **options)

@@ -24,5 +24,10 @@ class SaveStopsCallback(TrainerCallback):
     """PEFT saves no generation config, so this puts one with the model's stops beside the adapter."""
 
     def on_train_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        if args.should_save and (stops := stops_of(kwargs["model"])):
-            GenerationConfig(eos_token_id=stops).save_pretrained(args.output_dir)
+        model = kwargs["model"]
+        strategy = getattr(model.generation_config, "prefix_strategy", None)
+        fields = {"eos_token_id": stops_of(model), "prefix_strategy": strategy}
+        if args.should_save and any(fields.values()):
+            GenerationConfig(**{name: value for name, value in fields.items() if value}).save_pretrained(
+                args.output_dir
+            )

@@ -12,7 +12,8 @@ from read_twice.prompting.tool_prompts import Prompting
 from read_twice.studies.tools.bfcl import Entry
 from read_twice.studies.tools.conversations import read_turns
 from read_twice.studies.tools.overlap import Overlap
-from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator
+from read_twice.studies.tools.training_set import Sampling, TrainingData
+from read_twice.training.fine_tuning import answer_collator
 
 SCHEMA = {"type": "object", "properties": {"side": {"type": "number"}}, "required": ["side"]}
 AREA, CALL = (

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from read_twice.core.layout import Layout
-from read_twice.modeling_jrt.cache import JRTCache
-from read_twice.modeling_jrt.model import JRTForCausalLM
+from read_twice.modeling_jrt.model import JRTCache, JRTForCausalLM
 from read_twice.modeling_jrt.prefix import set_prefix
 from read_twice.state.layers import HybridState
 

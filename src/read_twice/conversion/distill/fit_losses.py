@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from read_twice.conversion.distill.probe import Attention
+from read_twice.core.attention import rotate
 from read_twice.core.layout import Layout
-from read_twice.modeling_jrt.branch import SHARPNESS, LinearBranch, Written
-from read_twice.modeling_jrt.hybrid import HybridAttention
-from read_twice.modeling_jrt.rotary import rotate
+from read_twice.modeling_jrt.distilled import SHARPNESS, HybridAttention, LinearBranch, Written
 
 
 class Sample(NamedTuple):

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from read_twice.core.block import Mixed
 from read_twice.core.layout import Layout
-from read_twice.modeling_jrt.branch import Heads
-from read_twice.modeling_jrt.hybrid import HybridAttention
+from read_twice.modeling_jrt.distilled import Heads, HybridAttention
 from read_twice.modeling_jrt.model import JRTForCausalLM
 
 

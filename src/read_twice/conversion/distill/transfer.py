@@ -14,7 +14,7 @@ from read_twice.conversion.distill.budget import Meter, average_gradients, param
 from read_twice.conversion.distill.examples import Examples
 from read_twice.conversion.distill.fit_losses import Sample, fit_losses
 from read_twice.conversion.distill.probe import Attention, probe
-from read_twice.modeling_jrt.branch import LinearBranch
+from read_twice.modeling_jrt.distilled import LinearBranch
 from read_twice.modeling_jrt.model import JRTForCausalLM
 
 LEARNING_RATE = 3e-3

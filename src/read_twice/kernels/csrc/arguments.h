@@ -47,6 +47,11 @@ struct Arguments {
     }
 
     static bool read(PyObject* item, Index& field) { return (field = PyLong_AsLongLong(item)) != -1 || !PyErr_Occurred(); }
+    static bool read(PyObject* item, bool& field) {
+        const int truth = PyObject_IsTrue(item);
+        field = truth > 0;
+        return truth >= 0;
+    }
     static bool read(PyObject* item, double& field) { return (field = PyFloat_AsDouble(item)) != -1 || !PyErr_Occurred(); }
 
     template <typename T>
@@ -73,10 +78,14 @@ struct Arguments {
     static bool read(PyObject* o, LinearMixer& m) {
         return READ(o, m.q, m.k, m.v, m.decay, m.out, m.log_decay, m.heads, m.state);
     }
-    static bool read(PyObject* o, WindowMixer& m) {
+    static bool read(PyObject* o, AttentionMixer& m) {
         return READ(o, m.q, m.k, m.v, m.out, m.q_norm, m.k_norm, m.branch, m.width, m.turned, m.memory, m.sinks, m.eps,
                     m.keys, m.values, m.sink_keys, m.sink_values, m.rotation, m.sink_rotation, m.positions, m.lengths,
-                    m.noted_q, m.noted_k, m.keyed, m.plain, m.is_narrow);
+                    m.keyed, m.plain, m.is_bf16, m.is_full);
+    }
+    static bool read(PyObject* o, SsmMixer& m) {
+        return READ(o, m.in, m.out, m.conv_weight, m.conv_bias, m.a_log, m.dt_bias, m.skip, m.norm, m.heads, m.head_dim,
+                    m.groups, m.size, m.kernel, m.eps, m.min_step, m.max_step, m.tail, m.state, m.new_tail, m.new_state);
     }
 
     static bool read(PyObject* list, std::vector<AnyLayer>& layers) {
@@ -86,10 +95,10 @@ struct Arguments {
             if (!PyArg_ParseTuple(PyList_GetItem(list, i), "sO", &kernel, &fields)) return false;
             const auto add = [&](auto layer) { return read_layer(fields, layer) && (layers.emplace_back(layer), true); };
             const std::string name = kernel;
-            const bool ok = name == "conv_layer"     ? add(JrtLayer<ConvMixer>{})
-                            : name == "linear_layer" ? add(JrtLayer<LinearMixer>{})
-                            : name == "window_layer" ? add(JrtLayer<WindowMixer>{})
-                                                     : add(SsmStep{});
+            const bool ok = name == "conv_layer"        ? add(Layer<ConvMixer>{})
+                            : name == "linear_layer"    ? add(Layer<LinearMixer>{})
+                            : name == "attention_layer" ? add(Layer<AttentionMixer>{})
+                                                        : add(Layer<SsmMixer>{});
             if (!ok) return false;
         }
         return !PyErr_Occurred();
@@ -97,13 +106,8 @@ struct Arguments {
 
   public:
     template <typename Mixer>
-    static bool read_layer(PyObject* o, JrtLayer<Mixer>& p) {
+    static bool read_layer(PyObject* o, Layer<Mixer>& p) {
         return READ(o, p.block, p.mixer, p.hidden, p.out, p.batch, p.length, p.threads);
-    }
-    static bool read_layer(PyObject* o, SsmStep& p) {
-        return READ(o, p.in, p.out_projection, p.norm, p.conv_weight, p.conv_bias, p.a_log, p.dt_bias, p.skip, p.gated_norm,
-                    p.heads, p.head_dim, p.groups, p.size, p.kernel, p.eps, p.gated_eps, p.min_step, p.max_step, p.hidden,
-                    p.tail, p.state, p.out, p.new_tail, p.new_state, p.batch, p.length, p.threads);
     }
 };
 

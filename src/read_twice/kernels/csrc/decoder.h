@@ -1,12 +1,11 @@
-// A whole language model, from tokens to logits, on states that it advances in place. core/native_steps.py owns them.
+// A whole language model, from tokens to logits, on states that it advances in place. `NativeSteps` owns them.
 #pragma once
 
-#include "jrt_layer.h"
-#include "ssm_step.h"
+#include "layer.h"
 
 namespace {
 
-using AnyLayer = std::variant<JrtLayer<ConvMixer>, JrtLayer<LinearMixer>, JrtLayer<WindowMixer>, SsmStep>;
+using AnyLayer = std::variant<Layer<ConvMixer>, Layer<LinearMixer>, Layer<AttentionMixer>, Layer<SsmMixer>>;
 
 struct Decoder {
     Dense embedding, head;  // the embedding's rows are its outputs
@@ -14,7 +13,7 @@ struct Decoder {
     double eps;
     const double* rates;  // of the rotary pairs
     Index pairs;
-    Index rounds_residual, rounds_output;  // to bfloat16, where the modules would
+    bool rounds_residual, rounds_output;  // to bfloat16, where the modules would
     Index* past;        // [batch], the tokens that each row has read
     float* last_hidden;  // [batch, width]
     Index batch;
@@ -30,7 +29,7 @@ struct Decoder {
     }
 };
 
-// The cosines and signed sines of some positions, each capped at `limit`, as modeling_jrt/rotary.py makes them.
+// The cosines and signed sines of some positions, each capped at `limit`, as `Rotary` makes them.
 class RotaryTable {
   public:
     Rotation of(const Decoder& model, const std::vector<Index>& positions, Index limit) {
@@ -75,9 +74,9 @@ struct DecodeStep {
 
         RotaryTable for_window, for_sinks;
         for (AnyLayer& any : model.layers) {
-            auto* windowed = std::get_if<JrtLayer<WindowMixer>>(&any);
+            auto* windowed = std::get_if<Layer<AttentionMixer>>(&any);
             if (windowed) {
-                WindowMixer& mixer = windowed->mixer;
+                AttentionMixer& mixer = windowed->mixer;
                 mixer.positions = positions.data();
                 mixer.rotation = for_window.of(model, positions, INT64_MAX);
                 if (mixer.sinks) mixer.sink_rotation = for_sinks.of(model, positions, mixer.memory + mixer.sinks);
@@ -87,7 +86,7 @@ struct DecodeStep {
                 return layer.run();
             };
             if (!visited(any, through)) return false;
-            if (windowed) windowed->mixer.slide(length);
+            if (windowed) windowed->mixer.advance(length);
             if (model.rounds_residual) round_to_bfloats(out, rows * width);
             std::swap(hidden, out);
         }

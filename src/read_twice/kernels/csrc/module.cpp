@@ -110,13 +110,13 @@ PyObject* window_attention(PyObject*, PyObject*, PyObject* named) {
     WindowAttention p;
     const bool ok = READ(named, p.q, p.keys, p.values, p.sink_q, p.sink_keys, p.sink_values, p.out, p.sink_shares,
                          p.positions, p.documents, p.batch, p.length, p.heads, p.groups, p.width, p.memory, p.sinks,
-                         p.threads);
+                         p.threads, p.is_full);
     return ok ? launch(p) : nullptr;
 }
 
-template <typename Layer>
+template <typename Mixer>
 PyObject* layer(PyObject*, PyObject*, PyObject* named) {
-    Layer p;
+    Layer<Mixer> p;
     return Arguments::read_layer(named, p) ? launch(p) : nullptr;
 }
 
@@ -205,15 +205,15 @@ PyMethodDef methods[] = {
     kernel("linear", linear),
     kernel("norm", norm),
     kernel("conv", conv),
-    kernel("ssm_step", layer<SsmStep>),
     kernel("mixer_step", mixer_step),
     kernel("gated_mlp", gated_mlp),
     kernel("attention_inputs", attention_inputs),
     kernel("attention_step", attention_step),
     kernel("window_attention", window_attention),
-    kernel("conv_layer", layer<JrtLayer<ConvMixer>>),
-    kernel("linear_layer", layer<JrtLayer<LinearMixer>>),
-    kernel("window_layer", layer<JrtLayer<WindowMixer>>),
+    kernel("conv_layer", layer<ConvMixer>),
+    kernel("linear_layer", layer<LinearMixer>),
+    kernel("attention_layer", layer<AttentionMixer>),
+    kernel("ssm_layer", layer<SsmMixer>),
     kernel("new_decoder", new_decoder),
     kernel("decode", decode),
     kernel("sample", sample),

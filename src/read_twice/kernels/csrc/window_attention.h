@@ -1,4 +1,4 @@
-// Softmax attention over a window and sinks; window_attention/op.py gives the shapes. Keys and values are read in place.
+// Softmax attention over a window and sinks, or over all earlier tokens; window_attention/op.py gives the shapes. Keys and values are read in place.
 #pragma once
 
 #include "elementwise.h"
@@ -15,7 +15,8 @@ struct WindowAttention {
     float* sink_shares;  // [batch, length, heads], or null
     const Index *positions, *documents;  // [batch, length]; `documents` is null unless rows are packed
     Index batch, length, heads, groups, width, memory, sinks, threads;
-    Index is_narrow = 0;  // whether `keys` and `values` are bfloat16
+    bool is_bf16 = false;  // of `keys` and `values`
+    bool is_full = false;  // whether a query sees all of its document, and not only `memory` earlier tokens
 
     static constexpr Index PANEL = TILE_VECTORS * LANES;  // queries that share one pass over the keys
     static constexpr Index BLOCK = 48, PART = 64;         // keys at a time, for a panel and for a lone token
@@ -23,7 +24,10 @@ struct WindowAttention {
 
     Index per_group() const { return heads / groups; }
     float scale() const { return 1 / std::sqrt(float(width)); }
-    Index first_key(Index row, Index t) const { return memory + t - std::clamp(positions[row * length + t], Index(0), memory); }
+    Index earlier_keys(Index row, Index t) const {
+        return std::clamp(positions[row * length + t], Index(0), is_full ? memory + t : memory);
+    }
+    Index first_key(Index row, Index t) const { return memory + t - earlier_keys(row, t); }
 
     bool run() const { return 4 * length * per_group() < PANEL || length == 1 ? run_tokens() : run_panels(); }
 
@@ -34,7 +38,7 @@ struct WindowAttention {
 
     // One group's keys or values, where they lie or else widened into `room`.
     Rows rows_of(const Tokens& all, Index row, Index first, Index group, Index count, float* room) const {
-        if (!is_narrow) return {all(row, first, group), all.token_stride};
+        if (!is_bf16) return {all(row, first, group), all.token_stride};
         const Index size = width, whole = size / LANES * LANES, stride = all.token_stride;  // a store might change a field
         const uint16_t* from = bfloats_at(all, row, first, group);
         for (float* to = room; to < room + count * size; to += size, from += stride) {
@@ -42,13 +46,6 @@ struct WindowAttention {
             for (Index j = whole; j < size; j++) to[j] = from_bfloat(from[j]);
         }
         return {room, width};
-    }
-
-    // All groups of one token. Addresses past the end are harmless.
-    void fetch(const Tokens& all, Index row, Index token) const {
-        const void* start = is_narrow ? (const void*)bfloats_at(all, row, token, 0) : all(row, token, 0);
-        const Index bytes = groups * width * (is_narrow ? 2 : 4);
-        for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(start) + i, 0, 2);
     }
 
     float dot(const float* a, const float* b) const {
@@ -78,8 +75,8 @@ struct WindowAttention {
     bool run_tokens() const {
         Index parts = 1;
         for (Index token = 0; token < batch * length; token++)
-            parts = std::max(parts, std::min(positions[token], memory) / PART + 1);
-        const Index wide = round_up(width), size = wide + 2;  // a head's weighted values, its peak and its sum
+            parts = std::max(parts, earlier_keys(token / length, token % length) / PART + 1);
+        const Index wide = round_up(width), size = result_size();
         Reused partial(batch * length * parts * heads * size);
         const bool ok = run_tasks(batch * length * parts, threads, [&](Index task) {
             const Index row = task / parts / length, t = task / parts % length;
@@ -104,66 +101,129 @@ struct WindowAttention {
         return ok;
     }
 
+    // A part's results are, for each head: its weighted values, its peak score, and the sum of its weights.
     void read_part(float* results, Index row, Index t, Index first, Index count) const {
         if (count <= 0) return;
-        const Index wide = round_up(width);
-        Reused scores(heads * PART), room(PART * width);
-        for (Index k = 0; k < count; k += LANES)
-            for (Index group = 0, head = 0; group < groups; group++) {
-                const Rows own = rows_of(keys, row, first + k, group, std::min(LANES, count - k), room);
-                for (; head < (group + 1) * per_group(); head++) {
-                    // While a head is scored, its share of the next keys and of these values arrives.
-                    for (Index i = LANES * head / heads; i < LANES * (head + 1) / heads; i++) {
-                        fetch(keys, row, first + k + i + LANES);
-                        fetch(values, row, first + k + i);
-                    }
-                    at(scores + head * PART + k) = score(q(row, t, head), own, count - k) * scale();
-                }
+        const auto through = [&](const auto* all_keys, const auto* all_values) {
+            Reused scores(heads * PART);
+            score_part(scores, q(row, t, 0), all_keys, all_values, count);
+            for (Index head = 0; head < heads; head++)
+                to_weights(scores + head * PART, count, results + head * result_size() + round_up(width));
+            weigh_part(results, scores, all_values, all_keys + PART * keys.token_stride, count);
+        };
+        if (is_bf16) through(bfloats_at(keys, row, first, 0), bfloats_at(values, row, first, 0));
+        else through(keys(row, first, 0), values(row, first, 0));
+    }
+
+    Index result_size() const { return round_up(width) + 2; }
+
+    static INLINE Vec whole(const float* from) { return at(from); }
+    static INLINE Vec whole(const uint16_t* from) { return widen_bfloats(from); }
+    static INLINE Vec some(const float* from, Index left) { return load(from, left); }
+    static INLINE Vec some(const uint16_t* from, Index left) {
+        Vec widened{};
+        for (Index j = 0; j < std::min(left, LANES); j++) widened[j] = from_bfloat(from[j]);
+        return widened;
+    }
+
+    // Asks for the next numbers in the order of their addresses, and returns their end. Any address is harmless.
+    template <typename Number>
+    static INLINE const Number* fetch(const Number* from, Index count) {
+        for (Index i = 0; i < count; i += 64 / sizeof(Number)) __builtin_prefetch(from + i, 0, 2);
+        return from + count;
+    }
+
+    // Calls `tile(size, head, group)` for runs of up to three heads of one group, which share each load of its memory.
+    template <typename Tile>
+    INLINE void for_head_tiles(const Tile& tile) const {
+        for (Index group = 0; group < groups; group++)
+            for (Index head = group * per_group(), end = head + per_group(); head < end;) {
+                const Index left = end - head, size = left == 4 ? 2 : std::min(left, Index(3));
+                if (size == 3) tile(std::integral_constant<Index, 3>{}, head, group);
+                else if (size == 2) tile(std::integral_constant<Index, 2>{}, head, group);
+                else tile(std::integral_constant<Index, 1>{}, head, group);
+                head += size;
             }
-        Rows own{};
-        for (Index head = 0; head < heads; head++) {
-            float *weights = scores + head * PART, *result = results + head * (wide + 2), peak = LOWEST;
-            std::fill(weights + count, weights + PART, LOWEST);
-            Vec peaks = at(weights), sum{};
-            for (Index k = LANES; k < PART; k += LANES) peaks = larger(peaks, at(weights + k));
-            for (Index i = 0; i < LANES; i++) peak = std::max(peak, peaks[i]);
-            for (Index k = 0; k < PART; k += LANES) sum += at(weights + k) = decayed(at(weights + k) - peak);
-            if (head % per_group() == 0) own = rows_of(values, row, first, head / per_group(), count, room);
-            weigh_values(result, weights, own, count);
-            result[wide] = peak, result[wide + 1] = total(sum);
-        }
     }
 
-    // One lane for each of the next keys, of which `count` exist.
-    Vec score(const float* query, Rows rows, Index count) const {
-        const float* first = rows.data;
-        const Index stride = rows.stride;
-        if (count >= LANES && width % 64 == 0) {  // the usual case, unrolled
-            Vec sum{};
-            for (Index start = 0; start < width; start += 64)
-                sum += totals<LANES>([&](Index k) __attribute__((always_inline)) {
-                    Vec products{};
-                    UNROLLED for (Index j = 0; j < 64; j += LANES)
-                        products += at(query + start + j) * at(first + k * stride + start + j);
-                    return products;
-                }, 0);
-            return sum;
-        }
-        Vec each{};
-        for (Index k = 0; k < std::min(count, LANES); k++) each[k] = dot(query, first + k * stride);
-        return each;
+    // Fills scores, [heads, PART]. Meanwhile the values of the same tokens arrive from memory.
+    template <typename Number>
+    void score_part(float* scores, const float* queries, const Number* all_keys, const Number* upcoming, Index count) const {
+        const Index size = width, full = size / LANES * LANES, stride = keys.token_stride, q_stride = q.head_stride;
+        const float factor = scale();
+        for (Index start = 0; start < count; start += LANES)
+            for_head_tiles([&](auto tile_size, Index head, Index group) __attribute__((always_inline)) {
+                constexpr Index HEADS = tile_size, KEYS = 4;
+                const float* query = queries + head * q_stride;
+                const bool fetches = head % per_group() == 0;
+                Vec products[HEADS][LANES];
+                for (Index k = 0; k < LANES; k += KEYS) {
+                    const Number* key[KEYS];
+                    UNROLLED for (Index i = 0; i < KEYS; i++) {
+                        const Index token = std::min(start + k + i, count - 1);
+                        key[i] = all_keys + token * stride + group * keys.head_stride;
+                    }
+                    Vec sums[HEADS][KEYS] = {};
+                    const auto add = [&](Index j, const auto& read) __attribute__((always_inline)) {
+                        if (fetches) upcoming = fetch(upcoming, KEYS * LANES);
+                        Vec own[HEADS];
+                        UNROLLED for (Index h = 0; h < HEADS; h++) own[h] = read(query + h * q_stride + j);
+                        UNROLLED for (Index i = 0; i < KEYS; i++) {
+                            const Vec part = read(key[i] + j);
+                            UNROLLED for (Index h = 0; h < HEADS; h++) sums[h][i] += own[h] * part;
+                        }
+                    };
+                    for (Index j = 0; j < full; j += LANES) add(j, [](const auto* from) { return whole(from); });
+                    if (full < size) add(full, [&](const auto* from) { return some(from, size - full); });
+                    UNROLLED for (Index h = 0; h < HEADS; h++)
+                        UNROLLED for (Index i = 0; i < KEYS; i++) products[h][k + i] = sums[h][i];
+                }
+                UNROLLED for (Index h = 0; h < HEADS; h++)
+                    at(scores + (head + h) * PART + start) = totals<LANES>([&](Index k) { return products[h][k]; }, 0) * factor;
+            });
     }
 
-    void weigh_values(float* to, const float* weights, Rows rows, Index count) const {
-        Index j = 0;
-        constexpr Index VECTORS = LANES == 16 ? 4 : 8;  // sums at a time, which hide the latency of each
-        for (; j + VECTORS * LANES <= width; j += VECTORS * LANES)
-            product_tile<1, VECTORS>(to + j, 0, 0, {weights, 0, 1}, rows.data + j, rows.stride, count);
-        for (; j < width; j += LANES) {
-            Vec sum{};
-            for (Index k = 0; k < count; k++) sum += load(rows.data + k * rows.stride + j, width - j) * weights[k];
-            at(to + j) = sum;
-        }
+    // Turns one head's scores into e^(score - peak), and notes that peak and their sum.
+    static void to_weights(float* scores, Index count, float* peak_and_sum) {
+        std::fill(scores + count, scores + PART, LOWEST);
+        Vec peaks = at(scores), sum{};
+        for (Index k = LANES; k < PART; k += LANES) peaks = larger(peaks, at(scores + k));
+        float peak = LOWEST;
+        for (Index i = 0; i < LANES; i++) peak = std::max(peak, peaks[i]);
+        for (Index k = 0; k < PART; k += LANES) sum += at(scores + k) = decayed(at(scores + k) - peak);
+        peak_and_sum[0] = peak;
+        peak_and_sum[1] = total(sum);
+    }
+
+    // Adds up each head's values under its weights. Meanwhile the next part's keys arrive from memory.
+    template <typename Number>
+    void weigh_part(float* results, const float* weights, const Number* all_values, const Number* upcoming, Index count) const {
+        const Index size = width, stride = values.token_stride;
+        for_head_tiles([&](auto tile_size, Index head, Index group) __attribute__((always_inline)) {
+            constexpr Index HEADS = tile_size;
+            const Number* own = all_values + group * values.head_stride;
+            const bool fetches = head % per_group() == 0;
+            const auto columns = [&](auto vectors, Index j, const auto& read) __attribute__((always_inline)) {
+                constexpr Index VECTORS = vectors;
+                Vec sums[HEADS][VECTORS] = {};
+                for (Index k = 0; k < count; k++) {
+                    if (fetches) upcoming = fetch(upcoming, VECTORS * LANES);
+                    float weight[HEADS];
+                    UNROLLED for (Index h = 0; h < HEADS; h++) weight[h] = weights[(head + h) * PART + k];
+                    UNROLLED for (Index v = 0; v < VECTORS; v++) {
+                        const Vec part = read(own + k * stride + j + v * LANES);
+                        UNROLLED for (Index h = 0; h < HEADS; h++) sums[h][v] += part * weight[h];
+                    }
+                }
+                UNROLLED for (Index h = 0; h < HEADS; h++)
+                    UNROLLED for (Index v = 0; v < VECTORS; v++) at(results + (head + h) * result_size() + j + v * LANES) = sums[h][v];
+            };
+            Index j = 0;
+            for (; j + 4 * LANES <= size; j += 4 * LANES)
+                columns(std::integral_constant<Index, 4>{}, j, [](const Number* from) { return whole(from); });
+            for (; j < size; j += LANES)
+                columns(std::integral_constant<Index, 1>{}, j, [&](const Number* from) { return some(from, size - j); });
+        });
     }
 
     // Prefill: a panel's lanes are neighbouring queries of one group, so the softmax needs no sums across lanes.

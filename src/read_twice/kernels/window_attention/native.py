@@ -15,6 +15,7 @@ def window_native(
     sink_keys: Tensor | None,
     sink_values: Tensor | None,
     documents: Tensor | None,
+    is_full: bool = False,
 ) -> tuple[Tensor, ...]:
     batch, length, heads, width = q.shape
     given = dict(q=q, keys=keys, values=values, sink_q=sink_queries, sink_keys=sink_keys, sink_values=sink_values)
@@ -29,6 +30,6 @@ def window_native(
         **described(**tokens, out=output),
         **addresses(sink_shares=shares, positions=positions, documents=documents),
         batch=batch, length=length, heads=heads, groups=keys.shape[2], width=width, memory=keys.shape[1] - length,
-        sinks=0 if sink_keys is None else sink_keys.shape[1], threads=torch.get_num_threads(),
+        sinks=0 if sink_keys is None else sink_keys.shape[1], threads=torch.get_num_threads(), is_full=is_full,
     )  # fmt: skip
     return (output.to(q.dtype),) if shares is None else (output, shares)

@@ -16,18 +16,17 @@ from read_twice.reader.answers import first_lines
 from read_twice.reader.index import IndexMemory
 from read_twice.reader.memory import Passage, Prompt, Request
 from read_twice.reader.reader import Reader, with_memory
-from read_twice.selection.corpus import Corpus
-from read_twice.selection.embedder import Embedder, with_embedder
-from read_twice.selection.scorers import BM25, Fused, Queries, Scorer
+from read_twice.selection.corpus import Corpus, Encoder
+from read_twice.selection.scorers import Queries, Scorer
 from read_twice.selection.select import Selector
 from read_twice.studies.recall.prompts import ANSWER_TOKENS
 from read_twice.studies.runner import Row
 from read_twice.studies.selection.tasks import Case, LongTask, Need
 from read_twice.support.optional import needs
 
-EMBEDDERS_METHODS, TEACHERS_METHODS = ("fused", "embedder"), ("passage", "everything")
+EMBEDDERS_METHODS, TEACHERS_METHODS = ("embedder",), ("passage", "everything")
 FILLING_METHODS = ("bm25_filled", "truncation", "before_question")
-METHODS = ("selection", *EMBEDDERS_METHODS, "attention", "bm25", *FILLING_METHODS, *TEACHERS_METHODS)
+METHODS = ("selection", *EMBEDDERS_METHODS, "bm25", *FILLING_METHODS, *TEACHERS_METHODS)
 LATEST_TOKENS = 32  # stand in for a question that is not yet known
 
 
@@ -64,18 +63,22 @@ class Recency(Scorer):
         return torch.arange(len(corpus.units)).float().expand(len(queries), -1)
 
 
-class BeforeTheQuestion(Fused):
+class BeforeTheQuestion(Scorer):
     """Scores against the document's last tokens, as if the question were not yet known."""
 
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer = scorer
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return self.scorer.encoders
+
     def score(self, queries: Queries, corpus: Corpus) -> Tensor:
-        return super().score([corpus.texts[-1].ids[-LATEST_TOKENS:]], corpus).expand(len(queries), -1)
+        return self.scorer.score([corpus.texts[-1].ids[-LATEST_TOKENS:]], corpus).expand(len(queries), -1)
 
 
 class Comparison:
-    """Answers one task's questions by each method. Each encoder reads the document when it is first needed.
-
-    `selector` is the model's without an embedder.
-    """
+    """Answers one task's questions by each method. Each encoder reads the document when it is first needed."""
 
     def __init__(
         self,
@@ -83,19 +86,19 @@ class Comparison:
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         selector: Selector,
-        embedder: Embedder | None,
         teacher: PreTrainedModel | None,
         batch_size: int,
     ) -> None:
         self.task, self.model, self.tokenizer, self.selector = task, model, tokenizer, selector
-        self.embedder, self.teacher, self.batch_size = embedder, teacher, batch_size
+        self.teacher = teacher
+        self.batch_size = batch_size
         self.outputs: dict[tuple[int, ...], str] = {}  # methods often make the same prompt
         self.encoding_seconds: dict[str, float] = {}  # by the encoder's name
 
     @cached_property
     def _read(self) -> tuple[Reader, Corpus]:
         reader = Reader(self.model, self.tokenizer)
-        memory = IndexMemory(reader.framer, self.selector._replace(scorer=BM25()))
+        memory = IndexMemory(reader.framer, self.selector._replace(embedder=None))
         return with_memory(reader, memory).read(self.task.document), memory.corpus
 
     def answer(self, method: str, cases: list[Case]) -> list[Row]:
@@ -117,17 +120,13 @@ class Comparison:
         return {"id": case.id, "output": output, "answers": case.answers, "tokens": tokens} | verdicts
 
     def _scorer(self, method: str) -> Scorer:
-        own = self.selector.scorer
-        if method in EMBEDDERS_METHODS:
-            assert self.embedder is not None
-            return with_embedder(own, self.embedder) if method == "fused" else self.embedder
+        if method == "embedder":
+            assert self.selector.embedder is not None
+            return self.selector.embedder
         if method in ("bm25", "bm25_filled"):
             return self._stemmed_bm25
-        if method == "attention":
-            (heads,) = own.encoders
-            assert isinstance(heads, Scorer)
-            return heads
-        return {"selection": own, "truncation": Recency(), "before_question": BeforeTheQuestion((own, 1.0))}[method]
+        own = self.selector.scorer
+        return {"selection": own, "truncation": Recency(), "before_question": BeforeTheQuestion(own)}[method]
 
     @cached_property
     def _stemmed_bm25(self) -> Scorer:

@@ -9,7 +9,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.data.questions import Question
 from read_twice.reader.index import selector_for
-from read_twice.selection.embedder import Embedder, load_embedder
 from read_twice.state.fingerprint import fingerprint
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Runner, digest, evenly_spaced
@@ -38,7 +37,7 @@ class SelectionRun:
         limit: evenly spaced questions of each task.
         batch_size: questions that are answered together.
         slots: in place of the model's own.
-        embedder: a sentence-transformers model, for the methods that need one.
+        embedder: as in `Reader`.
     """
 
     methods: Sequence[str]
@@ -57,11 +56,10 @@ class SelectionRun:
         self, folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, teacher: PreTrainedModel | None
     ) -> str | None:
         """Asks what `folder` does not hold yet. The main process returns the report."""
-        selector = selector_for(model, tokenizer, self.slots, None)
+        selector = selector_for(model, tokenizer, self.slots, self.embedder)
         if selector is None:
             raise ValueError("--joined, --facts and --chains need a model that selects. Give --slots, such as 512.")
-        possible = self._possible(bool(selector.scorer.encoders), teacher is not None)
-        embedder = Embedder(load_embedder(self.embedder, model.device), tokenizer) if self.embedder else None
+        possible = self._possible(selector.embedder is not None, teacher is not None)
         tasks, runner = self._tasks(tokenizer), Runner(folder, identity(model, tokenizer))
         results, remarks = [], ""
         for task in tasks:
@@ -71,15 +69,14 @@ class SelectionRun:
                 methods.remove("everything")
                 name = escaped(task.name)
                 remarks += f"\n`everything` is left out of {name}: the teacher reads at most {limit:,} tokens.\n"
-            comparison = Comparison(task, model, tokenizer, selector, embedder, teacher, self.batch_size)
+            comparison = Comparison(task, model, tokenizer, selector, teacher, self.batch_size)
             results.append((task, self._ask(runner, comparison, methods)))
         return write_selection_report(folder, results, remarks) if runner.state.is_main_process else None
 
-    def _possible(self, has_heads: bool, has_teacher: bool) -> list[str]:
+    def _possible(self, has_embedder: bool, has_teacher: bool) -> list[str]:
         """The methods that can run. Refuses one that was asked for and cannot."""
         obstacles = {
-            **({} if has_heads else {"attention": "a converted model; run `read-twice convert --slots`"}),
-            **({} if self.embedder else dict.fromkeys(EMBEDDERS_METHODS, "an embedder; give --embedder")),
+            **({} if has_embedder else dict.fromkeys(EMBEDDERS_METHODS, "an embedder; give --embedder")),
             **({} if has_teacher else dict.fromkeys(TEACHERS_METHODS, "the teacher; give --full-model")),
         }
         for method in self.methods:
@@ -101,7 +98,7 @@ class SelectionRun:
             by_teacher = method in TEACHERS_METHODS
             depends_on: list[object] = [task.document, fingerprint(comparison.teacher) if by_teacher else None]
             depends_on += [self.slots] if self.slots and not by_teacher else []
-            depends_on += [self.embedder] if method in EMBEDDERS_METHODS else []
+            depends_on += [self.embedder] if method in (*EMBEDDERS_METHODS, "selection", "before_question") else []
             source = digest(depends_on)
             jobs = {f"{case.id} {digest([source, case.question, case.answers])}": case for case in task.cases}
             size = 1 if method == "everything" else SORTED_BATCHES * self.batch_size

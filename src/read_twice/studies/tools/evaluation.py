@@ -10,14 +10,12 @@ from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokeniz
 
 from read_twice.chat.call_format import PYTHON_LIST
 from read_twice.chat.grammar import ANY_TEXT, SPACE, Grammar, GrammarLogitsProcessor, lexicon_of
-from read_twice.configuration.base import slots_of
 from read_twice.generation.plan import copies_of_prompt
 from read_twice.prompting.tool_prompts import Prompting, ToolPrompter
 from read_twice.reader.answers import continuations, require_room
 from read_twice.reader.index import selector_for
 from read_twice.reader.tool_caller import AUTO, ToolCaller, ToolPrompt, ToolReply, ToolRequest
 from read_twice.reader.tool_fitting import NoRoom
-from read_twice.selection.budget import Budget
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
 from read_twice.studies.tools.bfcl import Entry, Tool, contents
@@ -128,12 +126,6 @@ class Asker:
         except NoRoom as error:  # as a user would get no call
             warnings.warn(f"{entry.id} counts as unanswered. {error}", stacklevel=2)
             return ToolPrompt([], [], None)
-        slots = slots_of(self.model.config)
-        require(
-            slots is None or Budget(slots, request.copies).fits(len(prompt.ids)),
-            f"A pool of {len(pool)} takes {len(prompt.ids):,} tokens, and this model holds {slots}. Pass --select, "
-            "or use smaller pools.",
-        )
         cure = "Use smaller pools, --style compact or fewer --max-new-tokens."
         require_room(self.model, len(prompt.ids) + self.evaluation.max_new_tokens, cure, may_extrapolate=True)
         return prompt

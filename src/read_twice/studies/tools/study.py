@@ -10,7 +10,6 @@ from random import Random
 from typing import Any
 
 from accelerate import PartialState
-from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from read_twice.chat.calls import write_calls
@@ -34,14 +33,16 @@ from read_twice.studies.tools.pools import Retrieval
 from read_twice.studies.tools.recipes import Arm, Part
 from read_twice.studies.tools.report import Results, write_report
 from read_twice.studies.tools.styles import default_style, recorded_style
-from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator, new_name
+from read_twice.studies.tools.training_set import Sampling, TrainingData, new_name
 from read_twice.support.checks import require
 from read_twice.support.settings import claim
+from read_twice.training.adapting import with_lora_on_projections
 from read_twice.training.callbacks import MemoryLengthCallback
 from read_twice.training.checkpoints import is_whole, last_whole_checkpoint
 from read_twice.training.corpus import texts
+from read_twice.training.fine_tuning import answer_collator
 from read_twice.training.provenance import decisive_flags
-from read_twice.training.run import train, with_lora_on_projections
+from read_twice.training.run import train
 
 VERSION = 1  # of the folder
 CATEGORY = "simple_python"
@@ -172,7 +173,10 @@ class Study:
             record_style(tokenizer, sampling.prompting)
             if training.should_log:
                 print(f"Fine-tuning {arm.name}.\n{dropped}", end="")
-            parts = {"processing_class": tokenizer, "data_collator": answer_collator(model, tokenizer)}
+            parts = {
+                "processing_class": tokenizer,
+                "data_collator": answer_collator(model, tokenizer, has_adapter=bool(part.lora)),
+            }
             adapted = with_lora_on_projections(model, part.lora)
             callbacks = [MemoryLengthCallback()] * is_gated
             train(training, checkpoint, callbacks, model=adapted, train_dataset=examples, **parts)
@@ -181,9 +185,7 @@ class Study:
         # Read back, so that a resumed study measures the same weights as an unbroken one.
         device = PartialState().device
         dtype = "bfloat16" if part.training.get("bf16") and device.type != "cpu" else "float32"
-        tuned = load_model(base if part.lora else str(folder / "model"), dtype=dtype)
-        if part.lora:
-            tuned = PeftModel.from_pretrained(tuned, folder / "model").merge_and_unload()
+        tuned = load_model(str(folder / "model"), dtype=dtype)
         return tuned.to(device), tokenizer, sampling.prompting
 
     def _measure(

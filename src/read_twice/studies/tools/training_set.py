@@ -1,22 +1,18 @@
 """Turns conversations into examples: drops what overlaps the evaluation, and pads each pool with distractors."""
 
-import inspect
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from read_twice.chat.calls import Call, is_writable, write_calls
 from read_twice.chat.messages import Message
 from read_twice.chat.renderer import Renderer
 from read_twice.chat.schemas import type_name
-from read_twice.configuration.base import RecurrentConfig
-from read_twice.core.labels import IGNORE
-from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
 from read_twice.prompting.tool_prompts import Prompting, ToolPrompter, calls_of
 from read_twice.selection.budget import Budget
 from read_twice.studies.tools.bfcl import Entry, Tool
@@ -25,7 +21,6 @@ from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import Pools, Retrieval, words
 from read_twice.support.checks import require
 from read_twice.training.chats import SEAL_RESULT
-from read_twice.training.collators import DataCollatorForSFT, Features
 from read_twice.training.corpus import TokenizedSet
 
 
@@ -184,25 +179,6 @@ def _example_within(
         pool.remove(spare.pop())
         prompt, answer = prompter.example(pool, messages)
     return prompt, answer
-
-
-def answer_collator(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, packing: bool = False
-) -> Callable[[Features], dict[str, Any]]:
-    """Batches for any causal LM. Prompts are most of the tokens, so their logits are not computed if it can help it."""
-    is_ours, collator = isinstance(model.config, RecurrentConfig), DataCollatorForSFT(tokenizer, packing)
-    require(keeps_documents_apart(model) or not packing, PACKING_NEEDS)
-    can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
-
-    def collate(features: Features) -> dict[str, Any]:
-        batch: dict[str, Any] = collator(features)
-        kept = int((batch["labels"] != IGNORE).any(0).cummax(0).values.sum()) + 1
-        if not is_ours:
-            batch.pop("prefix_mask", None)
-            batch["labels"] = batch["labels"][:, -kept:] if can_skip else batch["labels"]
-        return batch | ({"logits_to_keep": kept} if can_skip else {})
-
-    return collate
 
 
 def new_name(tool: Tool, rng: random.Random, taken: Container[str] = ()) -> str:

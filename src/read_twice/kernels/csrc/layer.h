@@ -1,8 +1,9 @@
-// A whole JRT block, with any of its mixers, so that it costs Python one call. modeling_jrt/ says what each computes.
+// A whole block, with any mixer, so that it costs Python one call. The mixers' Python says what each computes.
 #pragma once
 
 #include "branch_step.h"
 #include "gated_mlp.h"
+#include "ssm_mixer.h"
 #include "window_attention.h"
 
 namespace {
@@ -17,7 +18,7 @@ struct Block {
 
 // One call's rows, and the mixer that maps its normed input to `out`.
 template <typename Mixer>
-struct JrtLayer {
+struct Layer {
     Block block;
     Mixer mixer;
     float *hidden, *out;
@@ -89,8 +90,8 @@ struct Rotation {
     const float *cos, *sin;
 };
 
-// Window attention for any number of tokens, or with a branch for one a row.
-struct WindowMixer {
+// Softmax attention for any number of tokens, or with a branch for one a row.
+struct AttentionMixer {
     Dense q, k, v, out;
     Weights q_norm, k_norm;
     Branch branch;
@@ -100,9 +101,9 @@ struct WindowMixer {
     Tokens sink_keys, sink_values;  // written to only where a token is a sink
     Rotation rotation, sink_rotation;
     const Index *positions, *lengths;  // `lengths` is null without padding
-    float *noted_q, *noted_k;          // null, or where a skim wants them before rotation
     LinearStates keyed, plain;
-    Index is_narrow;  // whether the window holds bfloat16
+    bool is_bf16;  // of the window
+    bool is_full;  // whether the window keeps every token, so that `memory` grows
 
     void rotate(float* __restrict to, const float* __restrict from, Rotation table, Index token) const {
         const float *cos = table.cos + token * turned, *sin = table.sin + token * turned;
@@ -116,10 +117,10 @@ struct WindowMixer {
         const Index token = row * length + t, size = k.outputs, position = positions[token];
         const bool is_sink = position >= 0 && position < sinks && (!lengths || t < lengths[row]);
         const auto keep = [&](const float* from, const Tokens& window, const Tokens& first) {
-            if (is_narrow) std::transform(from, from + size, bfloats_at(window, row, memory + t, 0), to_bfloat);
+            if (is_bf16) std::transform(from, from + size, bfloats_at(window, row, memory + t, 0), to_bfloat);
             else std::copy_n(from, size, window(row, memory + t, 0));
             if (is_sink) std::copy_n(from, size, first(row, position, 0));
-            if (is_sink && is_narrow) round_to_bfloats(first(row, position, 0), size);
+            if (is_sink && is_bf16) round_to_bfloats(first(row, position, 0), size);
         };
         Reused rotated(size);
         for (Index i = 0; i < size; i += width) rotate(rotated + i, new_keys + token * size + i, rotation, token);
@@ -128,9 +129,13 @@ struct WindowMixer {
     }
 
     // The window then ends with the tokens that were appended.
-    void slide(Index length) {
+    void advance(Index length) {
+        if (is_full) {
+            memory += length;
+            return;
+        }
         for (Tokens* window : {&keys, &values})
-            window->data = is_narrow ? reinterpret_cast<float*>(bfloats_at(*window, 0, length, 0)) : (*window)(0, length, 0);
+            window->data = is_bf16 ? reinterpret_cast<float*>(bfloats_at(*window, 0, length, 0)) : (*window)(0, length, 0);
     }
 
     bool normalise_heads(float* x, Weights weight, Index count, Index threads) const {
@@ -139,9 +144,8 @@ struct WindowMixer {
 
     bool run(float* to, const float* x, Index batch, Index length, Index threads) const {
         const Index rows = batch * length, heads = q.outputs / width, groups = k.outputs / width, size = rows * q.outputs;
-        Reused own_q(size), own_k(rows * k.outputs), new_values(rows * v.outputs), shares(rows * heads);
+        Reused raw_q(size), raw_k(rows * k.outputs), new_values(rows * v.outputs), shares(rows * heads);
         Reused queries(size), sink_queries(size), mixed(size);
-        float *raw_q = noted_q ? noted_q : own_q, *raw_k = noted_k ? noted_k : own_k;
         bool ok = project(x, rows, {{q, raw_q}, {k, raw_k}, {v, new_values}}, threads);
         ok = ok && normalise_heads(raw_q, q_norm, rows * heads, threads);
         ok = ok && normalise_heads(raw_k, k_norm, rows * groups, threads);
@@ -159,7 +163,7 @@ struct WindowMixer {
         const auto tokens = [&](float* data) { return Tokens{data, length * q.outputs, q.outputs, width}; };
         ok = ok && WindowAttention{tokens(queries), keys, values, tokens(sink_queries), sink_keys, sink_values,
                                    tokens(mixed), shares, positions, nullptr,
-                                   batch, length, heads, groups, width, memory, sinks, threads, is_narrow}.run();
+                                   batch, length, heads, groups, width, memory, sinks, threads, is_bf16, is_full}.run();
         if (branch.gates.weight.data)
             ok = ok && BranchStep{branch, keyed, plain, x, raw_q, raw_k, new_values, shares, positions, mixed,
                                   batch, heads, groups, width, threads}.run();

@@ -1,1 +1,0 @@
-"""Turns a Transformer into a converted model, with no data and no training."""
