@@ -297,6 +297,14 @@ def _learn_keywords(write: Callable[[dict[str, Any]], str], keys: tuple[str, str
     last, none = tail[len(end) :].removesuffix(closing), bare.removesuffix(closing)
     if not any((*quote, end)):
         raise ValueError("nothing says where a string ends")
-    return Keywords(
-        first, assign, end, between[len(end) :], last, none, quote, "True" in write({keys[0]: True})
-    ), closing
+    keywords = Keywords(
+        first=first,
+        assign=assign,
+        end=end,
+        between=between[len(end) :],
+        last=last,
+        none=none,
+        quote=quote,
+        is_python="True" in write({keys[0]: True}),
+    )
+    return keywords, closing

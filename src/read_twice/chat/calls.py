@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from read_twice.chat.excerpts import Excerpt, find_excerpts
+from read_twice.chat.excerpts import CallExcerpt, find_excerpts
 
 MAX_OUTPUT = 100_000  # characters of one call or list of calls; longer ones are malformed
 MAX_BITS = 4096  # of an integer that arithmetic gives
@@ -67,7 +67,7 @@ def parse_as_bfcl(output: str) -> list[Call] | None:
     return None
 
 
-def _from_excerpt(excerpt: Excerpt, texts: Collection[tuple[str, str]]) -> list[Call]:
+def _from_excerpt(excerpt: CallExcerpt, texts: Collection[tuple[str, str]]) -> list[Call]:
     _, text, name, elements = excerpt
     if name is not None and elements is not None:
         return [Call(name, {key: v if (name, key) in texts else _typed(v) for key, v in elements.items()})]

@@ -59,7 +59,7 @@ class Rank(IntEnum):
     MARKED = 2
 
 
-class Excerpt(NamedTuple):
+class CallExcerpt(NamedTuple):
     """Calls in `text`, or with a `name` one call's arguments: in `text` as an object, or as `elements` of XML."""
 
     rank: Rank
@@ -68,7 +68,7 @@ class Excerpt(NamedTuple):
     elements: dict[str, str] | None = None
 
 
-def find_excerpts(output: str) -> tuple[str, list[Excerpt]]:
+def find_excerpts(output: str) -> tuple[str, list[CallExcerpt]]:
     """What follows the output's reasoning, and the stretches that are meant as calls, whether or not they parse."""
     scan = _Scan(output)
     while found := LANDMARK.search(output, scan.position):
@@ -96,7 +96,7 @@ class _Scan:
 
     def __init__(self, text: str) -> None:
         self.text, self.position, self.answer_start = text, 0, 0
-        self.excerpts: list[Excerpt] = []
+        self.excerpts: list[CallExcerpt] = []
         self.is_fenced = self.has_reasoned = False
         self.last_call_end = -1
 
@@ -114,7 +114,7 @@ class _Scan:
                 self._marker(found)
             case "heading":
                 name = next(group for group in found.groups() if group and group != found[0])
-                self._keep(Excerpt(Rank.MARKED, self._take(found.end()), name))
+                self._keep(CallExcerpt(Rank.MARKED, self._take(found.end()), name))
             case "elements":
                 self._elements(found)
             case _:
@@ -139,7 +139,7 @@ class _Scan:
         self.position = end
         return self.text[start:end]
 
-    def _keep(self, excerpt: Excerpt) -> None:
+    def _keep(self, excerpt: CallExcerpt) -> None:
         self.excerpts.append(excerpt)
         self.last_call_end = self.position
 
@@ -160,10 +160,10 @@ class _Scan:
         self.position = found.end()
         self.is_fenced ^= "```" in after[0]
         if after["call"] is not None:
-            return self._keep(Excerpt(Rank.MARKED, self._take(after.start("call"))))
+            return self._keep(CallExcerpt(Rank.MARKED, self._take(after.start("call"))))
         self.position = after.end()
         if not (is_mentioned or self.position == len(self.text) or LANDMARK.match(self.text, self.position)):
-            self._keep(Excerpt(Rank.MARKED))  # a call was announced, and something else came
+            self._keep(CallExcerpt(Rank.MARKED))  # a call was announced, and something else came
 
     def _elements(self, found: re.Match[str]) -> None:
         elements, self.position = {}, found.end()
@@ -171,10 +171,10 @@ class _Scan:
             elements[parameter[1]], self.position = parameter[2], parameter.end()
         if end := ELEMENTS_END.match(self.text, self.position):
             self.position = end.end()
-            self._keep(Excerpt(Rank.MARKED, name=found[0].removeprefix("<function=")[:-1], elements=elements))
+            self._keep(CallExcerpt(Rank.MARKED, name=found[0].removeprefix("<function=")[:-1], elements=elements))
         else:
             self.position = len(self.text)
-            self._keep(Excerpt(Rank.MARKED))
+            self._keep(CallExcerpt(Rank.MARKED))
 
     def _unmarked(self, found: re.Match[str]) -> None:
         before = self.text[self.position : found.start()]
@@ -199,4 +199,4 @@ class _Scan:
             is_call = bool(stands_apart)
         if is_call:
             own_rank = Rank.BARE if found.lastgroup == "bare" else Rank.BRACKETED
-            self._keep(Excerpt(self.excerpts[-1].rank if continues else own_rank, text, name))
+            self._keep(CallExcerpt(self.excerpts[-1].rank if continues else own_rank, text, name))

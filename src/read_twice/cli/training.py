@@ -11,7 +11,7 @@ from read_twice.cli.options import add_encoding_argument, pass_on_flags
 from read_twice.conversion.migrate import require_resumable
 from read_twice.data.records import Sources
 from read_twice.support.files import require_output_folder
-from read_twice.training.job import Job
+from read_twice.training.job import TrainingJob
 from read_twice.training.resuming import checkpoint_to_resume
 
 # Arguments that a resumed run may change: places, whose content is compared instead, and what is only scored.
@@ -60,7 +60,7 @@ def _own_flags(args: argparse.Namespace) -> dict[str, Any]:
     return {"the command": args.command} | flags
 
 
-def training_job(args: argparse.Namespace, **defaults: Any) -> Job:
+def training_job(args: argparse.Namespace, **defaults: Any) -> TrainingJob:
     """Gathers the shared flags and Trainer's, checks that the run would overwrite nothing, and sets the seed."""
     require_output_folder(args.output_dir)
     training, flags = parse_trainer_flags(args, args.output_dir, **defaults), _own_flags(args)
@@ -69,7 +69,7 @@ def training_job(args: argparse.Namespace, **defaults: Any) -> Job:
         require_resumable(checkpoint)
     training.distributed_state.wait_for_everyone()  # so that no process fills the folder before all have looked
     set_seed(training.seed)
-    return Job(
+    return TrainingJob(
         training,
         data=Sources(args.data, args.encoding, args.split),
         held_out=Sources(args.eval_data, args.encoding, args.eval_split) if args.eval_data else None,

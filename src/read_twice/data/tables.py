@@ -12,7 +12,7 @@ QUOTING = 'Put such a cell in quotation marks and double those inside it, as in 
 Lines = Iterator[tuple[int, str]]
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     line: int
     names: list[str]
     separator: str
@@ -46,7 +46,7 @@ def read_table(
         raise ValueError(f"{name}:{line}: the row's quotation marks do not pair up ({error}). {QUOTING}") from None
 
 
-def _header(lines: Lines, name: str, columns: Sequence[str], separators: str) -> Header:
+def _header(lines: Lines, name: str, columns: Sequence[str], separators: str) -> TableHeader:
     for number, line in itertools.islice(lines, HEADER_SEARCH):
         for separator in separators:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
@@ -55,18 +55,18 @@ def _header(lines: Lines, name: str, columns: Sequence[str], separators: str) ->
                 named = [cell for cell in names if cell]
                 if len(set(named)) < len(named):
                     raise ValueError(f"{name}:{number}: the header names a column twice; rename one.")
-                return Header(number, names, separator, f"{separator} " in line)
+                return TableHeader(number, names, separator, f"{separator} " in line)
     raise ValueError(f"{name}: none of the first {HEADER_SEARCH} rows is a header naming {' or '.join(columns)}.")
 
 
-def _reader(lines: Iterator[str], header: Header, has_quotes: bool) -> Any:
+def _reader(lines: Iterator[str], header: TableHeader, has_quotes: bool) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
     return csv.reader(
         lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True, quoting=quoting
     )
 
 
-def _quotes_its_cells(body: Callable[[], Iterator[str]], header: Header, name: str) -> bool:
+def _quotes_its_cells(body: Callable[[], Iterator[str]], header: TableHeader, name: str) -> bool:
     """Spreadsheets quote a TSV's cells, and most programs do not, so that a quotation mark there is only text."""
     line = _first_stray_quote(body(), header)
     if line is None:
@@ -81,7 +81,7 @@ def _quotes_its_cells(body: Callable[[], Iterator[str]], header: Header, name: s
     return False
 
 
-def _first_stray_quote(lines: Iterator[str], header: Header) -> int | None:
+def _first_stray_quote(lines: Iterator[str], header: TableHeader) -> int | None:
     """The first line whose quotation mark does not close, or closes only after lines that are whole rows."""
     lines, copies = itertools.tee(lines)
     reader, done, tabs = _reader(lines, header, has_quotes=True), 0, len(header.names) - 1

@@ -4,17 +4,22 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.core.adapters import adapted_layers, adapters_at_work
-from read_twice.modeling_gated_ssm.mixer import GateBias
 from read_twice.support.checks import require
 
 Indices = int | Iterable[int] | None
 GATES = "gate_bias"  # as PEFT's `modules_to_save` names them
 Holders = list[list[Any]]  # for each gated layer, the modules that hold an `A_log`
+
+
+class ScalableGate(nn.Module):
+    """A forget gate of ours. Each head decays at the rate exp(`A_log`)."""
+
+    A_log: nn.Parameter
 
 
 def chosen_indices(name: str, selection: Indices, count: int) -> list[int]:
@@ -64,7 +69,11 @@ def serves_adapters(name: str, adapters: Sequence[str]) -> bool:
 def gates_by_layer(backbone: PreTrainedModel, adapters: Sequence[str] = ()) -> Holders:
     """Each layer's own gate, and the copies of it that PEFT trains for these adapters."""
     return [
-        [gate for name, gate in block.named_modules() if isinstance(gate, GateBias) and serves_adapters(name, adapters)]
+        [
+            gate
+            for name, gate in block.named_modules()
+            if isinstance(gate, ScalableGate) and serves_adapters(name, adapters)
+        ]
         for block in backbone.layers
     ]
 
@@ -112,7 +121,7 @@ def differs_from_stored(config: PreTrainedConfig, stored: list[list[float]] | No
     return flat(getattr(config, "decay_scales", None)) != flat(stored)
 
 
-def adapter_gates(backbone: PreTrainedModel, adapter: str) -> list[GateBias]:
+def adapter_gates(backbone: PreTrainedModel, adapter: str) -> list[ScalableGate]:
     """Each layer's copy of its gate for this adapter. Empty if the adapter uses the base's."""
     return [gate for _, *copies in gates_by_layer(backbone, [adapter]) for gate in copies]
 

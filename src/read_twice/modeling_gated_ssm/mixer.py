@@ -13,11 +13,12 @@ from read_twice.core.layers import RMSNorm, ShortConv, output_projection, projec
 from read_twice.core.layout import Layout
 from read_twice.core.native_layers import NativeParts
 from read_twice.kernels.ssd_scan.op import scan
+from read_twice.modeling_gated_ssm.gates import ScalableGate
 from read_twice.modeling_gated_ssm.native_step import NativeSSMMixer
 from read_twice.state.layers import SSMState
 
 
-class GateBias(nn.Module):
+class GateBias(ScalableGate):
     """The two offsets of the forget gate, exp(-exp(A_log) softplus(dt + dt_bias)).
 
     They have a module of their own so that PEFT can train and save them, and "bias" in its name keeps Trainer's weight

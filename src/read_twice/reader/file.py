@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.conversion.migrate import upgrade_reader_header
 from read_twice.data.documents import Document, Origin
-from read_twice.reader.shelf import Entry, Shelf
+from read_twice.reader.shelf import Shelf, ShelfEntry
 from read_twice.state.file import STATE_FORMAT, STATE_VERSION
 from read_twice.state.fingerprint import fingerprint
 from read_twice.state.signature import ANOTHER_MODEL
@@ -104,7 +104,7 @@ def read_saved(path: FilePath) -> SavedFile:
         header = Header(**given) if version in ("1", str(HEADER_VERSION)) else Header()
         if header.shelf is not None:
             entries, folders, removed = header.shelf
-            entries = [Entry(name, origin and Origin(*origin)) for name, origin in entries]
+            entries = [ShelfEntry(name, origin and Origin(*origin)) for name, origin in entries]
             header = header._replace(shelf=Shelf(entries, folders, removed))
     except UNREADABLE:
         raise damaged_file(path, "its header cannot be read") from None

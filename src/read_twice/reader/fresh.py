@@ -47,7 +47,7 @@ class FreshMemory:
         return len(self.text.encode())
 
     def change(self, plan: Plan, commit: Callable[[Plan], None]) -> None:
-        documents = [new or self.documents[old or 0] for old, new in plan]
+        documents = [change.new or change.kept_from(self.documents) for change in plan]
         text = BETWEEN.join(document.text.strip() for document in documents)
         if self.max_length is None and self.selector is None:
             cure = "Give `slots` or --slots, so that each question picks what to read, or cut it with --max-length."

@@ -115,7 +115,7 @@ class IndexMemory:
         """`new` has the finished texts, by their places in the plan. In place of any other, the old one stays."""
         done = {n: change if n in new else Change(change.old) for n, change in enumerate(plan)}
         done = {n: change for n, change in done.items() if change != Change(None)}
-        labels = [new[n][1] if n in new else self.labels[change.old or 0] for n, change in done.items()]
+        labels = [new[n][1] if n in new else change.kept_from(self.labels) for n, change in done.items()]
         self.hold(revision.corpus([None if n in new else change.old for n, change in done.items()]), labels)
         commit(list(done.values()))
 

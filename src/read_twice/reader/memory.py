@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -92,11 +92,24 @@ class Prompt(NamedTuple):
     found: bool = True
 
 
+Item = TypeVar("Item")
+
+
 class Change(NamedTuple):
-    """One document of a memory to be: the `new` one, in place of that at the index `old`, or whichever is not None."""
+    """One document of a changed memory. It is kept (`old` alone), added (`new` alone) or replaced (both).
+
+    Attributes:
+        old: its index before the change.
+        new: the text to read.
+    """
 
     old: int | None
     new: Document | None = None
+
+    def kept_from(self, items: Sequence[Item]) -> Item:
+        """The kept document's entry in a list from before the change."""
+        assert self.old is not None
+        return items[self.old]
 
 
 Plan = Sequence[Change]

@@ -26,7 +26,7 @@ from read_twice.reader.fresh import FreshMemory
 from read_twice.reader.index import IndexMemory, selector_for
 from read_twice.reader.index_file import open_index
 from read_twice.reader.memory import Memory, Passage, Plan, Prompt, Request
-from read_twice.reader.shelf import Entry, Shelf
+from read_twice.reader.shelf import Shelf, ShelfEntry
 from read_twice.reader.states import HybridMemory, RecurrentMemory
 from read_twice.selection.embedder import AUTO_EMBEDDER, EmbedderSource
 from read_twice.state.fingerprint import fingerprint
@@ -205,7 +205,10 @@ class Reader:
         def commit(done: Plan) -> None:
             digests = None
             if known is not None:
-                digests = [known[old or 0] if new is None else document_digests([new])[0] for old, new in done]
+                digests = [
+                    change.kept_from(known) if change.new is None else document_digests([change.new])[0]
+                    for change in done
+                ]
             self._shelf = self._shelf.after(done)
             self._header = self._header._replace(fingerprint=written_by, documents=digests if done else [])
 
@@ -395,7 +398,7 @@ class Reader:
             names = [label.name for label in reader._memory.labels]
         else:  # an earlier release's state may not say how many it has read
             names = [str(number + 1) for number in range(len(digests or [""]))]
-        reader._shelf = header.shelf or Shelf([*map(Entry, names)])
+        reader._shelf = header.shelf or Shelf([*map(ShelfEntry, names)])
         if isinstance(reader._memory, RecurrentMemory | HybridMemory):
             reader._memory.count = len(reader._shelf.entries)
         reader._shelf.warn_if_stale(path)

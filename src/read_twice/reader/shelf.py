@@ -11,7 +11,7 @@ from read_twice.reader.memory import Change, Plan
 from read_twice.support.checks import require
 
 
-class Entry(NamedTuple):
+class ShelfEntry(NamedTuple):
     name: str
     origin: Origin | None = None
 
@@ -22,7 +22,7 @@ class Shelf(NamedTuple):
     `removed` are the paths of files that were taken out or left out, which refreshing their folder must not bring back.
     """
 
-    entries: Sequence[Entry] = ()
+    entries: Sequence[ShelfEntry] = ()
     folders: Sequence[Sequence[str]] = ()
     removed: Sequence[str] = ()
 
@@ -52,7 +52,7 @@ class Shelf(NamedTuple):
         require(unwanted, f"No document is named {given!r:.200}. There are: {some_of(self.names)}")
         return [Change(index) for index in range(len(self.entries)) if index not in unwanted]
 
-    def stale(self) -> list[Entry]:
+    def stale(self) -> list[ShelfEntry]:
         return [entry for entry in self.entries if entry.origin is not None and entry.origin.has_changed()]
 
     def refreshing(self) -> Plan:
@@ -76,7 +76,12 @@ class Shelf(NamedTuple):
         return [change for change in plan if change != Change(None)]
 
     def after(self, plan: Plan) -> "Shelf":
-        entries = [self.entries[old or 0] if new is None else Entry(new.name or "", new.origin) for old, new in plan]
+        entries = [
+            change.kept_from(self.entries)
+            if change.new is None
+            else ShelfEntry(change.new.name or "", change.new.origin)
+            for change in plan
+        ]
         held = {entry.origin.path for entry in entries if entry.origin}
         dropped = [entry.origin.path for entry in self.entries if entry.origin and not entry.origin.is_gone]
         read = ((*new.folder[:2], new.origin.encoding) for _, new in plan if new and new.folder and new.origin)

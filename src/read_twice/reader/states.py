@@ -56,7 +56,7 @@ class _StateMemory:
                 "This state cannot forget a document without reading the others again. Give them to `Reader.load`, or "
                 "as --context beside --state.",
             )
-            texts = [(self.texts or [])[old or 0] if new is None else new.text for old, new in plan]
+            texts = [change.kept_from(self.texts or []) if change.new is None else change.new.text for change in plan]
             fresh = type(self)(self.model, self.framer)
             if texts:
                 fresh.change([Change(None, Document(None, text)) for text in texts], lambda _: None)

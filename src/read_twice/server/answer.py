@@ -41,7 +41,7 @@ def without_start_of(marks: Iterable[str], text: str) -> str:
     return text[: len(text) - max(sizes, default=0)]
 
 
-class Answer:
+class PartialAnswer:
     """Sends on whatever later tokens cannot change, so that a stream adds up to the whole reply."""
 
     def __init__(self, job: Job, prepared: Prepared, result: Result, guard: TextGuard, channel: Channel) -> None:

@@ -33,7 +33,7 @@ CLIENT_LEFT = 499  # a status that nobody receives
 EVENTS = "text/event-stream"
 
 
-class Exchange:
+class PendingRequest:
     """One request's work, from the event loop's side. If the client leaves, the work is given up."""
 
     def __init__(self, request: Request, works: Sequence[Job | Task]) -> None:
@@ -110,13 +110,13 @@ async def _write(request: Request, body_class: type[Writing], reply_class: type[
         "Ask about a saved document at /v1/chat/completions or /v1/responses.",
     )
     jobs = [replace(job, document=document) for job in await asyncio.to_thread(body.jobs)]
-    exchange, reply = Exchange(request, jobs), reply_class(body, body.model or settings.model)
+    exchange, reply = PendingRequest(request, jobs), reply_class(body, body.model or settings.model)
     if not body.stream:
         return JSONResponse(reply.whole([await exchange.outcome(index) for index in range(len(jobs))]))
     return StreamingResponse(_events(exchange, await exchange.next(), reply), media_type=EVENTS)
 
 
-async def _events(exchange: Exchange, item: Any, reply: Reply) -> AsyncIterator[str]:
+async def _events(exchange: PendingRequest, item: Any, reply: Reply) -> AsyncIterator[str]:
     """The first `item` has come already, so a bad request has got its status."""
     yield "".join(reply.opening())
     try:
@@ -150,7 +150,7 @@ async def embeddings(request: Request) -> Response:
     body = await asyncio.to_thread(EmbeddingsRequest.read, await _content(request))
     _require_among([settings.embedder_name, settings.model], body.model)
     task = functools.partial(embed, body.texts(), body.encoding_format == "base64")
-    return JSONResponse(await Exchange(request, [task]).outcome())
+    return JSONResponse(await PendingRequest(request, [task]).outcome())
 
 
 def _described(name: str) -> Json:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, StoppingCriteriaList
 from read_twice.generation.choosing import Chooser
 from read_twice.generation.crowding import adaptive_threads
 from read_twice.generation.decoder import Decoder
-from read_twice.server.answer import Answer
+from read_twice.server.answer import PartialAnswer
 from read_twice.server.failures import failing_alone
 from read_twice.state.cache import RecurrentCache
 from read_twice.state.snapshot import Snapshot, stacked
@@ -26,7 +26,7 @@ class Row:
         vocabulary: the width of its logits, once it has seen some.
     """
 
-    answer: Answer
+    answer: PartialAnswer
     ids: Tensor
     chooser: Chooser
     criteria: StoppingCriteriaList

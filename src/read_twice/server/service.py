@@ -26,7 +26,7 @@ from read_twice.reader.file import INDEX_FORMAT
 from read_twice.reader.index import selector_for
 from read_twice.reader.reader import Reader
 from read_twice.selection.embedder import AUTO_EMBEDDER, embedder_for
-from read_twice.server.answer import Answer
+from read_twice.server.answer import PartialAnswer
 from read_twice.server.batch import Batch, Row
 from read_twice.server.cache import LRUCache, StoredStates
 from read_twice.server.job import Channel, Job, Result
@@ -131,7 +131,7 @@ class Service:
             job = replace(job, options=job.options | {"max_new_tokens": self._longest_answer(job, len(ids), prepared)})
             states = [] if prepared.document is None or prepared.document.state is None else [prepared.document.state]
             arguments = generate_arguments(self.model, self.tokenizer, [ids], states, job.options | state)
-            answer = Answer(job, prepared, result, self.prompter.guard, channel)
+            answer = PartialAnswer(job, prepared, result, self.prompter.guard, channel)
             answer.limits = None if self.states is None else self.states.backbone.limits
             arguments |= self._steering(answer, arguments["input_ids"].shape[1])
             row = self._as_row(answer, arguments)
@@ -183,7 +183,7 @@ class Service:
         )
         return wanted if limit is None else min(wanted, limit - prompt_length)
 
-    def _steering(self, answer: Answer, width: int) -> dict[str, Any]:
+    def _steering(self, answer: PartialAnswer, width: int) -> dict[str, Any]:
         """`generate`'s processors and end tokens. It tells the answer of those too."""
         job, prompter, processors = answer.job, answer.prepared.prompter, LogitsProcessorList()
         if job.biases or job.frequency_penalty or job.presence_penalty:
@@ -198,7 +198,7 @@ class Service:
         stops = {"eos_token_id": answer.ends, "pad_token_id": answer.ends[0]} if answer.ends else {}
         return stops | {"logits_processor": processors, "return_dict_in_generate": False}
 
-    def _as_row(self, answer: Answer, arguments: dict[str, Any]) -> Row | None:
+    def _as_row(self, answer: PartialAnswer, arguments: dict[str, Any]) -> Row | None:
         """Has `generate` prepare its loop without running it. None if that is no plain loop of single steps."""
         if self.batch is None or plan_for_options(self.model, answer.job.options).iterative:
             return None
@@ -222,7 +222,7 @@ class Service:
         self.model.generate(**fresh, custom_generate=keep)
         return rows[0] if rows else None
 
-    def _write_alone(self, answer: Answer, arguments: dict[str, Any], pause: Pause) -> None:
+    def _write_alone(self, answer: PartialAnswer, arguments: dict[str, Any], pause: Pause) -> None:
         streaming = Streaming(answer, arguments["input_ids"].shape[1], pause)
         has_beams = (arguments.get("num_beams") or self.model.generation_config.num_beams or 1) > 1
         arguments |= {"stopping_criteria": StoppingCriteriaList([streaming])} | (

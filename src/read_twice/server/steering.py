@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, StoppingCriteria
 
-from read_twice.server.answer import Answer
+from read_twice.server.answer import PartialAnswer
 from read_twice.server.job import Job
 from read_twice.support.checks import require
 
@@ -32,7 +32,7 @@ class Penalties(LogitsProcessor):
 class Streaming(StoppingCriteria):
     """Stops `generate` when an answer has ended, and is also its streamer. `pause` is called at each step."""
 
-    def __init__(self, answer: Answer, prompt_width: int, pause: Callable[[], None]) -> None:
+    def __init__(self, answer: PartialAnswer, prompt_width: int, pause: Callable[[], None]) -> None:
         self.answer, self.prompt_width, self.pause = answer, prompt_width, pause
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:

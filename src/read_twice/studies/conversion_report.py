@@ -28,7 +28,7 @@ TIMED_TOKENS, BATCH_SIZE = 32, 8
 TEXT_LENGTH, TIMED_LENGTH = 2048, 8192
 
 
-class Reading(NamedTuple):
+class ReadingMeasures(NamedTuple):
     model: str
     repeats: int
     encoder: bool = True
@@ -107,15 +107,17 @@ def _perplexity(runner: Runner, models: dict[str, Any], data: ReportData) -> str
 def _recall(
     runner: Runner, models: dict[str, Any], tokenizer: PreTrainedTokenizerBase, data: ReportData, repeats: int
 ) -> str:
-    def answer(reading: Reading, batch: list[Question]) -> list[Row]:
+    def answer(reading: ReadingMeasures, batch: list[Question]) -> list[Row]:
         inputs = jrt_prompt(tokenizer, [q.context for q in batch], [q.question for q in batch], reading.repeats)
         options = {} if reading.encoder else {"prefix_lengths": [0]}
         outputs = first_lines(models[reading.model], tokenizer, rows_of(inputs), ANSWER_TOKENS, **options)
         return [{"output": text, "correct": contains(text, q.answers)} for q, text in zip(batch, outputs, strict=True)]
 
-    ours = Reading("converted", repeats)
-    compared = [Reading("teacher", 1), ours, Reading("control", repeats)]
-    ablations = [Reading("converted", 1), Reading("converted", repeats, encoder=False)] if repeats > 1 else []
+    ours = ReadingMeasures("converted", repeats)
+    compared = [ReadingMeasures("teacher", 1), ours, ReadingMeasures("control", repeats)]
+    ablations = (
+        [ReadingMeasures("converted", 1), ReadingMeasures("converted", repeats, encoder=False)] if repeats > 1 else []
+    )
     lines = []
     for distance, questions in data.questions.items():
         jobs, correct = {f"{q.id} {digest(q)}": q for q in sorted(questions, key=lambda q: len(q.context))}, {}

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 from read_twice.gates.finder import Gates, find_gates, has_gates
 from read_twice.modeling_gated_ssm.gates import adapter_gates, give_gates
 from read_twice.support.checks import require
-from read_twice.training.job import Job
+from read_twice.training.job import TrainingJob
 
 LEFT_OUT = {  # by model type, the projections that cannot have an adapter
     **dict.fromkeys(("falcon_h1", "mamba2", "nemotron_h"), r".*\.out_proj"),  # PEFT refuses these
@@ -39,7 +39,7 @@ def with_lora_on_projections(model: PreTrainedModel, rank: int | None) -> PreTra
     return get_peft_model(model, config)
 
 
-def require_trainable_gates(model: PreTrainedModel, job: Job, lora_rank: int | None) -> None:
+def require_trainable_gates(model: PreTrainedModel, job: TrainingJob, lora_rank: int | None) -> None:
     require(
         lora_rank and has_gates(model),
         "--train-gates needs --lora and a model with gates; without --lora, everything trains.",
@@ -50,7 +50,9 @@ def require_trainable_gates(model: PreTrainedModel, job: Job, lora_rank: int | N
     )
 
 
-def adapted(model: PreTrainedModel, job: Job, rank: int | None, train_gates: bool) -> tuple[Any, list[TrainerCallback]]:
+def adapted(
+    model: PreTrainedModel, job: TrainingJob, rank: int | None, train_gates: bool
+) -> tuple[Any, list[TrainerCallback]]:
     """The model to train, and the callbacks that it needs."""
     model = with_lora_on_projections(model, rank)
     if rank is None or not has_gates(model):

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from read_twice.support.files import staged, write_text
 from read_twice.training.checkpoints import last_whole_checkpoint
 from read_twice.training.corpus import cut_into_blocks, documents_in
-from read_twice.training.job import Job
+from read_twice.training.job import TrainingJob
 from read_twice.training.provenance import examples_digest, tokenizer_digest
 
 FOLDER = "_blocks"  # in the run's. Trainer uploads nothing that starts so.
@@ -57,7 +57,7 @@ def _stamps(name: str) -> list[tuple[str, int, int]]:
 
 
 @contextmanager
-def stored_blocks(job: Job, tokenizer: PreTrainedTokenizerBase, column: str, size: int) -> Iterator[BlockFile]:
+def stored_blocks(job: TrainingJob, tokenizer: PreTrainedTokenizerBase, column: str, size: int) -> Iterator[BlockFile]:
     """The main process tokenizes. The file is removed at the end, unless the run has stopped and can be resumed."""
     output, is_finished = Path(job.training.output_dir), False
     made_of = [repr(job.data), [*map(_stamps, job.data.names)], tokenizer_digest(tokenizer), column, size]

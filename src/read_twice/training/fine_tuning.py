@@ -17,7 +17,7 @@ from read_twice.training.answers import answers
 from read_twice.training.chats import AnswerEncoder
 from read_twice.training.collators import DataCollatorForSFT, Features
 from read_twice.training.corpus import TokenizedSet
-from read_twice.training.job import Job
+from read_twice.training.job import TrainingJob
 from read_twice.training.preview import print_example
 from read_twice.training.reading import Reading
 from read_twice.training.run import train
@@ -69,7 +69,7 @@ def _pads_prompts(model: PreTrainedModel) -> bool:
 def conversation_examples(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    job: Job,
+    job: TrainingJob,
     *,
     max_length: int,
     has_adapter: bool,
@@ -104,7 +104,7 @@ def conversation_examples(
 def fine_tune(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    job: Job,
+    job: TrainingJob,
     make_examples: MakeExamples,
     *,
     lora_rank: int | None = None,

@@ -14,7 +14,7 @@ from read_twice.training.callbacks import DecayScheduleCallback, MemoryLengthCal
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """The settings that pretraining and fine-tuning share.
 
     Args:

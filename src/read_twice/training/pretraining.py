@@ -15,7 +15,7 @@ from read_twice.training.block_file import stored_blocks
 from read_twice.training.callbacks import JRTCallback
 from read_twice.training.collators import DataCollatorForJRT, Features
 from read_twice.training.corpus import blocks, documents_in, train_tokenizer
-from read_twice.training.job import Job
+from read_twice.training.job import TrainingJob
 from read_twice.training.muon import Muon
 from read_twice.training.run import train
 
@@ -57,7 +57,7 @@ def new_model(
 def pretrain(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    job: Job,
+    job: TrainingJob,
     *,
     text_column: str,
     block_size: int,

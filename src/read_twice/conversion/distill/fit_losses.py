@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from read_twice.conversion.distill.probe import Attention
+from read_twice.conversion.distill.probe import ProbedAttention
 from read_twice.core.attention import rotate
 from read_twice.core.layout import Layout
 from read_twice.modeling_jrt.distilled import SHARPNESS, HybridAttention, LinearBranch, Written
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     sink_share: Tensor  # [1, queries, heads]
 
     @classmethod
-    def of(cls, seen: Attention, places: Tensor) -> "Sample":
+    def of(cls, seen: ProbedAttention, places: Tensor) -> "Sample":
         x, q, k, v = seen.heads
         every_place = torch.arange(x.shape[1], device=places.device)
         return cls(x, k, v, every_place, q, seen.full, seen.windowed, seen.sink_share)._only(places)

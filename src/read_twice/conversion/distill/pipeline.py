@@ -8,9 +8,9 @@ from transformers import TrainingArguments
 
 from read_twice.conversion.branch_file import join, teacher_digest
 from read_twice.conversion.convert import save_beside
-from read_twice.conversion.distill import stages
 from read_twice.conversion.distill.budget import ComputeBudget
 from read_twice.conversion.distill.examples import Examples, hold_out
+from read_twice.conversion.distill.stages import VERSION, run_stages
 from read_twice.conversion.loading import load_tokenizer
 from read_twice.conversion.teacher import PRESETS, load_teacher
 from read_twice.modeling_jrt.model import JRTForCausalLM
@@ -77,7 +77,7 @@ class Distillation:
         """Trains, or resumes, and saves the model in `destination`. `data_digest` identifies `documents`."""
         recipe, known = self.recipe, teacher_digest(self.teacher)
         self._claim_work_folder(known, data_digest)
-        branches = stages.distill(
+        branches = run_stages(
             self.teacher, known, self.examples, self.preset, recipe.budget, self.training, recipe.recall_layers
         )
         model = join(self.teacher, branches, known)
@@ -96,7 +96,7 @@ class Distillation:
             claim(
                 Path(self.training.output_dir),
                 settings,
-                stages.VERSION,
+                VERSION,
                 compared_as={"trainer_flags": decisive_flags},
                 newer=["tokenizer"],
             )

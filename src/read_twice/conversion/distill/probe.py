@@ -12,7 +12,7 @@ from read_twice.modeling_jrt.distilled import Heads, HybridAttention
 from read_twice.modeling_jrt.model import JRTForCausalLM
 
 
-class Attention(NamedTuple):
+class ProbedAttention(NamedTuple):
     """One layer's softmax attention before its output projection, [1, tokens, heads, width]."""
 
     heads: Heads
@@ -21,7 +21,7 @@ class Attention(NamedTuple):
     sink_share: Tensor
 
 
-Choice = Callable[[int, Attention], Tensor]
+Choice = Callable[[int, ProbedAttention], Tensor]
 
 
 class _ProbedMixer(nn.Module):
@@ -33,7 +33,7 @@ class _ProbedMixer(nn.Module):
         heads = self.mixer.heads(x)
         full = self.mixer.exact(heads, layout, None, window=layout.length)
         windowed = self.mixer.exact(heads, layout, None, self.mixer.window)
-        chosen = self.choose(self.index, Attention(heads, full.output, windowed.output, windowed.sink_share))
+        chosen = self.choose(self.index, ProbedAttention(heads, full.output, windowed.output, windowed.sink_share))
         return Mixed(self.mixer.o_proj(chosen.flatten(2).to(x.dtype)), windowed.state, None)
 
 

@@ -21,7 +21,7 @@ VERSION = 1  # of the work folder
 SEARCH_SHARE, FIT_SHARE, TUNE_SHARE = 0.08, 0.17, 0.75  # of the budget
 
 
-def distill(
+def run_stages(
     teacher: PreTrainedModel,
     digest: str,
     examples: Examples,

@@ -13,7 +13,7 @@ from torch import Tensor
 from read_twice.conversion.distill.budget import Meter, average_gradients, parameter_groups
 from read_twice.conversion.distill.examples import Examples
 from read_twice.conversion.distill.fit_losses import Sample, fit_losses
-from read_twice.conversion.distill.probe import Attention, probe
+from read_twice.conversion.distill.probe import ProbedAttention, probe
 from read_twice.modeling_jrt.distilled import LinearBranch
 from read_twice.modeling_jrt.model import JRTForCausalLM
 
@@ -67,7 +67,7 @@ def fit_branches(model: JRTForCausalLM, examples: Examples, meter: Meter, seed: 
 def _record(model: JRTForCausalLM, ids: Tensor, mixers: dict[int, Any], rng: random.Random) -> dict[int, Sample]:
     samples = {}
 
-    def keep(index: int, seen: Attention) -> Tensor:
+    def keep(index: int, seen: ProbedAttention) -> Tensor:
         if index in mixers:
             beyond = range(min(mixers[index].branch.covered, len(ids) - 1), len(ids))
             places = torch.tensor(rng.sample(beyond, min(len(beyond), KEPT_QUERIES)), device=model.device)

@@ -10,13 +10,13 @@ from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_ends
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.fine_tuning import fine_tune
-from read_twice.training.job import Job
+from read_twice.training.job import TrainingJob
 
 
 def fine_tune_on_calls(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    job: Job,
+    job: TrainingJob,
     *,
     sampling: Sampling,
     overlap: Overlap,
