@@ -21,9 +21,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from helpers import CPU_BACKENDS, KINDS, ROOT, TRITON, folder_of_all_workers, tiny
 from mock_hub import in_place_of_the_hub
 
+from read_twice.documents import embedder
 from read_twice.kernels import dispatch, extension
-from read_twice.selection import embedder
-from read_twice.support.versions import warn_if_untested
+from read_twice.support.dependencies import warn_if_untested
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -132,7 +132,9 @@ def test_the_commands_parse(page, tmp_path):
                 _parse_the_rest(args, tmp_path)
             else:  # argparse also takes a flag that has been cut short
                 assert set(FLAG.findall(" ".join(arguments))) <= known_flags(args.command), words
-        elif words[0] == "python" and words[1].startswith(("benchmarks/", "examples/")):
+        elif words[:2] == ["python", "-m"] and words[2].startswith("benchmarks."):
+            _check_script(words[2].replace(".", "/") + ".py", words[3:])
+        elif words[0] == "python" and words[1].startswith("examples/"):
             _check_script(words[1], words[2:])
 
 
@@ -145,7 +147,7 @@ def _check_script(name, words):
 def test_the_flags_in_sentences_exist(page):
     for span in doc_pages.spans(page):
         first, *rest = span.removeprefix("read-twice ").split()
-        if re.fullmatch(r"(benchmarks|examples)/\w+\.py", first):
+        if re.fullmatch(r"(benchmarks|examples)/[\w/]+\.py", first):
             _check_script(first, rest)
         elif first in COMMANDS or first.startswith("--"):
             assert set(FLAG.findall(span)) <= known_flags(first if first in COMMANDS else None), span

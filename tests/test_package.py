@@ -13,9 +13,8 @@ from helpers import FIXTURES, ROOT, byte_tokenizer
 from selection_helpers import SLOTS, byte_teacher, document, fact, question
 
 ORDER = [
-    "support", "configuration", "kernels", "data", "chat", "prompting", "state", "selection", "generation", "hub",
-    "core", "modeling_jrt", "modeling_gated_ssm", "hybrids", "gates", "training", "conversion", "reader", "server",
-    "studies", "cli",
+    "support", "configuration", "kernels", "runtime", "modeling_jrt", "modeling_gated_ssm",
+    "text", "training", "conversion", "documents", "tools", "server", "studies", "cli",
 ]  # fmt: skip
 PACKAGE = ROOT / "src" / "read_twice"
 
@@ -52,7 +51,7 @@ import read_twice
 assert before == [dict(vars(owner)) for owner in patchable] and "sentence_transformers" not in sys.modules
 banned = "read_twice.cli read_twice.studies read_twice.kernels.triton matplotlib datasets trl bm25s pypdfium2".split()
 loaded = [name for name in sys.modules if name.startswith(tuple(banned))]
-assert "read_twice.state.cache" in sys.modules and not loaded, f"importing loads commands or options: {loaded}"
+assert "read_twice.runtime.cache" in sys.modules and not loaded, f"importing loads commands or options: {loaded}"
 from read_twice.cli.main import main
 assert read_twice.__file__.startswith(site)
 

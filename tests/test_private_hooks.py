@@ -13,7 +13,7 @@ from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedCon
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 import read_twice
-from read_twice.core.trl import is_trls_forward
+from read_twice.runtime.trl import is_trls_forward
 
 # Each method, its owner, a method of the owner that must call it, and the arguments that we take by position.
 OVERRIDDEN = {

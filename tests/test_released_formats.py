@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from read_twice import Passage, Reader
 from read_twice.cli.main import main
-from read_twice.conversion.adapters import with_adapters
+from read_twice.conversion.loading import with_adapters
 from read_twice.conversion.source import Source
 
 BEFORE_4 = ROOT / "tests" / "released" / "before-format-4"
@@ -188,9 +188,9 @@ def test_an_experiments_folder_still_opens(tmp_path):
 
 def test_benchmark_results_of_both_versions_are_reported(monkeypatch, capsys):
     pytest.importorskip("matplotlib")
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr("sys.argv", ["report.py", str(ROOT / "tests" / "released" / "benchmark-results.jsonl")])
-    importlib.import_module("report").main()
+    importlib.import_module("benchmarks.speed.report").main()
     report = capsys.readouterr().out
     assert "batch 8 decode, after 128 | int8 | 119 | 66.5 | 1.78 |" in report
     assert "decode, after 512 | int8 | 89.1 | 59.6 | 1.63 (1.16 to 1.73) |" in report

@@ -8,26 +8,25 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
-from read_twice.chat.calls import Call
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.conversion.convert import convert, to_mamba2
 from read_twice.conversion.foreign import read_foreign, translate_config
 from read_twice.conversion.migrate import upgrade_adapter, upgrade_state
-from read_twice.core.pretrained import RecurrentPreTrainedModel
-from read_twice.core.quantization import register_quantization
-from read_twice.gates.memory import memory_lengths
-from read_twice.gates.scaling import scale_decay
-from read_twice.hub.upload import Publisher
-from read_twice.hybrids.switch import use_fast_kernels
-from read_twice.modeling_gated_ssm.cache import GatedSSMCache
+from read_twice.conversion.upload import Publisher
+from read_twice.documents.memory import Passage
+from read_twice.documents.reader import Answer, Reader
+from read_twice.modeling_gated_ssm.hybrids.switch import use_fast_kernels
+from read_twice.modeling_gated_ssm.memory import memory_lengths
 from read_twice.modeling_gated_ssm.model import (
+    GatedSSMCache,
     GatedSSMForCausalLM,
     GatedSSMForSequenceClassification,
     GatedSSMForTokenClassification,
     GatedSSMModel,
 )
+from read_twice.modeling_gated_ssm.scaling import scale_decay
 from read_twice.modeling_jrt.model import (
     JRTCache,
     JRTForCausalLM,
@@ -35,14 +34,15 @@ from read_twice.modeling_jrt.model import (
     JRTForTokenClassification,
     JRTModel,
 )
-from read_twice.prompting.prompt import jrt_prompt
-from read_twice.reader.memory import Passage
-from read_twice.reader.reader import Answer, Reader
-from read_twice.reader.schema_processor import SchemaLogitsProcessor
-from read_twice.reader.tool_caller import ToolReply
-from read_twice.reader.toolbox import Toolbox
-from read_twice.state.cache import RecurrentCache
+from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.pretrained import RecurrentPreTrainedModel
+from read_twice.runtime.quantization import register_quantization
 from read_twice.support.example_models import example_model
+from read_twice.text.prompt import jrt_prompt
+from read_twice.tools.caller import ToolReply
+from read_twice.tools.calls import Call
+from read_twice.tools.schema_processor import SchemaLogitsProcessor
+from read_twice.tools.toolbox import Toolbox
 from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
 from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
 

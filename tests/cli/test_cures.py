@@ -5,8 +5,8 @@ from helpers import byte_tokenizer
 from selection_helpers import saved_selecting
 from training_helpers import saved_text_model
 
-from read_twice.chat.templates import set_chat_template
 from read_twice.cli.main import main
+from read_twice.text.templates import set_chat_template
 
 
 @pytest.mark.parametrize("command", ["sft ./m --data x.jsonl --output_dir", "distill --data x.jsonl --split a ./m"])

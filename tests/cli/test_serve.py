@@ -19,7 +19,7 @@ from selection_helpers import (
 from server_helpers import chat, generated, in_letters, said, served_by_a_process, serving, start
 
 from read_twice import Reader
-from read_twice.reader.memory import Request
+from read_twice.documents.memory import Request
 from read_twice.server import service
 
 openai = pytest.importorskip("openai")

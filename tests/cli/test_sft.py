@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedToken
 from read_twice import to_mamba2
 from read_twice.cli.main import main
 from read_twice.conversion.loading import load_model
-from read_twice.hybrids.switch import keeps_documents_apart
+from read_twice.modeling_gated_ssm.hybrids.switch import keeps_documents_apart
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 from read_twice.cli import train_examples
 from read_twice.cli.main import main
-from read_twice.prompting.tool_prompts import tuned_style
 from read_twice.studies.records.recipe import RECIPE
 from read_twice.studies.tools.recipes import RECIPES
+from read_twice.tools.prompts import tuned_style
 
 
 @pytest.fixture

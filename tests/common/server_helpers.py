@@ -22,7 +22,7 @@ def _free_port():
 def start(*arguments):
     """Runs the command up to where it would listen. Gives its engine, or else the command's exit status."""
     pytest.importorskip("uvicorn")
-    from read_twice.server import listening
+    from read_twice.server import app as listening
 
     with mock.patch.object(listening, "Server") as server, mock.patch.object(listening.Engine, "stop"):
         status = main(["serve", *map(str, arguments), "--device", "cpu", "--port", str(_free_port())])
@@ -34,7 +34,7 @@ def serving(model, *flags):
     """Gives a client. Its `model` is the model's name, and its `engine` the server's."""
     engine = start(model, *flags)
     assert not isinstance(engine, int), "the server did not start"
-    from read_twice.server.listening import Server
+    from read_twice.server.app import Server
 
     server = Server(engine)
     with socket.create_server(("127.0.0.1", 0)) as listener:

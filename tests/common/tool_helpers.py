@@ -5,8 +5,8 @@ import json
 from llguidance import LLMatcher
 from training_helpers import write_jsonl
 
-from read_twice.chat.grammar import Grammar, lexicon_of
 from read_twice.studies.tools.bfcl import CATEGORIES
+from read_twice.tools.grammar import Grammar, lexicon_of
 
 THINGS = ("owl", "elm", "fog", "ink", "oar", "yam")
 

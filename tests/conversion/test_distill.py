@@ -17,12 +17,11 @@ from read_twice.conversion import branch_file
 from read_twice.conversion.distill import examples as example_module
 from read_twice.conversion.distill import transfer, tuning
 from read_twice.conversion.distill.budget import ComputeBudget, Meter
-from read_twice.conversion.distill.context import Context
 from read_twice.conversion.distill.examples import Examples, hold_out
-from read_twice.conversion.distill.layers import rank_layers
-from read_twice.conversion.distill.probe import probe
+from read_twice.conversion.distill.probe import probe, rank_layers
+from read_twice.conversion.distill.tuning import Context
 from read_twice.conversion.teacher import Preset, build_hybrid, hybrid_config
-from read_twice.studies import conversion_report
+from read_twice.studies import distillation as conversion_report
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

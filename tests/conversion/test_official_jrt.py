@@ -6,7 +6,7 @@ from helpers import close, load_fixture
 
 from read_twice import JRTForCausalLM
 from read_twice.conversion import official_jrt
-from read_twice.core import attention
+from read_twice.runtime import attention
 
 
 def test_two_slots_of_one_class_keep_their_own_settings():

@@ -8,10 +8,10 @@ from helpers import close, tiny, tokens
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from read_twice.core.layers import project
 from read_twice.kernels import extension
 from read_twice.kernels.layer_ops import native, op, plain
 from read_twice.kernels.layer_ops.onednn import TrainedProjection
+from read_twice.runtime.layers import project
 
 pytestmark = pytest.mark.skipif(not extension.builds(), reason="the native extension is not built")
 HAS_ONEDNN = torch.backends.mkldnn.is_available()

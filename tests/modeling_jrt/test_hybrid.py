@@ -6,8 +6,8 @@ from helpers import close, tiny, tiny_config, tiny_teacher, tokens
 
 from read_twice.conversion.loading import load_model
 from read_twice.conversion.teacher import PRESETS, Preset, build_hybrid, hybrid_config, load_teacher, window_control
-from read_twice.core.attention import rotate
-from read_twice.core.layout import Layout
+from read_twice.runtime.attention import rotate
+from read_twice.runtime.layout import Layout
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TEACHERS = [

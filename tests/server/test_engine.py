@@ -14,7 +14,7 @@ from helpers import byte_tokenizer, text_model
 from selection_helpers import chat_ids, selecting
 from server_helpers import chat, generated, in_letters, said, serving
 
-from read_twice.generation.decoder import Decoder
+from read_twice.runtime.decoding import Decoder
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("uvicorn")

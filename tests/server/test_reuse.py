@@ -7,8 +7,8 @@ import torch
 from helpers import close, tiny, tokens
 from selection_helpers import selecting
 
-from read_twice.generation.plan import ReadingPlan
-from read_twice.generation.prefill import prefill
+from read_twice.runtime.generate import prefill
+from read_twice.runtime.plan import ReadingPlan
 from read_twice.server.cache import LRUCache, StoredStates
 from read_twice.server.job import ClientLeft
 

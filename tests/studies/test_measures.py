@@ -3,7 +3,7 @@
 import torch
 from helpers import byte_tokenizer, close, text_model, tokens
 
-from read_twice.reader.answers import first_lines
+from read_twice.documents.answers import first_lines
 from read_twice.studies.measures import token_losses
 
 

@@ -17,10 +17,10 @@ from training_helpers import read_jsonl, saved_text_model, write_jsonl
 
 from read_twice import Passage, jrt_prompt
 from read_twice.cli.main import main
-from read_twice.data.questions import Question
-from read_twice.reader.answers import first_lines
+from read_twice.documents.answers import first_lines
 from read_twice.studies.selection import methods
 from read_twice.studies.selection.tasks import Need, facts_task, joined_task, word_overlap
+from read_twice.text.questions import Question
 
 ASKED = [
     Question(name, f"{document(index, [])}\n{fact(name)}", question(name), [fact(name)[-4:-1]])

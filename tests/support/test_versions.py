@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import ROOT, tiny
 
-from read_twice.support.versions import NEWEST_TESTED
+from read_twice.support.dependencies import NEWEST_TESTED
 
 
 @pytest.mark.parametrize("library", NEWEST_TESTED)

@@ -10,8 +10,8 @@ from helpers import CHAT_TEMPLATE, shared_file
 from training_helpers import write_jsonl
 
 from read_twice import DataCollatorForSFT
-from read_twice.chat.conversations import COLUMNS
-from read_twice.data.records import read_records
+from read_twice.text.conversations import COLUMNS
+from read_twice.text.records import read_records
 from read_twice.training.tally import Tally
 
 YES = said("assistant", "Yes")

@@ -3,7 +3,8 @@
 from helpers import byte_tokenizer
 from tokenizer_helpers import awkward_text
 
-from read_twice.chat import encoding, seams
+from read_twice.text import encoding
+from read_twice.text import encoding as seams
 from read_twice.training import corpus
 from read_twice.training.corpus import blocks, train_tokenizer
 

@@ -4,7 +4,7 @@ import torch
 from chat_helpers import tokenizer_with
 
 from read_twice.training.examples import Example
-from read_twice.training.preview import print_example
+from read_twice.training.fine_tuning import print_example
 
 
 def test_the_answer_is_marked_in_a_short_and_harmless_text(capsys):

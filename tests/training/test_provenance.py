@@ -1,6 +1,6 @@
 """What counts as the same run."""
 
-from read_twice.training.provenance import decisive_flags
+from read_twice.training.resuming import decisive_flags
 
 
 def test_flags_are_compared_by_meaning():

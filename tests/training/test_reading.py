@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from read_twice import DataCollatorForSFT, Reader
 from read_twice.cli.main import main
-from read_twice.reader.memory import Request
+from read_twice.documents.memory import Request
 
 TOKENIZER = byte_tokenizer(chat=True)
 ASKED, ANSWER = f"{document()}\n\n{question('Bianca')}", "107"

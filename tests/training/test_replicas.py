@@ -7,7 +7,7 @@ import torch
 from helpers import FIXTURES, close, tiny, tokens
 
 from read_twice import JRTForCausalLM, memory_lengths
-from read_twice.gates.memory import DecayMeter
+from read_twice.modeling_gated_ssm.memory import DecayMeter
 
 IDS = tokens(2, 9)
 LABELS = IDS.masked_fill(torch.arange(9) < 4, -100)

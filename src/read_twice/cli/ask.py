@@ -20,13 +20,13 @@ from read_twice.cli.options import (
     positive,
 )
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.data.documents import Document, gather, printable, read_standard_input, some_of
-from read_twice.data.questions import read_question_list
-from read_twice.prompting.prompt import LAYOUTS
-from read_twice.reader.asking import answer_all, converse, print_sources, stream_answer
-from read_twice.reader.reader import Reader, rereader
+from read_twice.documents.asking import answer_all, converse, print_sources, stream_answer
+from read_twice.documents.reader import Reader, rereader
 from read_twice.support.checks import require, require_repeats
 from read_twice.support.files import require_new_file
+from read_twice.text.files import Document, gather, printable, read_standard_input, some_of
+from read_twice.text.prompt import LAYOUTS
+from read_twice.text.questions import read_question_list
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,10 +10,10 @@ from read_twice.cli.options import add_encoding_argument, positive
 from read_twice.cli.training import parse_trainer_flags, take_trainer_flags
 from read_twice.conversion.distill.pipeline import Distillation, Recipe
 from read_twice.conversion.teacher import PRESETS
-from read_twice.data.records import Sources
 from read_twice.studies.distillation import ReportPlan, distill_and_report
 from read_twice.support.checks import require
 from read_twice.support.files import require_free, require_output_folder
+from read_twice.text.records import Sources
 from read_twice.training.corpus import documents_in
 
 MAX_LENGTH = 2**16  # of an example, or a distance

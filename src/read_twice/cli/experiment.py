@@ -18,8 +18,8 @@ from read_twice.studies.experiments.experiment import Experiment
 from read_twice.studies.presets import described
 from read_twice.studies.runner import processes
 from read_twice.support.checks import require
+from read_twice.support.dependencies import needs
 from read_twice.support.files import write_text
-from read_twice.support.optional import needs
 from read_twice.support.settings import require_claimable
 
 EXPERIMENTS: dict[str, Mapping[str, Experiment]] = {

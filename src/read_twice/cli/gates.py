@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_model, positive, read_text
-from read_twice.gates.report import show_memory
+from read_twice.studies.gate_report import show_memory
 from read_twice.support.checks import require
+from read_twice.support.dependencies import needs
 from read_twice.support.files import require_new_file
-from read_twice.support.optional import needs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import importlib
 import sys
 
 from read_twice.cli.options import pass_on_flags
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.conversion.adapters import lineage
-from read_twice.conversion.loading import load_model, load_tokenizer
-from read_twice.core.quantization import QUANT_METHOD
-from read_twice.data.documents import read_file, read_standard_input
+from read_twice.conversion.loading import lineage, load_model, load_tokenizer
+from read_twice.documents.embedder import AUTO_EMBEDDER
 from read_twice.kernels.extension import builds
-from read_twice.prompting.tool_prompts import STYLES
-from read_twice.selection.embedder import AUTO_EMBEDDER
+from read_twice.runtime.quantization import QUANT_METHOD
 from read_twice.studies.runner import processes
+from read_twice.text.files import read_file, read_standard_input
+from read_twice.tools.prompts import STYLES
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 

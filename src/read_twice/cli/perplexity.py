@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 from read_twice.cli.options import add_encoding_argument, add_model_arguments, open_study_model, positive
-from read_twice.data.records import Sources
 from read_twice.studies.recall.perplexity import measure_perplexity
 from read_twice.support.checks import require
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
 from read_twice.support.settings import require_claimable
+from read_twice.text.records import Sources
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

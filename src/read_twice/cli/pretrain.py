@@ -6,13 +6,11 @@ from dataclasses import replace
 from read_twice.cli.options import positive, setting
 from read_twice.cli.training import add_training_arguments, training_job
 from read_twice.configuration.base import has_encoder
-from read_twice.conversion.adapters import lineage
-from read_twice.conversion.loading import load_model, load_recurrent_model, load_tokenizer
+from read_twice.conversion.loading import lineage, load_model, load_recurrent_model, load_tokenizer
 from read_twice.support.checks import require
 from read_twice.training.corpus import documents_in
 from read_twice.training.pretraining import ARCHITECTURES, new_model, new_tokenizer, pretrain
-from read_twice.training.provenance import decisive_flags
-from read_twice.training.resuming import recorded_settings
+from read_twice.training.resuming import decisive_flags, recorded_settings
 
 SHARE_FLAG, DEFAULT_SHARE = "--prefix-share", 0.125
 

@@ -12,15 +12,15 @@ from read_twice.cli.options import (
     positive,
 )
 from read_twice.conversion.loading import load_model
-from read_twice.data.questions import Question, read_questions
 from read_twice.studies.recall.prompts import WAYS
 from read_twice.studies.recall.run import RecallRun
 from read_twice.studies.recall.suite import ANSWER_LENGTH, COLUMNS
 from read_twice.studies.selection.methods import METHODS
 from read_twice.studies.selection.run import SelectionRun
 from read_twice.support.checks import require
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
 from read_twice.support.settings import require_claimable
+from read_twice.text.questions import Question, read_questions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

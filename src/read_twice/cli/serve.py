@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from read_twice.cli.options import add_selection_arguments, fastest_device, json_object, positive
-from read_twice.conversion.adapters import lineage
+from read_twice.conversion.loading import lineage
 from read_twice.server.settings import DEFAULT_CACHE_MIB, ServerSettings
 from read_twice.support.checks import require, require_integer
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         )
     args.device = args.device or ("cpu" if fastest_device(args.model).type == "cpu" else "auto")
     args.dtype = args.dtype or ("float32" if args.device == "cpu" else "auto")
-    from read_twice.server.listening import serve
+    from read_twice.server.app import serve
 
     serve(_settings(args, documents), args.host, args.port)
 

@@ -3,9 +3,9 @@
 import argparse
 
 from read_twice.cli.options import add_selection_arguments, names_embedder
-from read_twice.reader.tool_caller import AUTO, REQUIRED
 from read_twice.studies.tools.evaluation import Serving
 from read_twice.support.checks import require
+from read_twice.tools.caller import AUTO, REQUIRED
 
 
 def add_serving_arguments(parser: argparse.ArgumentParser) -> None:

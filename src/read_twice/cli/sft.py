@@ -3,16 +3,16 @@
 import argparse
 from collections.abc import Sequence
 
-from read_twice.chat.templates import set_chat_template
 from read_twice.cli.options import add_selection_arguments, positive
 from read_twice.cli.training import add_training_arguments, training_job
 from read_twice.conversion.loading import load_model, load_tokenizer
-from read_twice.data.questions import Question
-from read_twice.reader.answers import longest_prompt
-from read_twice.reader.training_prompts import question_prompts
+from read_twice.documents.answers import longest_prompt
+from read_twice.documents.training_prompts import question_prompts
 from read_twice.support.checks import require
+from read_twice.text.questions import Question
+from read_twice.text.templates import set_chat_template
+from read_twice.training.answers import Reading
 from read_twice.training.fine_tuning import conversation_examples, fine_tune
-from read_twice.training.reading import Reading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

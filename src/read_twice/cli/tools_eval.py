@@ -15,19 +15,19 @@ from read_twice.cli.options import (
     positive,
 )
 from read_twice.cli.serving_flags import add_serving_arguments, serving_of
-from read_twice.data.records import Sources
-from read_twice.gates.scaling import scale_decay
-from read_twice.prompting.tool_prompts import STYLES, Prompting, tuned_style, usual_style
+from read_twice.modeling_gated_ssm.scaling import scale_decay
 from read_twice.studies.runner import processes
 from read_twice.studies.tools.bfcl import CATEGORIES, UNPINNED, Entry, read_entries
+from read_twice.studies.tools.conversations import held_out_entries
 from read_twice.studies.tools.evaluation import Evaluation
-from read_twice.studies.tools.held_out import held_out_entries
 from read_twice.studies.tools.pools import ORDERS, Retrieval
 from read_twice.studies.tools.report import OWN_TOOLS, write_report
 from read_twice.studies.tools.styles import default_style, recorded_repeats, recorded_style
 from read_twice.support.checks import require
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
 from read_twice.support.settings import require_claimable
+from read_twice.text.records import Sources
+from read_twice.tools.prompts import STYLES, Prompting, tuned_style, usual_style
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

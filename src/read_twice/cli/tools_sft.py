@@ -3,13 +3,10 @@
 import argparse
 from dataclasses import replace
 
-from read_twice.chat.own_template import has_own_template
-from read_twice.chat.templates import set_chat_template
 from read_twice.cli.options import add_bfcl_argument, add_tool_prompt_arguments, positive
 from read_twice.cli.training import add_training_arguments, parse_trainer_flags, training_job
 from read_twice.configuration.base import slots_of
 from read_twice.conversion.loading import load_model, load_tokenizer
-from read_twice.prompting.tool_prompts import BRIEF, STYLES, TEMPLATE, Prompting
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
 from read_twice.studies.tools.fine_tuning import fine_tune_on_calls
 from read_twice.studies.tools.overlap import Overlap
@@ -17,6 +14,9 @@ from read_twice.studies.tools.pools import ORDERS
 from read_twice.studies.tools.styles import default_style, recorded_style
 from read_twice.studies.tools.training_set import Sampling
 from read_twice.support.checks import require
+from read_twice.text.templates import set_chat_template
+from read_twice.tools.own_template import has_own_template
+from read_twice.tools.prompts import BRIEF, STYLES, TEMPLATE, Prompting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,15 +8,15 @@ from read_twice.cli.options import add_bfcl_argument, add_encoding_argument, pos
 from read_twice.cli.preset_flags import add_preset_arguments, presets_of
 from read_twice.cli.serving_flags import add_serving_arguments, serving_of
 from read_twice.cli.training import parse_trainer_flags, take_trainer_flags
-from read_twice.prompting.tool_prompts import STYLES
 from read_twice.studies.presets import described
 from read_twice.studies.tools.changes import Changes, chosen_parts
 from read_twice.studies.tools.recipes import RECIPES
 from read_twice.studies.tools.study import read_splits, run_parts
 from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require, require_positive
+from read_twice.support.dependencies import needs
 from read_twice.support.files import require_output_folder
-from read_twice.support.optional import needs
+from read_twice.tools.prompts import STYLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

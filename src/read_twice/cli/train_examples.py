@@ -8,7 +8,6 @@ from pathlib import Path
 from read_twice.cli.options import add_bfcl_argument, add_encoding_argument
 from read_twice.cli.preset_flags import add_preset_arguments, presets_of
 from read_twice.cli.training import parse_trainer_flags, take_trainer_flags
-from read_twice.data.records import Sources
 from read_twice.studies.presets import described
 from read_twice.studies.records.lexicon import Lexicon
 from read_twice.studies.records.recipe import RECIPE
@@ -20,8 +19,9 @@ from read_twice.studies.tools.recipes import RECIPES
 from read_twice.studies.tools.study import read_splits, run_parts
 from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
 from read_twice.support.settings import require_claimable
+from read_twice.text.records import Sources
 from read_twice.training.corpus import texts
 
 UNDER_GRAMMAR = Serving(grammar=True, tool_choice="required")

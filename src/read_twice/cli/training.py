@@ -9,8 +9,8 @@ from transformers import HfArgumentParser, TrainingArguments, set_seed
 
 from read_twice.cli.options import add_encoding_argument, pass_on_flags
 from read_twice.conversion.migrate import require_resumable
-from read_twice.data.records import Sources
 from read_twice.support.files import require_output_folder
+from read_twice.text.records import Sources
 from read_twice.training.job import TrainingJob
 from read_twice.training.resuming import checkpoint_to_resume
 

@@ -11,23 +11,21 @@ from transformers import Mamba2Config, Mamba2ForCausalLM, PreTrainedModel, PreTr
 
 from read_twice.configuration.base import MIN_SLOTS
 from read_twice.conversion import mamba2
-from read_twice.conversion.adapters import lineage
 from read_twice.conversion.branch_file import (
     load_joined,
     ready_branches,
 )
-from read_twice.conversion.calibration import samples_from, written_samples
 from read_twice.conversion.foreign import model_type_of
-from read_twice.conversion.loading import load_model, load_recurrent_model, load_tokenizer
-from read_twice.conversion.quantize import BITS
+from read_twice.conversion.loading import lineage, load_model, load_recurrent_model, load_tokenizer
+from read_twice.conversion.quantize import BITS, samples_from, written_samples
 from read_twice.conversion.quantize import quantize as quantized
 from read_twice.conversion.teacher import ARCHITECTURES, converted_model, load_teacher
-from read_twice.data.documents import gather
-from read_twice.gates.scaling import scale_decay
 from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
+from read_twice.modeling_gated_ssm.scaling import scale_decay
 from read_twice.modeling_jrt.model import JRTForCausalLM
 from read_twice.support.checks import require, require_integer
 from read_twice.support.files import require_free, require_output_folder, require_writable, scratch_folder, staged
+from read_twice.text.files import gather
 
 TARGETS = ("read-twice", "mamba2")
 UNCALIBRATED = "none"

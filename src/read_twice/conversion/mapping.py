@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.core.pretrained import name_some
+from read_twice.runtime.pretrained import name_some
 from read_twice.support.checks import require, require_integer
 
 # For each foreign tensor, the names of ours that it holds, stacked along its first axis.

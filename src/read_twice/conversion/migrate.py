@@ -15,11 +15,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.conversion.source import Source
-from read_twice.core.pretrained import EARLIER_SETTINGS
-from read_twice.gates.finder import find_gates, has_gates
-from read_twice.gates.scaling import set_scales
 from read_twice.modeling_gated_ssm.gates import adapter_gates, recorded_scales, scale_adapter
-from read_twice.state.fingerprint import fingerprint
+from read_twice.modeling_gated_ssm.scaling import find_gates, has_gates, set_scales
+from read_twice.runtime.fingerprint import fingerprint
+from read_twice.runtime.pretrained import EARLIER_SETTINGS
 from read_twice.support.checks import require
 from read_twice.support.tensor_files import FilePath, damaged_file, numbered_tensors
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import cached_file
 
-from read_twice.core.pretrained import name_some
+from read_twice.runtime.pretrained import name_some
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 
 from read_twice.configuration.base import MIN_SLOTS
 from read_twice.configuration.jrt import SOFTMAX_TYPES, JRTConfig
-from read_twice.conversion.adapters import lineage, with_adapters
 from read_twice.conversion.foreign import WITHOUT_CONVERTING
-from read_twice.hub.cards import note_origin
+from read_twice.conversion.loading import lineage, with_adapters
+from read_twice.conversion.upload import note_origin
 from read_twice.kernels.prefix_attention.features import feature_count
 from read_twice.modeling_jrt.model import JRTForCausalLM
 from read_twice.support.checks import require

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from read_twice.configuration.gated_ssm import GatedSSMConfig
-from read_twice.core.adapters import adapted_layers, adapters_at_work
+from read_twice.runtime.pretrained import adapted_layers, adapters_at_work
 from read_twice.support.checks import require
 
 Indices = int | Iterable[int] | None

@@ -14,7 +14,10 @@ from torch.nn import functional as F
 from transformers import initialization as init
 
 from read_twice.configuration.jrt import JRTConfig, LayerSettings
-from read_twice.core.attention import (
+from read_twice.kernels.extension import described, new_floats
+from read_twice.kernels.prefix_attention.op import absorb, attend, attend_grouped, empty_state
+from read_twice.kernels.window_attention.op import SinkInputs, attend_window
+from read_twice.runtime.attention import (
     Attention,
     Heads,
     NativeAttention,
@@ -23,14 +26,11 @@ from read_twice.core.attention import (
     kept_after,
     rotate,
 )
-from read_twice.core.block import Mixed
-from read_twice.core.layers import project
-from read_twice.core.layout import Layout
-from read_twice.core.native_layers import Arguments, NativeParts, StateCall, SteppedState, require_state_shape
-from read_twice.kernels.extension import described, new_floats
-from read_twice.kernels.prefix_attention.op import absorb, attend, attend_grouped, empty_state
-from read_twice.kernels.window_attention.op import SinkInputs, attend_window
-from read_twice.state.layers import BranchState, HybridState, LinearState, Sinks, Window, linear_state_shapes
+from read_twice.runtime.block import Mixed
+from read_twice.runtime.layer_states import BranchState, HybridState, LinearState, Sinks, Window, linear_state_shapes
+from read_twice.runtime.layers import project
+from read_twice.runtime.layout import Layout
+from read_twice.runtime.native_layers import Arguments, NativeParts, StateCall, SteppedState, require_state_shape
 
 SHARPNESS = 32.0  # the kernel's argument for a perfect match; large, so that its square term dominates
 MAX_GAIN = 32.0

@@ -7,16 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from read_twice.configuration.jrt import JRTConfig, LayerSettings
-from read_twice.core.adapters import register_lora_targets
-from read_twice.core.attention import Attention
-from read_twice.core.backbone import RecurrentBackbone, newest_columns
-from read_twice.core.block import Mixed, RecurrentBlock, Shapes
-from read_twice.core.causal_lm import RecurrentCausalLM
-from read_twice.core.classifiers import RecurrentSequenceClassifier, RecurrentTokenClassifier
-from read_twice.core.labels import IGNORE, prompt_lengths
-from read_twice.core.layers import Constant, RMSNorm, ShortConv, SwiGLU, output_projection, project
-from read_twice.core.layout import Layout
-from read_twice.core.native_layers import NativeParts
 from read_twice.kernels.dispatch import warn_once
 from read_twice.kernels.prefix_attention.op import PREFIX_ATTENTION, absorb, attend, empty_state
 from read_twice.kernels.window_attention.full import FULL_ATTENTION
@@ -31,8 +21,18 @@ from read_twice.modeling_jrt.prefix import (
     require_no_leak,
     set_prefix,
 )
-from read_twice.state.cache import RecurrentCache
-from read_twice.state.layers import ConvState, LinearState, linear_state_shapes
+from read_twice.runtime.attention import Attention
+from read_twice.runtime.backbone import RecurrentBackbone, newest_columns
+from read_twice.runtime.block import Mixed, RecurrentBlock, Shapes
+from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.causal_lm import RecurrentCausalLM
+from read_twice.runtime.classifiers import RecurrentSequenceClassifier, RecurrentTokenClassifier
+from read_twice.runtime.labels import IGNORE, prompt_lengths
+from read_twice.runtime.layer_states import ConvState, LinearState, linear_state_shapes
+from read_twice.runtime.layers import Constant, RMSNorm, ShortConv, SwiGLU, output_projection, project
+from read_twice.runtime.layout import Layout
+from read_twice.runtime.native_layers import NativeParts
+from read_twice.runtime.pretrained import register_lora_targets
 from read_twice.support.checks import require
 
 register_lora_targets(JRTConfig.model_type, r".*\.(mixer|mlp)\.(\w+_proj|branch\.(gates|\w+\.strength))")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from read_twice.core.attention import CPU
-from read_twice.core.layers import ShortConv
-from read_twice.core.layout import Layout
-from read_twice.core.native_layers import NativeMixer, NativeParts, StateCall, SteppedState
 from read_twice.kernels.extension import address
-from read_twice.state.layers import ConvState, LinearState
+from read_twice.runtime.attention import CPU
+from read_twice.runtime.layer_states import ConvState, LinearState
+from read_twice.runtime.layers import ShortConv
+from read_twice.runtime.layout import Layout
+from read_twice.runtime.native_layers import NativeMixer, NativeParts, StateCall, SteppedState
 
 
 class NativeConv(NativeMixer):

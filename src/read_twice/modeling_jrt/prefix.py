@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from read_twice.core.layout import Layout
+from read_twice.runtime.layout import Layout
 
 
 def check(condition: Tensor, message: str) -> None:

@@ -1,16 +1,20 @@
-"""An answer while it is written: its tokens, and the reasoning, words and calls that they hold."""
+"""An answer while it is written: its tokens, the reasoning, words and calls that they hold, and what steers them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, PreTrainedTokenizerBase, StoppingCriteria
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.chat.reasoning import REASONING, may_open_reasoning, split_reasoning
-from read_twice.generation.limits import Limits
-from read_twice.selection.vocabulary import REPLACEMENT
+from read_twice.documents.vocabulary import REPLACEMENT
+from read_twice.runtime.limits import Limits
 from read_twice.server.job import Channel, Delta, Job, Result
 from read_twice.server.prompts import Prepared
 from read_twice.server.settings import say
+from read_twice.support.checks import require
+from read_twice.text.encoding import TextGuard
+from read_twice.text.reasoning import REASONING, may_open_reasoning, split_reasoning
 
 LONGEST_CHARACTER = 4  # tokens
 
@@ -101,3 +105,40 @@ class PartialAnswer:
         elif self.form is not None:
             words = words[: self.form.start_of_calls(words)].rstrip()
         return (reasoning or "").strip(), words
+
+
+class Penalties(LogitsProcessor):
+    """`logit_bias` and the two penalties, as OpenAI defines them."""
+
+    def __init__(self, job: Job, prompt_width: int) -> None:
+        self.job, self.prompt_width = job, prompt_width
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        answer = input_ids[:, self.prompt_width :]
+        counts = torch.zeros_like(scores).scatter_add_(1, answer, torch.ones_like(answer, dtype=scores.dtype))
+        scores = scores - self.job.frequency_penalty * counts - self.job.presence_penalty * (counts > 0)
+        if self.job.biases:
+            tokens, biases = zip(*self.job.biases.items(), strict=True)
+            require(max(tokens) < scores.shape[1], f"`logit_bias` names token {max(tokens)}, which the model lacks.")
+            scores[:, list(tokens)] += scores.new_tensor(biases)
+        return scores
+
+
+class Streaming(StoppingCriteria):
+    """Stops `generate` when an answer has ended, and is also its streamer. `pause` is called at each step."""
+
+    def __init__(self, answer: PartialAnswer, prompt_width: int, pause: Callable[[], None]) -> None:
+        self.answer, self.prompt_width, self.pause = answer, prompt_width, pause
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        self.pause()
+        return torch.full((len(input_ids),), self.answer.has_ended, device=input_ids.device)
+
+    def put(self, ids: Tensor) -> None:
+        """As a streamer, which is first given the prompt."""
+        tokens, self.prompt_width = ids.flatten().tolist()[self.prompt_width :], 0
+        for token in tokens:
+            self.answer.add(token)
+
+    def end(self) -> None:
+        pass

@@ -1,14 +1,22 @@
-"""The routes. Each checks its request, hands the work to the engine, and shapes the reply."""
+"""The routes, and the process that serves them. Each checks its request, and hands the work to the engine."""
 
 import asyncio
+import base64
 import functools
+import ipaddress
 import json
 import secrets
+import socket
+import threading
+import warnings
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
+import torch
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -25,9 +33,41 @@ from read_twice.server.requests import (
     ResponsesRequest,
     Writing,
 )
-from read_twice.server.settings import MAX_BODY
-from read_twice.server.tasks import embed
+from read_twice.server.service import Pause, Service
+from read_twice.server.settings import MAX_BODY, ServerSettings, say
 from read_twice.support.checks import require
+
+EMBEDDED_TOGETHER = 32
+
+
+def embed(texts: list[str], as_base64: bool, service: Service, pause: Pause) -> Json:
+    """The library would cut a long text in silence."""
+    assert service.embedder is not None
+    embedder = service.embedder.model
+    tokens = 0
+    vectors = []
+    for number, text in enumerate(texts):
+        found = embedder.tokenizer.encode(text)
+        require(
+            len(found) <= (embedder.max_seq_length or len(found)),
+            f"Text {number} of `input` has {len(found):,} tokens, and the embedder reads {embedder.max_seq_length}. "
+            "Split it.",
+        )
+        tokens += len(found)
+    for start in range(0, len(texts), EMBEDDED_TOGETHER):
+        pause()
+        batch = embedder.encode(
+            texts[start : start + EMBEDDED_TOGETHER], convert_to_tensor=True, show_progress_bar=False
+        )
+        vectors += list(batch.to("cpu", torch.float32).numpy())
+    written = [base64.b64encode(vector.tobytes()).decode() if as_base64 else vector.tolist() for vector in vectors]
+    return {
+        "object": "list",
+        "model": service.settings.embedder_name,
+        "data": [{"object": "embedding", "index": n, "embedding": vector} for n, vector in enumerate(written)],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+
 
 CLIENT_LEFT = 499  # a status that nobody receives
 EVENTS = "text/event-stream"
@@ -184,3 +224,44 @@ def build_app(engine: Engine) -> FastAPI:
             CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], allow_credentials=True
         )
     return app
+
+
+GRACE = 3  # seconds for replies to be sent, and then for the engine to pause
+
+
+class Server(uvicorn.Server):
+    """uvicorn would wait for every answer to be finished."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(uvicorn.Config(build_app(engine), ws="none", timeout_graceful_shutdown=GRACE))
+        self.engine = engine
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        threading.Thread(target=self.engine.stop).start()  # the signal may have come while this thread held its lock
+        super().handle_exit(sig, frame)
+
+
+def serve(settings: ServerSettings, host: str, port: int) -> None:
+    """The port is taken before the model is loaded, and accepts connections only afterwards."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OSError(f"{host}:{port} cannot be listened on ({error}). Choose another --host or --port.") from None
+    with listener:
+        warn_if_open(str(address[0]), settings.api_key)
+        engine = Engine(settings)
+        say(f"Listening on http://{host}:{port}/v1")
+        try:
+            Server(engine).run([listener])
+        finally:
+            engine.stop(GRACE)
+
+
+def warn_if_open(address: str, api_key: str | None) -> None:
+    if api_key is None and not ipaddress.ip_address(address.partition("%")[0]).is_loopback:
+        warnings.warn(
+            f"Anyone who can reach {address} can use this server and its documents. Add --api-key.", stacklevel=2
+        )

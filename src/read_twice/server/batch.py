@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
-from read_twice.generation.choosing import Chooser
-from read_twice.generation.crowding import adaptive_threads
-from read_twice.generation.decoder import Decoder
+from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.choosing import Chooser
+from read_twice.runtime.decoding import Decoder, adaptive_threads
+from read_twice.runtime.snapshot import Snapshot, stacked
 from read_twice.server.answer import PartialAnswer
-from read_twice.server.failures import failing_alone
-from read_twice.state.cache import RecurrentCache
-from read_twice.state.snapshot import Snapshot, stacked
+from read_twice.server.job import failing_alone
 
 
 @dataclass

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from transformers import PreTrainedModel
 
-from read_twice.generation.plan import ReadingPlan, plan_reading
+from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.plan import ReadingPlan, plan_reading
 from read_twice.server.job import ClientLeft
-from read_twice.state.cache import RecurrentCache
 
 SHORTEST_PIECE, LONGEST_PIECE = 16, 1024  # tokens
 Buffer = tuple[int, int]  # the address and the size of a tensor's memory

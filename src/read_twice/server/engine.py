@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from read_twice.server.failures import failing_alone
-from read_twice.server.job import Channel, ClientLeft, Job, Refusal
+from read_twice.server.job import Channel, ClientLeft, Job, Refusal, failing_alone
 from read_twice.server.service import Pause, Service
 from read_twice.server.settings import MAX_BATCH, MAX_WAITING, ServerSettings, say
 

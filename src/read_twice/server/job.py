@@ -1,15 +1,17 @@
-"""What passes between a route and the engine's thread."""
+"""What passes between a route and the engine's thread, a request's failure included."""
 
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from read_twice.chat.calls import Call
-from read_twice.chat.messages import Message
-from read_twice.chat.schemas import Schema
-from read_twice.chat.tools import Tool
-from read_twice.reader.memory import Passage
-from read_twice.reader.tool_caller import AUTO
+from read_twice.documents.memory import Passage
+from read_twice.server.settings import say
+from read_twice.text.messages import Message
+from read_twice.text.tool_definitions import Schema, Tool
+from read_twice.tools.caller import AUTO
+from read_twice.tools.calls import Call
 
 
 @dataclass
@@ -99,3 +101,23 @@ class Channel:
         if not self.is_closed:
             self.is_closed = True
             self.send(outcome)
+
+
+PLAIN_OPTIONS = {"max_new_tokens", "do_sample", "temperature", "top_p"}  # which were checked in full
+
+
+@contextmanager
+def failing_alone(channel: Channel, job: Job | None = None) -> Iterator[None]:
+    """Sends any error to the client. transformers checks few of its options, so those are the first suspects."""
+    try:
+        yield
+    except ClientLeft:
+        pass
+    except (ValueError, Refusal) as error:
+        channel.finish(error)
+    except Exception as error:
+        if job is not None and (unchecked := sorted(job.options.keys() - PLAIN_OPTIONS)):
+            channel.finish(ValueError(f"`generate` failed ({error}). Check `{'`, `'.join(unchecked)}`."))
+        else:
+            say(traceback.format_exc())
+            channel.finish(Refusal(500, f"The model failed ({type(error).__name__}). The server's log has the cause."))

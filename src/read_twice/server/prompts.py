@@ -8,19 +8,19 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.chat.frame import Exchange
-from read_twice.chat.messages import Message
-from read_twice.chat.reasoning import open_block
-from read_twice.chat.renderer import Renderer, UnfitTemplateError
-from read_twice.generation.plan import copies_of_prompt
-from read_twice.prompting.tool_prompts import BRIEF, PRIMED, Prompting, ToolPrompter, usual_style
-from read_twice.reader.memory import Prompt, Request
-from read_twice.reader.reader import Reader
-from read_twice.reader.tool_caller import NONE, ToolCaller, ToolPrompt, ToolRequest, has_used_tools
-from read_twice.selection.select import Selector
+from read_twice.documents.memory import Prompt, Request
+from read_twice.documents.reader import Reader
+from read_twice.documents.select import Selector
+from read_twice.runtime.plan import copies_of_prompt
 from read_twice.server.job import Job
 from read_twice.support.checks import require
+from read_twice.text.encoding import TextGuard
+from read_twice.text.frame import Exchange
+from read_twice.text.messages import Message
+from read_twice.text.reasoning import open_block
+from read_twice.text.templates import Renderer, UnfitTemplateError
+from read_twice.tools.caller import NONE, ToolCaller, ToolPrompt, ToolRequest, has_used_tools
+from read_twice.tools.prompts import BRIEF, PRIMED, Prompting, ToolPrompter, usual_style
 
 SYSTEM_ROLES = ("system", "developer")
 NO_TEMPLATE = "This model has no chat template. Use /v1/completions, or start the server with --chat-template plain."

@@ -13,29 +13,27 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from read_twice.chat.templates import set_chat_template
 from read_twice.configuration.base import RecurrentConfig, slots_of
 from read_twice.conversion.loading import load_model, load_tokenizer
-from read_twice.generation.choosing import Chooser
-from read_twice.generation.limits import warn_if_outrun
-from read_twice.generation.plan import copies_of_prompt, plan_for_options, plan_reading
-from read_twice.generation.prefill import prefill
-from read_twice.reader.answers import end_tokens, position_limit
-from read_twice.reader.continuing import generate_arguments
-from read_twice.reader.file import INDEX_FORMAT
-from read_twice.reader.index import selector_for
-from read_twice.reader.reader import Reader
-from read_twice.selection.embedder import AUTO_EMBEDDER, embedder_for
-from read_twice.server.answer import PartialAnswer
+from read_twice.documents.answers import end_tokens, generate_arguments, position_limit
+from read_twice.documents.embedder import AUTO_EMBEDDER, embedder_for
+from read_twice.documents.file import INDEX_FORMAT
+from read_twice.documents.index import selector_for
+from read_twice.documents.reader import Reader
+from read_twice.runtime.choosing import Chooser
+from read_twice.runtime.generate import prefill
+from read_twice.runtime.layer_states import ANY_LENGTH
+from read_twice.runtime.limits import warn_if_outrun
+from read_twice.runtime.plan import copies_of_prompt, plan_for_options, plan_reading
+from read_twice.server.answer import PartialAnswer, Penalties, Streaming
 from read_twice.server.batch import Batch, Row
 from read_twice.server.cache import LRUCache, StoredStates
 from read_twice.server.job import Channel, Job, Result
 from read_twice.server.prompts import Prepared, Prompter
 from read_twice.server.settings import DEFAULT_MAX_TOKENS, MAX_UNBROKEN, ServerSettings, say
-from read_twice.server.steering import Penalties, Streaming
-from read_twice.state.layers import ANY_LENGTH
 from read_twice.support.checks import require
 from read_twice.support.tensor_files import read_metadata
+from read_twice.text.templates import set_chat_template
 
 Pause = Callable[[], None]  # lets other requests go on, and raises ClientLeft if this one's client has
 SAVE_IT = "Shorten it, or save the text with `read-twice ask --slots N --save-state` and serve that with --state."

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from read_twice.selection.embedder import AUTO_EMBEDDER, DEFAULT_EMBEDDER
+from read_twice.documents.embedder import AUTO_EMBEDDER, DEFAULT_EMBEDDER
 
 DEFAULT_CACHE_MIB = 1024
 DEFAULT_MAX_TOKENS = 1024  # of an answer

@@ -15,12 +15,12 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import merged_copy
-from read_twice.generation.limits import Limits
-from read_twice.generation.prefill import prefill
-from read_twice.prompting.prompt import left_padded
+from read_twice.conversion.loading import is_adapter
+from read_twice.runtime.generate import prefill
+from read_twice.runtime.limits import Limits
 from read_twice.support.checks import require, require_repeats
+from read_twice.text.prompt import left_padded
 
 # Its key in the harness's cache, a context and a continuation.
 Request = tuple[tuple[str, str] | None, list[int], list[int]]

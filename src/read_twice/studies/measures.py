@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
 from read_twice.configuration.base import has_encoder
-from read_twice.reader.answers import GREEDY
-from read_twice.state.cache import RecurrentCache
-from read_twice.state.fingerprint import fingerprint
+from read_twice.documents.answers import GREEDY
+from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.fingerprint import fingerprint
 from read_twice.studies.runner import digest
 
 

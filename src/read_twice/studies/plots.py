@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from read_twice.support.dependencies import needs
 from read_twice.support.files import staged
-from read_twice.support.optional import needs
 from read_twice.support.statistics import Estimate
 
 

@@ -10,8 +10,7 @@ from accelerate import PartialState
 from transformers import TrainingArguments, set_seed
 
 from read_twice.support.settings import claim
-from read_twice.training.checkpoints import is_whole, last_whole_checkpoint
-from read_twice.training.provenance import decisive_flags
+from read_twice.training.resuming import decisive_flags, is_whole, last_whole_checkpoint
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainingArguments
 
-from read_twice.gates.finder import Gates, find_gates, has_gates
 from read_twice.modeling_gated_ssm.gates import adapter_gates, give_gates
+from read_twice.modeling_gated_ssm.scaling import Gates, find_gates, has_gates
 from read_twice.support.checks import require
 from read_twice.training.job import TrainingJob
 

@@ -1,23 +1,34 @@
-"""Checks and tokenizes every conversation before fine-tuning starts."""
+"""Checks and tokenizes every conversation or question before fine-tuning starts."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from read_twice.chat.conversations import (
+from read_twice.support.checks import require
+from read_twice.text.conversations import (
     QUESTION_FIELDS,
     Conversation,
     is_question_record,
     is_tool_record,
     read_conversation,
 )
-from read_twice.chat.tools import Tool, read_tool
-from read_twice.data.cells import require_writable
-from read_twice.data.questions import Question, read_question
-from read_twice.support.checks import require
+from read_twice.text.questions import Question, read_question
+from read_twice.text.tables import require_writable
+from read_twice.text.tool_definitions import Tool, read_tool
 from read_twice.training.chats import AnswerEncoder
 from read_twice.training.corpus import Records, TokenizedSet
-from read_twice.training.reading import LOST, Reading
 from read_twice.training.tally import Tally
+
+LOST = "an answer that selection did not keep, which teaches the model to invent"
+# For some questions, each one's prompt and those of its answers that the prompt still holds.
+QuestionPrompts = Callable[[Sequence[Question]], Sequence[tuple[list[int], list[str]]]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`questions` puts the records that have a `context`. With `keeps_lost`, no example is left out."""
+
+    questions: QuestionPrompts
+    keeps_lost: bool = False
 
 
 def answers(

@@ -10,11 +10,10 @@ from torch.utils.hooks import RemovableHandle
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.utils import ModelOutput
 
-from read_twice.core.adapters import adapters_at_work
-from read_twice.gates.finder import find_gates
-from read_twice.gates.memory import DecayMeter
-from read_twice.gates.scaling import set_scales
 from read_twice.modeling_gated_ssm.gates import Indices, give_gates, scale_adapter
+from read_twice.modeling_gated_ssm.memory import DecayMeter
+from read_twice.modeling_gated_ssm.scaling import find_gates, set_scales
+from read_twice.runtime.pretrained import adapters_at_work
 from read_twice.support.checks import require, require_positive
 from read_twice.training.collators import DataCollatorForJRT
 

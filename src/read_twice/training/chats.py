@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.conversations import Conversation
-from read_twice.chat.encoding import TextGuard
-from read_twice.chat.renderer import Renderer, UnfitTemplateError
-from read_twice.chat.tags import split_results
 from read_twice.support.checks import require
+from read_twice.text.conversations import Conversation
+from read_twice.text.encoding import TextGuard
+from read_twice.text.messages import split_results
+from read_twice.text.templates import Renderer, UnfitTemplateError
 from read_twice.training.examples import Example
 
 SEAL_RESULT = re.compile(r"'API_call_\d+'")  # Seal-Tools' name for what another call returns

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.conversations import NO_COLUMNS, read_conversation
-from read_twice.chat.templates import set_chat_template
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.jrt import JRTConfig
-from read_twice.core.labels import IGNORE
-from read_twice.data.cells import from_arrow
-from read_twice.data.records import with_plain_keys
+from read_twice.runtime.labels import IGNORE
 from read_twice.support.checks import is_number, require, require_integer
+from read_twice.text.conversations import NO_COLUMNS, read_conversation
+from read_twice.text.records import with_plain_keys
+from read_twice.text.tables import from_arrow
+from read_twice.text.templates import set_chat_template
 from read_twice.training.chats import AnswerEncoder
 from read_twice.training.examples import Example, collate, documents
 

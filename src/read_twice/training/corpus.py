@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.chat.seams import PIECE
-from read_twice.data.decoding import require_encodable
-from read_twice.data.records import Sources
 from read_twice.support.checks import require
+from read_twice.text.decoding import require_encodable
+from read_twice.text.encoding import PIECE, TextGuard
+from read_twice.text.records import Sources
 from read_twice.training.examples import Example
 
 END_OF_TEXT = "<|endoftext|>"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from read_twice.core.labels import IGNORE
+from read_twice.runtime.labels import IGNORE
 from read_twice.support.checks import require
 
 PADDING = {"labels": IGNORE, "mlm_targets": IGNORE, "official_mask": 1}  # anything else is padded with zeros

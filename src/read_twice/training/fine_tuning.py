@@ -1,28 +1,84 @@
-"""Supervised fine-tuning of any causal model, in full or with LoRA. `sft` and `tools sft` each supply the examples."""
+"""Supervised fine-tuning of any causal model, in full or with LoRA. `sft` and `tools sft` each give it examples."""
 
 import inspect
-from collections.abc import Callable, Collection
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainingArguments,
+)
 
-from read_twice.chat.conversations import COLUMNS
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.core.labels import IGNORE
-from read_twice.data.records import Sources
-from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
+from read_twice.modeling_gated_ssm.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
+from read_twice.runtime.labels import IGNORE
 from read_twice.support.checks import require
+from read_twice.text.conversations import COLUMNS
+from read_twice.text.records import Sources
 from read_twice.training.adapting import adapted, require_trainable_gates
-from read_twice.training.answers import answers
+from read_twice.training.answers import Reading, answers
 from read_twice.training.chats import AnswerEncoder
 from read_twice.training.collators import DataCollatorForSFT, Features
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.job import TrainingJob
-from read_twice.training.preview import print_example
-from read_twice.training.reading import Reading
 from read_twice.training.run import train
-from read_twice.training.stops import SaveStopsCallback, add_stops, stops_of
 from read_twice.training.tally import Tally
+
+MAX_SHOWN = 1600  # characters of the prompt, and of the answer
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+
+
+def print_example(example: Mapping[str, Tensor], tokenizer: PreTrainedTokenizerBase) -> None:
+    ids, is_learned = example["input_ids"], example["labels"] != IGNORE
+    prompt, answer = (
+        _shortened(tokenizer.decode(part, clean_up_tokenization_spaces=False))
+        for part in (ids[~is_learned], ids[is_learned])
+    )
+    text = CONTROLS.sub(lambda found: repr(found[0])[1:-1], f"{prompt}>>>{answer}<<<")
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(f"The first example. The model learns its {int(is_learned.sum()):,} tokens between >>> and <<<.\n")
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= MAX_SHOWN:
+        return text
+    return f"{text[: MAX_SHOWN // 2]}[... {len(text) - MAX_SHOWN:,} characters ...]{text[-MAX_SHOWN // 2 :]}"
+
+
+def _listed(tokens: int | Iterable[int] | None) -> list[int]:
+    return [] if tokens is None else [tokens] if isinstance(tokens, int) else list(tokens)
+
+
+def stops_of(model: PreTrainedModel) -> list[int]:
+    return _listed(model.generation_config.eos_token_id)
+
+
+def add_stops(model: PreTrainedModel, tokens: int | Iterable[int] | None) -> None:
+    own = stops_of(model)
+    if new := sorted(set(_listed(tokens)) - set(own)):
+        model.generation_config.eos_token_id = own + new
+
+
+class SaveStopsCallback(TrainerCallback):
+    """PEFT saves no generation config, so this puts one with the model's stops beside the adapter."""
+
+    def on_train_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        model = kwargs["model"]
+        strategy = getattr(model.generation_config, "prefix_strategy", None)
+        fields = {"eos_token_id": stops_of(model), "prefix_strategy": strategy}
+        if args.should_save and any(fields.values()):
+            GenerationConfig(**{name: value for name, value in fields.items() if value}).save_pretrained(
+                args.output_dir
+            )
+
 
 # From some records to their examples, and the tokens with which those examples' answers end.
 MakeExamples = Callable[[Sources], tuple[TokenizedSet, Collection[int]]]

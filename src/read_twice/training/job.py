@@ -6,10 +6,9 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 
-from read_twice.data.records import Sources
-from read_twice.gates.finder import SUPPORTED, has_gates
-from read_twice.gates.scaling import scale_decay
+from read_twice.modeling_gated_ssm.scaling import SUPPORTED, has_gates, scale_decay
 from read_twice.support.checks import require
+from read_twice.text.records import Sources
 from read_twice.training.callbacks import DecayScheduleCallback, MemoryLengthCallback
 
 

@@ -8,8 +8,15 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainingArguments
 
-from read_twice.gates.finder import find_gates, has_gates
-from read_twice.gates.scaling import GATES_FILE, ScaleGuard, guard_of, load_gates, save_gates
+from read_twice.modeling_gated_ssm.scaling import (
+    GATES_FILE,
+    ScaleGuard,
+    find_gates,
+    guard_of,
+    has_gates,
+    load_gates,
+    save_gates,
+)
 from read_twice.support.checks import require
 from read_twice.training.resuming import Recorder
 

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from read_twice.studies.experiments.horn_world import World
+from read_twice.studies.experiments.horn_rules import World
 
 
 def test_horn_problems_agree_with_a_brute_force_solver():

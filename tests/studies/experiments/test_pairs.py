@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from read_twice.studies.experiments.fitting import generator
-from read_twice.studies.experiments.pairs import Pairs
+from read_twice.studies.experiments.key_value import Pairs
 
 
 def test_the_table_alone_answers_43_percent_of_the_pairs():

@@ -1,6 +1,6 @@
 """Reading a state's size off curves of accuracy."""
 
-from read_twice.studies.experiments.state_needed import state_needed
+from read_twice.studies.experiments.associative_recall import state_needed
 
 
 def test_the_first_crossing_is_found_on_a_logarithmic_axis():

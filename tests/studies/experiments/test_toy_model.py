@@ -7,7 +7,7 @@ import torch
 from helpers import close
 
 from read_twice.studies.experiments.fitting import generator
-from read_twice.studies.experiments.toy_model import (
+from read_twice.studies.experiments.toy_gating import (
     Learner,
     Memorising,
     hidden,

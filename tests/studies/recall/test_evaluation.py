@@ -5,10 +5,10 @@ from helpers import byte_tokenizer, tiny_teacher
 from hybrid_models import FAMILIES, text_hybrid
 from study_helpers import FACTS
 
-from read_twice.data.questions import Question
 from read_twice.studies.recall import evaluation
-from read_twice.studies.recall.tasks import own_task
+from read_twice.studies.recall.run import own_task
 from read_twice.studies.runner import Runner
+from read_twice.text.questions import Question
 
 
 def test_an_echo_is_five_words_of_the_prompt():

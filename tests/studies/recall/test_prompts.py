@@ -4,9 +4,9 @@ import pytest
 from helpers import byte_tokenizer
 
 from read_twice import jrt_prompt
-from read_twice.chat.frame import Framer
-from read_twice.data.questions import Question
 from read_twice.studies.recall.prompts import WAYS, Item, prompt
+from read_twice.text.frame import Framer
+from read_twice.text.questions import Question
 
 
 def test_each_way_changes_one_thing():

@@ -3,8 +3,8 @@
 import pytest
 from helpers import byte_tokenizer, shared_file
 
-from read_twice.data.questions import contains, read_questions
 from read_twice.studies.recall.prompts import at_distance
+from read_twice.text.questions import contains, read_questions
 
 
 @pytest.mark.parametrize("distance", [10, 900])

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from matplotlib.figure import Figure
 
-from read_twice.studies.recall import report
+from read_twice.studies.recall import run as report
 
 
 def test_only_costs_that_lie_far_apart_get_a_logarithmic_axis(tmp_path, monkeypatch):

@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 from record_helpers import lexicon
 
-from read_twice.prompting.tool_prompts import calls_of
 from read_twice.studies.records.invented import invent_record
 from read_twice.studies.records.invented_calls import invent_exchange
 from read_twice.studies.records.lexicon import Lexicon
+from read_twice.tools.prompts import calls_of
 
 
 @pytest.mark.parametrize("variety", [0.0, 0.5, 1.0])

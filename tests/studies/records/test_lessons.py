@@ -9,7 +9,7 @@ from helpers import close
 from record_helpers import copying_tokenizer, lexicon
 
 from read_twice import jrt_prompt
-from read_twice.core.labels import IGNORE
+from read_twice.runtime.labels import IGNORE
 from read_twice.studies.records.collator import MASKED, LessonCollator
 from read_twice.studies.records.invented import Field, Record
 from read_twice.studies.records.lessons import Curriculum, RecordLessons, record_lesson

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from helpers import shared_file
 from tool_helpers import tool
 
-from read_twice.chat.calls import Call, write_calls
 from read_twice.studies.tools import bfcl
 from read_twice.studies.tools.checker import score
+from read_twice.tools.calls import Call, write_calls
 
 
 def first_values(key):

@@ -1,8 +1,8 @@
 """The report that compares a study's models."""
 
-from read_twice.chat.calls import Call
 from read_twice.studies.tools.bfcl import Entry
 from read_twice.studies.tools.comparison import write_comparison
+from read_twice.tools.calls import Call
 
 
 def test_the_comparison_pairs_questions_and_traces_names(tmp_path):

@@ -7,12 +7,12 @@ import pytest
 from chat_helpers import ASK, USES_AREA, calling, said
 from helpers import shared_file
 
-from read_twice.chat.calls import Call
-from read_twice.data.records import Sources, read_records
-from read_twice.prompting.tool_prompts import describe
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
 from read_twice.studies.tools.conversations import read_turns, usable_turns
 from read_twice.studies.tools.overlap import Overlap
+from read_twice.text.records import Sources, read_records
+from read_twice.tools.calls import Call
+from read_twice.tools.prompts import describe
 from read_twice.training.tally import Tally
 
 SCHEMA = {"type": "object", "properties": {"side": {"type": "number"}}, "required": ["side"]}

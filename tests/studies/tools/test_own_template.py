@@ -6,14 +6,14 @@ from helpers import byte_tokenizer
 from tool_helpers import names_allow, tool
 from tool_templates import TEMPLATES, tool_tokenizer
 
-from read_twice.chat.calls import Call, parse_calls
-from read_twice.chat.own_template import has_own_template, own_template
-from read_twice.prompting.tool_prompts import NO_CALL, Prompting, ToolPrompter
 from read_twice.studies.tools.bfcl import Entry
 from read_twice.studies.tools.checker import score
 from read_twice.studies.tools.conversations import read_turns
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.training_set import Sampling, TrainingData
+from read_twice.tools.calls import Call, parse_calls
+from read_twice.tools.own_template import has_own_template, own_template
+from read_twice.tools.prompts import NO_CALL, Prompting, ToolPrompter
 
 PLOT = tool("geo.plot", "Draws <|end|>", label="string", at="tuple", fill="boolean", size="float", style="dict")
 ARGUMENTS = {"label": "5", "at": [1, 2], "fill": True, "size": 0.5, "style": {"name": "bold"}}

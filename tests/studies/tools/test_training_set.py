@@ -7,12 +7,12 @@ from helpers import byte_tokenizer, close, text_model, tiny_teacher
 from tool_helpers import THINGS, tool
 
 from read_twice import DataCollatorForSFT
-from read_twice.chat.calls import parse_calls
-from read_twice.prompting.tool_prompts import Prompting
 from read_twice.studies.tools.bfcl import Entry
 from read_twice.studies.tools.conversations import read_turns
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.training_set import Sampling, TrainingData
+from read_twice.tools.calls import parse_calls
+from read_twice.tools.prompts import Prompting
 from read_twice.training.fine_tuning import answer_collator
 
 SCHEMA = {"type": "object", "properties": {"side": {"type": "number"}}, "required": ["side"]}

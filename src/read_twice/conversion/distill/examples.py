@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.core.labels import IGNORE
-from read_twice.prompting.prompt import prompt_text
+from read_twice.runtime.labels import IGNORE
 from read_twice.support.checks import require
+from read_twice.text.encoding import TextGuard
+from read_twice.text.prompt import prompt_text
 
 MIN_CHARACTERS, MAX_CHARACTERS = 20_000, 2**30  # of text, held in memory
 PIECES = 8  # of an episode

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from read_twice.state.layers import flatten_state
+from read_twice.runtime.layer_states import flatten_state
 from read_twice.studies.small_models import new_model
 
 BASED, TWICE, JRT = "based", "based-twice", "jrt"

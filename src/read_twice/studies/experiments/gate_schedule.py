@@ -10,8 +10,7 @@ import torch
 from read_twice.modeling_gated_ssm.gates import recorded_scales, set_scales
 from read_twice.studies.experiments.experiment import Experiment, having, over_seeds
 from read_twice.studies.experiments.fitting import Fitting, accuracy, generator
-from read_twice.studies.experiments.key_value import SMALL_SSM
-from read_twice.studies.experiments.pairs import Pairs, escape_step
+from read_twice.studies.experiments.key_value import SMALL_SSM, Pairs, escape_step
 from read_twice.studies.plots import curve, doubling, panels
 from read_twice.studies.runner import Row
 from read_twice.studies.small_models import new_model

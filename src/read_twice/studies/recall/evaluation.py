@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import plain_ids, shared_start
-from read_twice.chat.frame import Framer
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.data.questions import contains
-from read_twice.generation.plan import plan_reading
-from read_twice.generation.prefill import prefill
-from read_twice.prompting.prompt import left_padded
-from read_twice.reader.answers import first_lines, require_room
-from read_twice.reader.continuing import SUPPORTED, State, has_hybrid_state, read_on
-from read_twice.state.hybrid_state import HybridSnapshot
+from read_twice.documents.answers import SUPPORTED, State, first_lines, has_hybrid_state, read_on, require_room
+from read_twice.modeling_gated_ssm.hybrids.state import HybridSnapshot
+from read_twice.runtime.generate import prefill
+from read_twice.runtime.plan import plan_reading
 from read_twice.studies.recall.prompts import ANSWER_TOKENS, WAYS, Item, Way, prompt
 from read_twice.studies.runner import Row, Runner, digest
 from read_twice.support.checks import require
+from read_twice.text.encoding import plain_ids, shared_start
+from read_twice.text.frame import Framer
+from read_twice.text.prompt import left_padded
+from read_twice.text.questions import contains
 
 ECHO_WORDS = 5  # an output repeats the prompt if it starts with this many words that stand there in a row
 

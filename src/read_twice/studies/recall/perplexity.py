@@ -10,14 +10,14 @@ import numpy as np
 from accelerate import PartialState
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.data.records import Sources
-from read_twice.reader.answers import require_room
+from read_twice.documents.answers import require_room
 from read_twice.studies.measures import identity, token_losses
 from read_twice.studies.plots import panels
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
 from read_twice.support.files import write_text
 from read_twice.support.statistics import Estimate, pooled_mean, table
+from read_twice.text.encoding import TextGuard
+from read_twice.text.records import Sources
 from read_twice.training.corpus import blocks, texts
 
 Bigram = tuple[int, int]

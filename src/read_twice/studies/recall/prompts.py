@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import plain_ids
-from read_twice.data.questions import Question, contains
 from read_twice.support.checks import require
+from read_twice.text.encoding import plain_ids
+from read_twice.text.questions import Question, contains
 
 
 class Item(NamedTuple):

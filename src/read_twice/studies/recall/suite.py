@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import plain_ids
-from read_twice.data.questions import Question
-from read_twice.data.records import read_records
 from read_twice.studies.recall.prompts import Item
+from read_twice.text.encoding import plain_ids
+from read_twice.text.questions import Question
+from read_twice.text.records import read_records
 
 ANSWER_LENGTH = 50  # tokens of a context length that are kept free
 

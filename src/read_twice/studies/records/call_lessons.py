@@ -6,11 +6,11 @@ from random import Random
 
 from transformers import PreTrainedTokenizerFast
 
-from read_twice.core.labels import IGNORE
-from read_twice.prompting.tool_prompts import BRIEF, Prompting, ToolPrompter
+from read_twice.runtime.labels import IGNORE
 from read_twice.studies.records.invented_calls import invent_exchange
 from read_twice.studies.records.lessons import Lesson, ramp
 from read_twice.studies.records.lexicon import Lexicon
+from read_twice.tools.prompts import BRIEF, Prompting, ToolPrompter
 
 PROMPTING = Prompting(BRIEF)
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.core.labels import IGNORE
+from read_twice.runtime.labels import IGNORE
 from read_twice.studies.records.lessons import Lesson
 from read_twice.training.collators import DataCollatorForJRT
 

@@ -6,7 +6,7 @@ from random import Random
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.reader.answers import continuations
+from read_twice.documents.answers import continuations
 from read_twice.studies.measures import identity
 from read_twice.studies.records.invented import MAX_ANSWER, invent_record
 from read_twice.studies.records.lessons import Curriculum, field_prompt

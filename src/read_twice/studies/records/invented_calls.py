@@ -3,10 +3,10 @@
 from random import Random
 from typing import Any, NamedTuple
 
-from read_twice.chat.calls import Call, is_writable
-from read_twice.chat.messages import Message
-from read_twice.chat.tools import Tool
 from read_twice.studies.records.lexicon import Lexicon, number, spelled
+from read_twice.text.messages import Message
+from read_twice.text.tool_definitions import Tool
+from read_twice.tools.calls import Call, is_writable
 
 TYPES = {"integer": 16, "number": 4, "string": 14, "boolean": 2, "array": 2}  # with their weights
 VERBS = ("get", "find", "calculate", "search", "create", "check", "convert", "update", "analyze", "generate")

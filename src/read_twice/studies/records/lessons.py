@@ -8,11 +8,11 @@ from typing import NamedTuple
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerFast
 
-from read_twice.core.labels import IGNORE
-from read_twice.prompting.prompt import LAYOUTS, prompt_text
+from read_twice.runtime.labels import IGNORE
 from read_twice.studies.records.invented import Field, Record, invent_record
 from read_twice.studies.records.lexicon import Lexicon
 from read_twice.support.checks import require
+from read_twice.text.prompt import LAYOUTS, prompt_text
 
 FIRST_FIELDS = 4  # at most, before records grow
 ASKED_BLINDLY = 3  # fields, of a model that reads the record before any question. Each teaches it what to store.

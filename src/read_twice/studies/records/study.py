@@ -15,8 +15,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 
 from read_twice.configuration.base import RecurrentConfig, has_encoder
 from read_twice.conversion.loading import load_model
-from read_twice.prompting.tool_prompts import record_style
-from read_twice.state.fingerprint import fingerprint
+from read_twice.runtime.fingerprint import fingerprint
 from read_twice.studies.records.call_lessons import PROMPTING, CallCurriculum, CallLessons
 from read_twice.studies.records.evaluation import invented_questions, measure
 from read_twice.studies.records.export import export
@@ -31,6 +30,7 @@ from read_twice.studies.runner import Row, Runner, digest
 from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require
 from read_twice.support.files import staged
+from read_twice.tools.prompts import record_style
 
 VERSION = 1  # of the folder
 

@@ -6,12 +6,12 @@ from random import Random
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from read_twice.prompting.tool_prompts import BRIEF, INSTRUCTION, OUR_FORMAT, calls_of, describe
 from read_twice.studies.records.invented import invent_record
 from read_twice.studies.records.invented_calls import invent_exchange
 from read_twice.studies.records.lessons import field_prompt
 from read_twice.studies.records.lexicon import Lexicon
 from read_twice.support.checks import require
+from read_twice.tools.prompts import BRIEF, INSTRUCTION, OUR_FORMAT, calls_of, describe
 from read_twice.training.corpus import END_OF_TEXT
 
 MASK = "<|mask|>"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
-from read_twice.modeling_jrt.mixers import GatedConv, PrefixLinearAttention
+from read_twice.modeling_jrt.model import GatedConv, PrefixLinearAttention
 from read_twice.studies.records.collator import LessonCollator
 from read_twice.studies.records.lessons import Steps
 from read_twice.studies.records.recipe import Course

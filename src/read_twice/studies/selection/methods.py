@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.data.questions import contains
-from read_twice.prompting.prompt import jrt_prompt, rows_of
-from read_twice.reader.answers import first_lines
-from read_twice.reader.index import IndexMemory
-from read_twice.reader.memory import Passage, Prompt, Request
-from read_twice.reader.reader import Reader, with_memory
-from read_twice.selection.corpus import Corpus, Encoder
-from read_twice.selection.scorers import Queries, Scorer
-from read_twice.selection.select import Selector
+from read_twice.documents.answers import first_lines
+from read_twice.documents.corpus import Corpus, Encoder
+from read_twice.documents.index import IndexMemory
+from read_twice.documents.memory import Passage, Prompt, Request
+from read_twice.documents.reader import Reader, with_memory
+from read_twice.documents.scorers import Queries, Scorer
+from read_twice.documents.select import Selector
 from read_twice.studies.recall.prompts import ANSWER_TOKENS
 from read_twice.studies.runner import Row
 from read_twice.studies.selection.tasks import Case, LongTask, Need
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
+from read_twice.text.prompt import jrt_prompt, rows_of
+from read_twice.text.questions import contains
 
 EMBEDDERS_METHODS, TEACHERS_METHODS = ("embedder",), ("passage", "everything")
 FILLING_METHODS = ("bm25_filled", "truncation", "before_question")

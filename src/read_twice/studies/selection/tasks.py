@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import plain_ids
-from read_twice.data.questions import Question
 from read_twice.support.checks import require
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
+from read_twice.text.encoding import plain_ids
+from read_twice.text.questions import Question
 
 TOKENS_A_FACT = 80
 GIVEN_NAMES = """Abel Bianca Carlos Dalia Emil Farah Gustav Hana Idris Jolene Kofi Leila Marek Noor Oskar Priya Quentin

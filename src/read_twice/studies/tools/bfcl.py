@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import cached_assets_path
 
-from read_twice.chat.calls import Call
-from read_twice.chat.messages import Message
-from read_twice.data.records import read_records
 from read_twice.support.checks import require
 from read_twice.support.files import staged
+from read_twice.text.messages import Message
+from read_twice.text.records import read_records
+from read_twice.tools.calls import Call
 
 COMMIT = "6ea57973c7a6097fd7c5915698c54c17c5b1b6c8"
 ORIGIN = (

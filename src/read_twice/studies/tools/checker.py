@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from read_twice.chat.calls import Call, parse_as_bfcl, parse_calls
-from read_twice.chat.schemas import type_name
 from read_twice.studies.tools.bfcl import Entry
+from read_twice.text.tool_definitions import type_name
+from read_twice.tools.calls import Call, parse_as_bfcl, parse_calls
 
 TYPES = {
     "string": str, "any": str, "integer": int, "float": float, "boolean": bool, "array": list, "tuple": list,

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from read_twice.prompting.tool_prompts import TEMPLATE
 from read_twice.studies.runner import Row
 from read_twice.studies.tools.bfcl import Entry
 from read_twice.studies.tools.report import RATES, Results, write_report
 from read_twice.support.statistics import paired_difference, proportion, table
+from read_twice.tools.prompts import TEMPLATE
 
 COMPARED = ("correct", "names_correct", "hallucinated")
 LISTED_NAME = re.compile(r"\W*([\w.]+)\(")

@@ -1,18 +1,18 @@
-"""Finds the moments in conversations at which a model must choose its calls."""
+"""Finds the moments in conversations at which a model must choose its calls, and makes questions of them."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from read_twice.chat.calls import Call, parse_calls, write_calls
-from read_twice.chat.conversations import COLUMNS, Conversation, is_tool_record, read_conversation
-from read_twice.chat.messages import Message, own_keys
-from read_twice.chat.tags import split_thought
-from read_twice.chat.tools import read_tool
-from read_twice.data.cells import require_writable
-from read_twice.data.records import Sources
-from read_twice.studies.tools.bfcl import Tool
+from read_twice.studies.tools.bfcl import Entry, Tool
+from read_twice.studies.tools.checker import OPTIONAL, declared_type
 from read_twice.support.checks import require
+from read_twice.text.conversations import COLUMNS, Conversation, is_tool_record, read_conversation
+from read_twice.text.messages import Message, own_keys, split_thought
+from read_twice.text.records import Sources
+from read_twice.text.tables import require_writable
+from read_twice.text.tool_definitions import read_tool
+from read_twice.tools.calls import Call, parse_calls, write_calls
 from read_twice.training.tally import Tally
 
 
@@ -129,3 +129,38 @@ def _unused(message: Message) -> list[str]:
         "a speaker's `name`": message["role"] != "tool" and message.get("name"),
     }
     return [what for what, is_there in fields.items() if is_there] + [f"`{key}`" for key in own_keys(message)]
+
+
+def held_out_entries(sources: Sources, reports: bool) -> list[Entry]:
+    """One for each turn that `tools sft` would train on. With `reports`, it says which records were not used."""
+    turns, listed = usable_turns(sources, None, reports)
+    known, entries = {tool["name"]: tool for tool in listed}, []
+    for number, turn in enumerate(turns, 1):
+        tools = {tool["name"]: tool for tool in turn.tools}
+        for name, _ in turn.calls:
+            require(name in tools or name in known, f"Turn {number} calls {name}, which has no definition. Add one.")
+            tools[name] = tools.get(name) or known[name]
+        expected = [_answer_key(call, tools[call.name]) for call in turn.calls]
+        entries.append(Entry(str(number), turn.request, list(tools.values()), expected, turn.messages[:-1]))
+    return entries
+
+
+def _answer_key(call: Call, tool: Tool) -> Call:
+    """A parameter at its default may be written or left out."""
+    key = {}
+    for name, described in tool["parameters"]["properties"].items():
+        is_given, has_default = name in call.arguments, "default" in described
+        if is_given or has_default:
+            value = call.arguments[name] if is_given else described["default"]
+            is_default = has_default and value == described["default"]
+            key[name] = [_acceptable(value, described), *[OPTIONAL] * is_default]
+    return Call(call.name, key)
+
+
+def _acceptable(value: Any, described: Any) -> Any:
+    """BFCL's keys list the acceptable values inside an object too, and inside a list of objects."""
+    if isinstance(value, dict) and declared_type(described) is dict:
+        return {name: [item] for name, item in value.items()}
+    if isinstance(value, list) and declared_type(described) is list and declared_type(described.get("items")) is dict:
+        return [_acceptable(item, described["items"]) for item in value]
+    return float(value) if type(value) is int and declared_type(described) is float else value

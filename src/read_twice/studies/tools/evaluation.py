@@ -8,14 +8,9 @@ from pathlib import Path
 
 from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.call_format import PYTHON_LIST
-from read_twice.chat.grammar import ANY_TEXT, SPACE, Grammar, GrammarLogitsProcessor, lexicon_of
-from read_twice.generation.plan import copies_of_prompt
-from read_twice.prompting.tool_prompts import Prompting, ToolPrompter
-from read_twice.reader.answers import continuations, require_room
-from read_twice.reader.index import selector_for
-from read_twice.reader.tool_caller import AUTO, ToolCaller, ToolPrompt, ToolReply, ToolRequest
-from read_twice.reader.tool_fitting import NoRoom
+from read_twice.documents.answers import continuations, require_room
+from read_twice.documents.index import selector_for
+from read_twice.runtime.plan import copies_of_prompt
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
 from read_twice.studies.tools.bfcl import Entry, Tool, contents
@@ -23,6 +18,11 @@ from read_twice.studies.tools.checker import score
 from read_twice.studies.tools.pools import Pools, Retrieval
 from read_twice.studies.tools.report import OWN_TOOLS, Results
 from read_twice.support.checks import require
+from read_twice.tools.call_format import PYTHON_LIST
+from read_twice.tools.caller import AUTO, ToolCaller, ToolPrompt, ToolReply, ToolRequest
+from read_twice.tools.fitting import NoRoom
+from read_twice.tools.grammar import ANY_TEXT, SPACE, Grammar, GrammarLogitsProcessor, lexicon_of
+from read_twice.tools.prompts import Prompting, ToolPrompter
 
 
 def _judged_again(entries: Sequence[Entry], rows: Sequence[Row], path: Path) -> list[Row]:

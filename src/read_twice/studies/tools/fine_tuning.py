@@ -3,11 +3,11 @@
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.configuration.base import slots_of
-from read_twice.data.records import Sources
-from read_twice.prompting.tool_prompts import record_style
 from read_twice.studies.tools.conversations import usable_turns
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_ends
+from read_twice.text.records import Sources
+from read_twice.tools.prompts import record_style
 from read_twice.training.corpus import TokenizedSet
 from read_twice.training.fine_tuning import fine_tune
 from read_twice.training.job import TrainingJob

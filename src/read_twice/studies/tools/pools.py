@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from read_twice.studies.tools.bfcl import Entry, Tool
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
 
 ORDERS = ("best_first", "best_last", "shuffled")
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from read_twice.prompting.tool_prompts import BRIEF, Prompting
 from read_twice.studies.tools.training_set import Sampling
 from read_twice.support.checks import require_integer
 from read_twice.support.example_models import example_model
+from read_twice.tools.prompts import BRIEF, Prompting
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-h-350m"

@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from read_twice.data.records import read_records, with_plain_keys
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, read_entries
 from read_twice.studies.tools.checker import score
 from read_twice.studies.tools.report import RATES
 from read_twice.support.checks import require
 from read_twice.support.files import staged
 from read_twice.support.statistics import proportion, table
+from read_twice.text.records import read_records, with_plain_keys
 
 Verdict = dict[str, Any]
 TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}

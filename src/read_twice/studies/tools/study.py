@@ -9,16 +9,11 @@ from typing import Any, NamedTuple
 from accelerate import PartialState
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
-from read_twice.chat.own_template import own_template
 from read_twice.configuration.base import slots_of
-from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import convert
-from read_twice.conversion.loading import load_model, load_tokenizer
-from read_twice.data.records import Sources
-from read_twice.gates.finder import SUPPORTED, has_gates
-from read_twice.gates.scaling import scale_decay
-from read_twice.prompting.tool_prompts import TEMPLATE, Prompting, record_style
-from read_twice.state.fingerprint import fingerprint
+from read_twice.conversion.loading import is_adapter, load_model, load_tokenizer
+from read_twice.modeling_gated_ssm.scaling import SUPPORTED, has_gates, scale_decay
+from read_twice.runtime.fingerprint import fingerprint
 from read_twice.studies.runner import digest, processes
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, Tool, contents, read_entries
 from read_twice.studies.tools.comparison import write_comparison
@@ -33,6 +28,9 @@ from read_twice.studies.tools.styles import default_style, recorded_style
 from read_twice.studies.tools.training_set import Sampling, TrainingData
 from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require
+from read_twice.text.records import Sources
+from read_twice.tools.own_template import own_template
+from read_twice.tools.prompts import TEMPLATE, Prompting, record_style
 from read_twice.training.adapting import with_lora_on_projections
 from read_twice.training.callbacks import MemoryLengthCallback
 from read_twice.training.fine_tuning import answer_collator

@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.own_template import has_own_template
-from read_twice.hybrids.switch import is_hybrid
-from read_twice.prompting.tool_prompts import STYLES, TEMPLATE, tuned_style
+from read_twice.modeling_gated_ssm.hybrids.switch import is_hybrid
 from read_twice.support import settings
+from read_twice.tools.own_template import has_own_template
+from read_twice.tools.prompts import STYLES, TEMPLATE, tuned_style
 from read_twice.training import resuming
 
 RECORDS = {settings.NAME: ("prompting", "style"), resuming.NAME: ("settings", "--style")}  # where each file names it

@@ -9,17 +9,17 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.calls import Call, is_writable, write_calls
-from read_twice.chat.messages import Message
-from read_twice.chat.renderer import Renderer
-from read_twice.chat.schemas import type_name
-from read_twice.prompting.tool_prompts import Prompting, ToolPrompter, calls_of
-from read_twice.selection.budget import Budget
+from read_twice.documents.select import Budget
 from read_twice.studies.tools.bfcl import Entry, Tool
 from read_twice.studies.tools.conversations import Turn
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import Pools, Retrieval, words
 from read_twice.support.checks import require
+from read_twice.text.messages import Message
+from read_twice.text.templates import Renderer
+from read_twice.text.tool_definitions import type_name
+from read_twice.tools.calls import Call, is_writable, write_calls
+from read_twice.tools.prompts import Prompting, ToolPrompter, calls_of
 from read_twice.training.chats import SEAL_RESULT
 from read_twice.training.corpus import TokenizedSet
 

@@ -1,1 +1,0 @@
-"""The model that both architectures share: layout, small layers, backbone and head."""

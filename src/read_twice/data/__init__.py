@@ -1,1 +1,0 @@
-"""Records, tables, documents and questions, read from users' files."""

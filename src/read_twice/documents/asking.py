@@ -1,0 +1,123 @@
+"""What `read-twice ask` does with a reader: streamed answers, a file of questions, or a conversation."""
+
+import contextlib
+import importlib
+import json
+import sys
+import textwrap
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.generation.streamers import BaseStreamer
+
+from read_twice.documents.memory import Passage
+from read_twice.documents.reader import Answer, Reader
+from read_twice.support.files import append_line
+from read_twice.support.statistics import proportion
+from read_twice.text.files import printable
+from read_twice.text.frame import Framer
+from read_twice.text.questions import contains
+from read_twice.text.reasoning import may_open_reasoning
+
+Record = dict[str, Any]
+DECLINED = "Nothing in the documents matches this question well."
+NOT_FOUND = f"{DECLINED} The answer below may be invented."
+
+
+class AnswerStreamer(BaseStreamer):
+    """Prints an answer as it is written, without any reasoning before it."""
+
+    def __init__(self, framer: Framer, declines: bool = False) -> None:
+        self.framer, self.declines, self.printed = framer, declines, 0
+        self.ids: list[int] | None = None  # until the prompt has passed
+
+    def nothing_matches(self) -> None:
+        """`Reader.ask` calls this before any token."""
+        if self.declines:
+            print(DECLINED, end="")
+        else:
+            print(NOT_FOUND, file=sys.stderr, flush=True)
+
+    def put(self, value: Tensor) -> None:
+        self.ids = [] if self.ids is None else self.ids + value.flatten().tolist()
+        reasoning, text = self.framer.read_reply(self.ids)
+        if reasoning is not None or not may_open_reasoning(text):
+            self._print(text.rstrip("\ufffd"))  # which may be the start of a character
+
+    def end(self) -> None:
+        self._print(self.framer.read_reply(self.ids or [])[1] + "\n")
+
+    def _print(self, text: str) -> None:
+        print(text[self.printed :], end="", flush=True)
+        self.printed = max(self.printed, len(text))
+
+
+def print_sources(sources: Sequence[Passage]) -> None:
+    for source in sources:
+        place = f"{source.document}, page {source.page}" if source.page else f"{source.document}:{source.line}"
+        words = printable(" ".join(source.text.split()))
+        above = [line for line in source.context.split("\n") if not source.document.endswith(line)]
+        context = printable(" > ".join(" ".join(line.split()) for line in above))
+        print(f"  [{printable(place)}] {context}".rstrip() + f"\n{textwrap.indent(textwrap.fill(words, 96), '    ')}")
+
+
+def stream_answer(reader: Reader, question: str, **options: Any) -> Answer:
+    """`options`, here and below, are `Reader.ask`'s."""
+    return reader.ask(question, streamer=AnswerStreamer(reader.framer, options.get("decline", False)), **options)
+
+
+def answer_all(reader: Reader, records: Sequence[Record], out: Path | None, start: float, **options: Any) -> None:
+    """Writes each answer as a JSON line as soon as it is made, and then the time since `start` and any accuracy."""
+    verdicts = []
+    try:
+        for record in _answered(reader, records, options):
+            if out:
+                append_line(out, json.dumps(record))
+            else:
+                print(json.dumps(record), flush=True)
+            verdicts.append(record.get("correct"))
+    except KeyboardInterrupt:
+        if out and verdicts:
+            print(f"Stopped. {out} holds the first {len(verdicts):,} of {len(records):,}.", file=sys.stderr)
+        raise
+    scored = [verdict for verdict in verdicts if verdict is not None]
+    accuracy = f" Accuracy on {len(scored):,}, %: {proportion(scored).percent()}." if scored else ""
+    print(f"Answered {len(records):,} in {time.perf_counter() - start:.1f} s.{accuracy}", file=sys.stderr)
+
+
+def _answered(reader: Reader, records: Sequence[Record], options: dict[str, Any]) -> Iterator[Record]:
+    """Each record with its `output`, `found` and `sources`, any `reasoning`, and `correct` if it has `answers`."""
+    for first in range(0, len(records), options["batch_size"]):
+        batch = records[first : first + options["batch_size"]]
+        for record, answer in zip(batch, reader.ask([record["question"] for record in batch], **options), strict=True):
+            reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
+            verdict = {"correct": contains(answer.text, record["answers"])} if "answers" in record else {}
+            sources = {"sources": [asdict(source) for source in answer.sources]}
+            yield record | {"output": answer.text, "found": answer.found} | reasoning | verdict | sources
+
+
+def converse(reader: Reader, shows_sources: bool, **options: Any) -> None:
+    """Until an empty line or the end of the input. A question that is refused or interrupted ends nothing."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # gives `input` its editing keys; Windows' console has its own
+    print("Ask your questions. Ctrl-C stops an answer, and an empty line ends the conversation.", file=sys.stderr)
+    history: list[Answer] = []
+    while True:
+        try:
+            question = input("> ").strip()
+        except EOFError:
+            question = ""
+        if not question:
+            return
+        try:
+            history.append(stream_answer(reader, question, history=history, **options))
+        except ValueError as error:
+            print(f"error: {error}", file=sys.stderr)
+        except KeyboardInterrupt:
+            print()
+        else:
+            print_sources(history[-1].sources if shows_sources else ())

@@ -1,0 +1,148 @@
+"""Words as hashes, which are the same however a tokenizer cut them, and an index of them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from read_twice.documents.units import HASH_BASE, HASH_PRIME, Letters, Token, hash_of
+
+JOINERS, HYPHENS = frozenset("_.-"), frozenset("-\u2010")
+SPACE: Letters = ord(" "), HASH_BASE
+LONGEST_GAP = 80  # characters
+ENDINGS = ("", "s", "es", "e", "ed", "ing")  # English
+STEM = 5  # letters, which in most languages leave a word's ending out
+LONG_WORD = re.compile(rf"[^\W\d_]{{{STEM},}}")
+OTHER_FORM = 0.6  # what a word with another of those endings counts for
+
+
+def hashes_of(words: str) -> frozenset[int]:
+    return frozenset(map(hash_of, words.split()))
+
+
+FUNCTION_WORDS = hashes_of(
+    """a about all am an and any are as at be been by can could d did do does for from get give had has have he
+    hello her hey hi him his how i if in is it its ll m many me much my no not now of ok on or our please pls s she
+    should so some t tell thank thanks that the their them there these they this those to today up us ve was we were
+    what whats when where which who whom whose why will with would you your"""
+)
+
+
+def letters_of(text: str) -> Letters:
+    return hash_of(text), pow(HASH_BASE, len(text), HASH_PRIME)
+
+
+def _followed(word: int, letters: Letters) -> int:
+    return (word * letters[1] + letters[0]) % HASH_PRIME
+
+
+class Word(NamedTuple):
+    """A run of letters and digits. In a script without spaces, each token is one.
+
+    Attributes:
+        hash, shift: its `Letters`, in lower case.
+        start, end: the tokens that it lies in.
+        gap: the characters between it and the word before.
+        is_name: whether it starts with a capital.
+    """
+
+    hash: int
+    shift: int
+    start: int
+    end: int
+    gap: str
+    is_name: bool
+
+
+def spelled_words(tokens: Iterable[Token]) -> list[Word]:
+    words: list[Word] = []
+    gap, is_inside = "", False
+    for place, token in enumerate(tokens):
+        for part in token.parts:
+            if isinstance(part, str):
+                gap, is_inside = gap[-LONGEST_GAP:] + part, False
+                continue
+            if is_inside and not token.is_wide:
+                begun = words[-1]
+                shift = begun.shift * part[1] % HASH_PRIME
+                words[-1] = Word(_followed(begun.hash, part), shift, begun.start, place + 1, begun.gap, begun.is_name)
+            else:
+                words.append(Word(*part, place, place + 1, gap, token.text.lstrip()[:1].isupper()))
+            gap, is_inside = "", not token.is_wide
+    return words
+
+
+def words_of(tokens: Iterable[Token]) -> list[int]:
+    return [word.hash for word in spelled_words(tokens)]
+
+
+def terms_of(tokens: Sequence[Token]) -> list[int]:
+    """What is searched: each word, and those that are made of several.
+
+    Those are `-k`, `18.04` and `max_tokens`, a word that a line's end has broken, and each two words of a name. In a
+    script without spaces, they are each two characters or tokens. A long word beyond ASCII also counts by its stem.
+    """
+    terms: list[int] = []
+    last: Word | None = None
+    compound: int | None = None  # of `last` and all that is joined to it
+    for word in spelled_words(tokens):
+        gap, letters = word.gap, (word.hash, word.shift)
+        if last is not None and gap in JOINERS:
+            compound = _followed(_followed(last.hash if compound is None else compound, letters_of(gap)), letters)
+        else:
+            terms += [] if compound is None else [compound]
+            dashes = gap[len(gap.rstrip("-")) :]
+            compound = _followed(hash_of(dashes), letters) if len(dashes) in (1, 2) else None
+        if last is not None:
+            is_broken = gap[:1] in HYPHENS and gap[1:].rstrip(" ") == "\n"
+            if is_broken or not gap:
+                terms.append(_followed(last.hash, letters))
+            elif word.is_name and last.is_name and gap.isspace() and last.hash not in FUNCTION_WORDS:
+                terms.append(_followed(_followed(last.hash, SPACE), letters))
+        terms.append(word.hash)
+        last = word
+    return terms + ([] if compound is None else [compound]) + _stems_of(tokens)
+
+
+def _stems_of(tokens: Sequence[Token]) -> list[int]:
+    """The first letters of each long word that is not ASCII, whose endings `other_forms` does not know."""
+    text = "".join(" " if token.is_wide else token.text for token in tokens)
+    words = () if text.isascii() else LONG_WORD.findall(text.lower())
+    return [hash_of(f"{word[:STEM]}*") for word in words if not word.isascii()]
+
+
+def other_forms(word: int) -> set[int]:
+    """With each ending in place of each other. Taking off one that it lacks gives a number that matches nothing."""
+    if word in FUNCTION_WORDS:
+        return set()
+    endings = [letters_of(ending) for ending in ENDINGS]
+    stems = ((word - ending) * pow(shift, -1, HASH_PRIME) % HASH_PRIME for ending, shift in endings)
+    is_a_stem = [stem for stem in stems if stem > HASH_BASE]  # of more than one letter
+    return {_followed(stem, ending) for stem in is_a_stem for ending in endings} - {word} - FUNCTION_WORDS
+
+
+class WordIndex:
+    """An inverted index. `words` are the hashes of all units' words in order, and `lengths` counts each unit's."""
+
+    def __init__(self, words: Tensor, lengths: Tensor) -> None:
+        self.words, order = words.sort()
+        self.owners, self.lengths = torch.repeat_interleave(lengths)[order], lengths.float()
+
+    def counts(self, words: Sequence[int]) -> Tensor:
+        """[units], how often each has any of the words."""
+        wanted = self.words.new_tensor(words)
+        starts, stops = (torch.searchsorted(self.words, wanted, right=right).tolist() for right in (False, True))
+        found = [self.owners[start:stop] for start, stop in zip(starts, stops, strict=True) if start < stop]
+        return torch.bincount(torch.cat([self.owners[:0], *found]), minlength=len(self.lengths))
+
+    def occurrences(self, terms: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Each term's count in each unit, [units, terms], and its inverse document frequency, [terms]."""
+        counts = self.lengths.new_zeros(len(self.lengths), len(terms))
+        for column, term in zip(counts.T, terms, strict=True):
+            column += self.counts([term]) + OTHER_FORM * self.counts(list(other_forms(term)))
+        return counts, self.rarity(counts.count_nonzero(0))
+
+    def rarity(self, holders: Tensor) -> Tensor:
+        return torch.log1p((len(self.lengths) - holders + 0.5) / (holders + 0.5))

@@ -1,1 +1,0 @@
-"""Finds, scales and measures forget gates, in our models and in transformers'."""

@@ -1,1 +1,0 @@
-"""`generate`: the plan of a call, and how its prompt is read."""

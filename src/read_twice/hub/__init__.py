@@ -1,1 +1,0 @@
-"""What travels with saved weights: the exported code, the model card and adapters' settings."""

@@ -1,1 +1,0 @@
-"""JRT prompts for any causal language model."""

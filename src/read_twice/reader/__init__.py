@@ -1,1 +1,0 @@
-"""`Reader`: documents that are read once and asked about many times."""

@@ -1,0 +1,1 @@
+"""What both models share: block, backbone, heads, cache, `generate`, quantisation and native steps."""

@@ -1,0 +1,257 @@
+"""Runs a whole layer as one native call, wherever that would skip nothing: no adapter, hook, offloading or gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from read_twice.kernels.dispatch import Operator
+from read_twice.kernels.extension import load, packed
+from read_twice.kernels.layer_ops.native import MAX_NATIVE_ROWS, NativeDense, UnreadableError, native_weights
+from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively, torch_is_quick
+from read_twice.kernels.quantized.format import Packing
+from read_twice.kernels.quantized.op import integer_products_agree, quantized_dense
+from read_twice.runtime.block import Mixed, RecurrentBlock, Shapes
+from read_twice.runtime.layer_states import LayerState
+from read_twice.runtime.layers import RMSNorm, SwiGLU, is_stock
+from read_twice.runtime.layout import Layout
+from read_twice.runtime.quantization import QuantizedLinear
+
+Arguments = dict[str, Any]  # of a native kernel, by the names of its fields
+
+
+class CallQueue:
+    """A step's native calls, which need only each other's addresses, and so can run after all have been prepared.
+
+    Each call streams its weights through the processor's caches. Python between them would start cold every time.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Callable[..., None], Arguments, object]] = []
+
+    def add(self, kernel: Callable[..., None], arguments: Arguments, memory: object) -> None:
+        """`memory` holds whatever the arguments point to."""
+        self.calls.append((kernel, arguments, memory))
+
+    def flush(self) -> None:
+        calls, self.calls = self.calls, []
+        for kernel, arguments, _ in calls:
+            kernel(**arguments)
+
+    def as_residual(self, output: Tensor, dtype: torch.dtype) -> Tensor:
+        """The float32 output of the last call, in `dtype`."""
+        if dtype == torch.float32:
+            return output
+        self.flush()
+        return output.to(dtype)
+
+
+class NativeParts:
+    """Describes one layer's modules to native code. Raises UnreadableError for any that must run as a module.
+
+    It reads modules' own dictionaries, because `nn.Module.__getattr__` would cost more than all the checks.
+
+    Attributes:
+        queue: where the layer's calls go.
+        held: the memory that the descriptions point to.
+        float_types: those of the projections that are not quantised.
+    """
+
+    linear_class: type = nn.Linear
+
+    def __init__(self, queue: CallQueue | None = None) -> None:
+        self.queue = queue or CallQueue()
+        self.held: list[Tensor] = []
+        self.float_types: set[torch.dtype] = set()
+
+    @staticmethod
+    def child(parent: nn.Module, name: str, kind: type) -> Any:
+        module: Any = parent._modules[name]
+        if not is_stock(module, kind):
+            raise UnreadableError(f"{name} has an adapter, a hook or another class.")
+        return module
+
+    def weights(self, module: nn.Module, name: str, size: int) -> tuple[int, int]:
+        if name not in module._parameters:
+            raise UnreadableError(f"{name} is computed, or held elsewhere.")
+        described = native_weights(tensor := module._parameters[name], size)
+        if tensor is not None:
+            self.held.append(tensor.data)
+        return described
+
+    def norm(self, parent: nn.Module, name: str, size: int) -> tuple[int, int]:
+        return self.weights(self.child(parent, name, RMSNorm), "weight", size)
+
+    def dense(self, parent: nn.Module, name: str, inputs: int, outputs: int | None = None) -> NativeDense:
+        is_quantized = type(parent._modules[name]) is QuantizedLinear and integer_products_agree()
+        module = self.child(parent, name, QuantizedLinear if is_quantized else self.linear_class)
+        outputs = outputs or module.out_features
+        bias = self.weights(module, "bias", outputs)
+        if is_quantized:
+            self.held.append(stored := module._parameters["weight"].data)
+            return quantized_dense(stored, module._parameters["bias"], Packing(module.packing.bits, inputs, outputs))
+        weight = self.weights(module, "weight", inputs * outputs)
+        self.float_types.add(self.held[-1].dtype)
+        return weight, bias, inputs, outputs
+
+
+class StateCall(NamedTuple):
+    """The arguments that describe a layer's state, and what gives that state after some tokens.
+
+    The latter holds on to the arguments' memory.
+    """
+
+    arguments: Arguments
+    state_after: Callable[[int], LayerState]
+
+
+class NativeMixer:
+    """Describes a mixer's weights and state to csrc/layer.h. A mixer's `native_form` makes one.
+
+    Attributes:
+        kernel: the name of the native function for a block with this mixer.
+        fixed: the arguments that describe its weights.
+        takes_prompts: whether it reads several tokens a row, and from a fresh start.
+        takes_padding: whether rows may then differ in length.
+        rates: those of its rotary positions, if it has any.
+    """
+
+    kernel: str
+    fixed: Arguments
+    takes_prompts = False
+    takes_padding = False
+    rates: Sequence[float] = ()
+
+    def begin(self, layout: Layout, state: Any, in_place: bool) -> StateCall:
+        """Describes the state. `in_place` gives a copy, which many calls advance by up to `layout.length` in all."""
+        raise NotImplementedError
+
+
+class NativeLayer:
+    """A block as one native call."""
+
+    def __init__(self, block: RecurrentBlock, parts: NativeParts) -> None:
+        kind = type(block._modules["mixer"])
+        if "native_form" not in vars(kind):  # a subclass may compute otherwise
+            raise UnreadableError("The mixer has no native form.")
+        self.parts = parts
+        self.width = width = block.width
+        self.residual_in_fp32 = block.residual_in_fp32
+        self.mixer: NativeMixer = parts.child(block, "mixer", kind).native_form(parts, width)
+        self.fixed = dict(
+            norm=parts.norm(block, block.norm_name, width), eps=block._modules[block.norm_name].eps, width=width,
+            mlp_norm=None, gate=None, up=None, down=None,
+        )  # fmt: skip
+        if block.has_mlp:
+            mlp = parts.child(block, "mlp", SwiGLU)
+            self.fixed |= dict(
+                mlp_norm=parts.norm(block, "post_attention_layernorm", width),
+                gate=parts.dense(mlp, "gate_proj", width, mlp.inner_size),
+                up=parts.dense(mlp, "up_proj", width, mlp.inner_size),
+                down=parts.dense(mlp, "down_proj", mlp.inner_size, width),
+            )
+
+    def begin(self, layout: Layout, state: Any, in_place: bool) -> StateCall:
+        call = self.mixer.begin(layout, state, in_place)
+        return StateCall({"block": self.fixed, "mixer": self.mixer.fixed | call.arguments}, call.state_after)
+
+    def suits(self, rows: int) -> bool:
+        return rows <= MAX_NATIVE_ROWS or not any(map(torch_is_quick, self.parts.float_types))
+
+    def __call__(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed | None:
+        """Runs the block, or returns None for a call that it leaves to the modules."""
+        batch, length = layout.batch, layout.length
+        is_step = length == 1 and state is not None and layout.lengths is None
+        is_taken = is_step or (self.mixer.takes_prompts and (self.mixer.takes_padding or layout.lengths is None))
+        if not (is_taken and hidden.shape == (batch, length, self.width) and self.suits(batch * length)):
+            return None
+        rows, queue = packed(hidden), self.parts.queue
+        output, call = torch.empty_like(rows), self.begin(layout, state, in_place=False)
+        sizes = {"batch": batch, "length": length, "threads": torch.get_num_threads()}
+        arguments = call.arguments | sizes | {"hidden": rows.data_ptr(), "out": output.data_ptr()}
+        queue.add(getattr(load(), self.mixer.kernel), arguments, (rows, output, call))
+        if not is_step:  # its results may be copied
+            queue.flush()
+        output = queue.as_residual(output, torch.float32 if self.residual_in_fp32 else hidden.dtype)
+        return Mixed(output, call.state_after(length), None)
+
+
+class LayerRunner:
+    """Takes a call through layers. No result may be read until `finish`."""
+
+    def run(self, block: RecurrentBlock, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
+        return block.run(hidden, layout, state)
+
+    def finish(self) -> None:
+        pass
+
+
+class NativeLayers(LayerRunner):
+    """The native form of each layer, made when first needed. One `generate` call keeps it for all its steps."""
+
+    def __init__(self, operators: Sequence[Operator]) -> None:
+        """`operators` are those inside the layers, which must have passed their check on first use."""
+        self.operators, self.is_checked, self.queue = operators, False, CallQueue()
+        self.layers: dict[RecurrentBlock, NativeLayer | None] = {}
+        self.hooks_made = RemovableHandle.next_id
+
+    def serves(self, hidden: Tensor, layout: Layout) -> bool:
+        """Whether this call may run natively at all."""
+        if not (is_plain_inference() and runs_natively(hidden)) or layout.packed or layout.is_recorded:
+            return False
+        if not self.is_checked and any(each.choose(hidden.device)[0] != "cpu" for each in self.operators):
+            return False
+        self.is_checked = True
+        if self.hooks_made != RemovableHandle.next_id:  # someone has added a hook since
+            self.layers, self.hooks_made = {}, RemovableHandle.next_id
+        return True
+
+    def form_of(self, block: RecurrentBlock) -> NativeLayer | None:
+        if block not in self.layers:
+            self.layers[block] = _native_form(block, NativeParts(self.queue))
+        return self.layers[block]
+
+    def run(self, block: RecurrentBlock, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
+        native = self.form_of(block)
+        mixed = native(hidden, layout, state) if native is not None and hidden.is_cpu else None
+        if mixed is not None:
+            return mixed
+        self.queue.flush()
+        return block.run(hidden, layout, state)
+
+    def finish(self) -> None:
+        self.queue.flush()
+
+
+def _native_form(block: RecurrentBlock, parts: NativeParts) -> NativeLayer | None:
+    if not is_stock(block, RecurrentBlock):
+        return None
+    try:
+        return NativeLayer(block, parts)
+    except UnreadableError:
+        return None
+
+
+def require_state_shape(tensor: Tensor, batch: int, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+    if not (tensor.is_cpu and tensor.dtype == dtype and tensor.shape == (batch, *shape)):
+        raise ValueError(f"A state of shape {tuple(tensor.shape)} on {tensor.device} does not fit this layer.")
+
+
+class SteppedState:
+    """A state's tensors, and new ones for native code to fill. In place, both are one copy."""
+
+    def __init__(self, tensors: Sequence[Tensor], batch: int, shapes: Shapes, in_place: bool) -> None:
+        for tensor, shape in zip(tensors, shapes, strict=True):
+            require_state_shape(tensor, batch, shape)
+        if in_place:
+            self.old = self.new = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        else:
+            self.old = [tensor.contiguous() for tensor in tensors]
+            self.new = [torch.empty_like(tensor) for tensor in self.old]
+
+    def addresses(self, *names: str, first: int = 0) -> Arguments:
+        """Of the old tensors from `first` on under these names, and of the new ones under "new_" and the same."""
+        old = {name: self.old[index].data_ptr() for index, name in enumerate(names, first)}
+        return old | {f"new_{name}": self.new[index].data_ptr() for index, name in enumerate(names, first)}

@@ -1,0 +1,141 @@
+"""Quantised layers, our `quantization_config`, and the quantiser that transformers runs for it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.kernels.extension import gather_in_huge_pages
+from read_twice.kernels.quantized.format import Packing, pack_weight, unpack_rows, unpack_weight
+from read_twice.kernels.quantized.op import FloatCopy, quantized_linear
+from read_twice.support.checks import require
+
+
+class QuantizedLinear(nn.Linear):
+    """It is an `nn.Linear` so that PEFT adapts it."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, packing: Packing) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.packing = packing.inputs, packing.outputs, packing
+        self.weight = weight
+        self.register_parameter("bias", bias)
+        self.float_copy = FloatCopy()
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_offloaded = getattr(getattr(self, "_hf_hook", None), "offload", False)  # a copy would undo the saving
+        copy = None if is_offloaded else self.float_copy
+        return quantized_linear(x, self.weight, self.bias, self.packing, copy)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.float_copy = FloatCopy()  # or a move would leave the old one on its device
+        return super()._apply(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, bits={self.packing.bits}"
+
+    def unpacked(self, dtype: torch.dtype) -> nn.Linear:
+        plain = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        plain.weight = nn.Parameter(unpack_weight(self.weight, self.packing).to(dtype).contiguous(), False)
+        plain.bias = self.bias
+        return plain
+
+
+class QuantizedEmbedding(nn.Module):
+    """Its bytes are laid out as a projection's, so that a tied head shares them."""
+
+    like: Tensor  # empty; it follows the model's dtype
+
+    def __init__(self, weight: nn.Parameter, packing: Packing, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.embedding_dim, self.num_embeddings, self.packing = packing.inputs, packing.outputs, packing
+        self.weight = weight
+        self.register_buffer("like", torch.empty(0, dtype=dtype, device=weight.device), persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        # The last tile's spare rows would otherwise pass for tokens, as would negative ids.
+        in_range = torch.where((ids < 0) | (ids >= self.num_embeddings), 2**30, ids)
+        return unpack_rows(self.weight, self.packing, in_range).to(self.like.dtype)
+
+    def unpacked(self, dtype: torch.dtype) -> nn.Embedding:
+        return nn.Embedding.from_pretrained(unpack_weight(self.weight, self.packing).to(dtype).contiguous())
+
+
+QUANT_METHOD = "read_twice"
+KEPT_AS_FLOATS = ("gates", "strength", "decay_proj", "score")  # narrow projections, whose errors would count for much
+AT_EIGHT_BITS = ("embed_tokens", "lm_head")
+
+
+class IntegerWeightsConfig(QuantizationConfigMixin):
+    def __init__(self, bits: int = 8, quant_method: str = QUANT_METHOD, **unknown: Any) -> None:
+        require(bits in (4, 8), f"`bits` in `quantization_config` must be 8 or 4, not {bits!r}.")
+        require(not unknown, f"`quantization_config` has no field {', '.join(unknown)}; upgrade read-twice.")
+        self.quant_method, self.bits = quant_method, bits
+
+
+class IntegerWeightsQuantizer(HfQuantizer):
+    """It loads a quantised checkpoint, or quantises another once that is loaded."""
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        is_ours = any(base.__name__ == RecurrentConfig.__name__ for base in type(model.config).__mro__)
+        require(is_ours, "This quantiser is for JRT and GatedSSM models. `read-twice convert` makes one of a Llama.")
+        if self.pre_quantized:
+            _quantize_modules(model, self.quantization_config.bits, is_empty=True)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        if not self.pre_quantized:
+            _quantize_modules(model, self.quantization_config.bits, is_empty=False)
+        gather_in_huge_pages([each for each in model.parameters() if each.dtype == torch.uint8 and each.is_cpu])
+        return model
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        for name, module in list(model.named_modules()):
+            if isinstance(module, QuantizedLinear | QuantizedEmbedding):
+                model.set_submodule(name, module.unpacked(model.dtype))
+        model.tie_weights()
+        if not hasattr(model, "peft_config"):
+            model.requires_grad_(True)
+        is_another_type = isinstance(dtype, torch.dtype) and dtype != model.dtype  # a saved config's is only a name
+        return nn.Module.to(model, dtype) if is_another_type else model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+
+def _quantize_modules(model: PreTrainedModel, bits: int, is_empty: bool) -> None:
+    """`is_empty` makes room for bytes that are about to be loaded."""
+    made: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
+    for name, module in list(model.named_modules()):
+        last = name.rpartition(".")[2]
+        if type(module) not in (nn.Linear, nn.Embedding) or last in KEPT_AS_FLOATS:
+            continue
+        weight = module.weight
+        packing = Packing(8 if last in AT_EIGHT_BITS else bits, weight.shape[1], weight.shape[0])
+        if weight not in made:
+            if is_empty:
+                stored = torch.empty(packing.shape, dtype=torch.uint8, device=weight.device)
+            else:
+                require(
+                    not weight.is_meta, "Offloaded weights cannot be quantised; use `read-twice convert --quantize`."
+                )
+                require(bool(weight.isfinite().all()), f"{name} holds a NaN or an infinity, so it cannot be quantised.")
+                stored = pack_weight(weight, packing.bits)
+            made[weight] = nn.Parameter(stored, requires_grad=False)
+        if isinstance(module, nn.Linear):
+            model.set_submodule(name, QuantizedLinear(made[weight], module.bias, packing))
+        else:
+            model.set_submodule(name, QuantizedEmbedding(made[weight], packing, weight.dtype))
+
+
+def register_quantization() -> None:
+    """Before each load, since this package and a Hub repository's copy of it each need their own classes."""
+    AUTO_QUANTIZATION_CONFIG_MAPPING[QUANT_METHOD] = IntegerWeightsConfig
+    AUTO_QUANTIZER_MAPPING[QUANT_METHOD] = IntegerWeightsQuantizer

@@ -1,1 +1,0 @@
-"""What a model holds between calls: the layers' states, the cache, its history, fingerprint and file."""

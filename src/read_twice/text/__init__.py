@@ -1,0 +1,1 @@
+"""Users' files and records, messages, chat templates and `jrt_prompt`."""

@@ -1,0 +1,1 @@
+"""Call formats, grammars, the catalogue of tools, and `Toolbox`."""

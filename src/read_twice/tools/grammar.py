@@ -1,0 +1,174 @@
+"""Grammars in llguidance's notation, and the logits processor that holds a model to one."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, PreTrainedTokenizerBase
+
+from read_twice.support.checks import require
+from read_twice.text.reasoning import REASONING
+from read_twice.text.tool_definitions import obstacle_in, standard_schema
+
+ANY_TEXT = "/(?s:.*)/"
+SPACE = r"/[ \n]{1,2}/?"  # before a reply. Any amount would let a model write nothing else.
+
+
+class Lexicon:
+    """A tokenizer as llguidance sees it. `ends` are the tokens that end a reply."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: tuple[int, ...], size: int) -> None:
+        from llguidance.hf import from_tokenizer
+
+        require(hasattr(tokenizer, "backend_tokenizer"), "A grammar needs a fast tokenizer; load the model's own.")
+        require(ends, "A grammar needs a token that ends a reply; give the tokenizer an `eos_token`.")
+        self.ends, self.backend = ends, from_tokenizer(tokenizer, n_vocab=size, eos_token=list(ends))
+        added = tokenizer.added_tokens_decoder.items()
+        self.special = {token.content: number for number, token in added if self.backend.is_special_token(number)}
+        self._special = re.compile(
+            f"({'|'.join(map(re.escape, sorted(self.special, key=len, reverse=True))) or '(?!)'})"
+        )
+
+    def pieces(self, text: str) -> list[str]:
+        """Its special tokens, and the stretches between them."""
+        return [piece for piece in self._special.split(text) if piece]
+
+
+@functools.lru_cache(maxsize=4)
+def _lexicon(tokenizer: PreTrainedTokenizerBase, ends: tuple[int, ...], size: int) -> Lexicon:
+    return Lexicon(tokenizer, ends, size)
+
+
+def lexicon_of(tokenizer: PreTrainedTokenizerBase, ends: Sequence[int]) -> Lexicon:
+    """It takes about a second to make, so the last few are kept."""
+    return _lexicon(tokenizer, tuple(dict.fromkeys(ends)), len(tokenizer))
+
+
+class Grammar:
+    """Collects rules. Each method returns an expression, to be used in another rule or in `finish`."""
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        self.lexicon, self.rules = lexicon, list[str]()
+
+    def rule(self, expression: str, options: str = "") -> str:
+        self.rules.append(f"r{len(self.rules)}{options}: {expression}")
+        return f"r{len(self.rules) - 1}"
+
+    def marks(self, text: str) -> str:
+        """Text of a template's, in which special tokens are meant."""
+        special = self.lexicon.special
+        return " ".join(f"<[{special[p]}]>" if p in special else literal(p) for p in self.lexicon.pieces(text)) or '""'
+
+    def until(self, end: str) -> str:
+        """Any text up to the first `end`, and that."""
+        first, *rest = self.lexicon.pieces(end)
+        if first in self.lexicon.special:
+            return f"{ANY_TEXT} {self.marks(end)}"
+        return f"{self.rule(f'{ANY_TEXT} {literal(first)}', '[lazy]')} {self.marks(''.join(rest))}"
+
+    def json(self, schema: Any, separators: tuple[str, str] = (", ", ": ")) -> str:
+        """On one line, since free white space is a way never to finish."""
+        layout = {"whitespace_flexible": False, "item_separator": separators[0], "key_separator": separators[1]}
+        return self.rule(f"%json {json.dumps(({} if schema is True else schema) | {'x-guidance': layout})}")
+
+    def balanced_text(self) -> str:
+        """Any text whose brackets and quotes are closed, such as a Python call's arguments."""
+        name = self.rule("")
+        plain = r"""/[^()\[\]{}'"]+/"""
+        strings = [r"""/'([^'\\]|\\.)*'/""", r"""/"([^"\\]|\\.)*"/"""]
+        nested = [f'"{opening}" {name} "{closing}"' for opening, closing in ("()", "[]", "{}")]
+        self.rules[-1] += f"({' | '.join([plain, *strings, *nested])})*"
+        return name
+
+    def finish(self, reply: str, open_reasoning: str = "") -> str:
+        """The whole grammar. A reply may reason first, and must end a block that its prompt has opened."""
+        if open_reasoning:
+            thought = self.until(REASONING[open_reasoning])
+        else:
+            marks = [mark for mark in REASONING if mark in self.lexicon.special]
+            blocks = [f"{self.marks(mark)} {self.until(REASONING[mark])}" for mark in marks]
+            thought = f"({' | '.join(blocks)})?" if blocks else ""
+        return "\n".join([f"start: {thought} ({reply})", *self.rules])
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def json_reply(grammar: Grammar, schema: Any) -> str:
+    """A reply that is one JSON value. A schema that cannot be enforced whole is refused."""
+    require(isinstance(schema, dict), "A schema must be an object.")
+    schema = standard_schema({key: value for key, value in schema.items() if key != "x-guidance"}, closes_objects=True)
+    obstacle = obstacle_in(schema)
+    require(obstacle is None, f"The schema cannot be enforced ({obstacle}). Change that part.")
+    return f"{SPACE} {grammar.json(schema)}"
+
+
+class GrammarLogitsProcessor(LogitsProcessor):
+    """`grammars` has one for each prompt, or None to leave it free. It serves one call of `generate`."""
+
+    _may_be_skipped = True
+
+    def __init__(self, lexicon: Lexicon, grammars: Sequence[str | None], prompt_length: int | None = None) -> None:
+        from llguidance import LLMatcher
+
+        self.lexicon, self.prompt_length = lexicon, prompt_length
+        self._starts = [text and _checked(LLMatcher(lexicon.backend, text, log_level=0)) for text in grammars]
+        self._latest: dict[tuple[int, tuple[int, ...]], Any] = {}  # the last step's matchers, by prompt and tokens
+        self._asked: tuple[list[list[int]], Tensor] | None = None  # the last step's tokens and mask
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """Rules out every next token that the grammar does.
+
+        Args:
+            input_ids: [rows, length], the prompts and what was written since. A prompt's beams or samples are adjacent.
+            scores: [rows, vocabulary], of the next token.
+
+        Returns:
+            A copy of `scores`, with -inf for the tokens that are ruled out.
+        """
+        allowed = self._allowed_tokens(input_ids, scores.shape[1]).to(scores.device)
+        masked = scores.masked_fill(~allowed, -torch.inf)
+        # An option such as `min_new_tokens` or `no_repeat_ngram_size` may have ruled out all that the grammar allows.
+        is_stuck = masked.amax(1, keepdim=True) == -torch.inf
+        return masked.masked_fill(is_stuck & allowed, 0) if is_stuck.any() else masked
+
+    def _allowed_tokens(self, input_ids: Tensor, size: int) -> Tensor:
+        """[rows, size] flags, on the CPU."""
+        if self.prompt_length is None:
+            self.prompt_length = input_ids.shape[1]
+        rows = input_ids[:, self.prompt_length :].tolist()
+        if self._asked is not None and self._asked[0] == rows:
+            return self._asked[1]
+        copies, matchers = len(rows) // len(self._starts), {}
+        allowed = torch.ones(len(rows), size, dtype=torch.bool, device="cpu")
+        for row, written in enumerate(map(tuple, rows)):
+            prompt = row // copies
+            if not self._starts[prompt] or any(token in self.lexicon.ends for token in written):
+                continue
+            if (matcher := self._matcher(prompt, written)) is not None:
+                matchers[prompt, written] = matcher
+                mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)[:size]
+                _checked(matcher)
+                allowed[row, : len(mask)], allowed[row, len(mask) :] = mask, False
+        self._latest, self._asked = matchers, (rows, allowed)
+        return allowed
+
+    def _matcher(self, prompt: int, written: tuple[int, ...]) -> Any:
+        """None for a row that has left the grammar, as a beam that was ruled out or an assistant's draft may."""
+        before = self._latest.get((prompt, written[:-1])) if written else None
+        matcher, unread = (self._starts[prompt], written) if before is None else (before, written[-1:])
+        matcher = matcher.deep_copy()  # type: ignore[union-attr]
+        return matcher if matcher.try_consume_tokens(list(unread)) == len(unread) else None
+
+
+def _checked(matcher: Any) -> Any:
+    if matcher.is_error():
+        raise ValueError(
+            f"The grammar cannot be followed ({matcher.get_error().splitlines()[0]}). Simplify the schema."
+        )
+    return matcher

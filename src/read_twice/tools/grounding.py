@@ -1,0 +1,137 @@
+"""Checks an untrained model's calls against what was said. The rules know English only.
+
+Such a model has two habits: it fills optional parameters with inventions, and it stops after one call where a request
+lists several things.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, PreTrainedTokenizerBase
+
+from read_twice.text.tool_definitions import Tool
+from read_twice.tools.call_format import CallFormat
+from read_twice.tools.calls import Call
+
+NUMBER = re.compile(r"\d+(?:,\d{3}\b)*(?:\.\d+)?")
+NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+PRONOUN_ONE = re.compile(r"\b(the|this|that|which|another|each) one\b")
+SCALES = (1, 100, 0.01, 1e3, 1e-3, 1e6, 1e9, 60, 12)  # as between 5% and 0.05, 2 million and 2000000, or two units
+STEM = 4  # letters by which two words are taken for forms of one
+LISTING = re.compile(r"\b(and|or|also|then|another|as well|what (if|about))\b", re.IGNORECASE)
+NAME = re.compile(r"(?<=[\w,] )[A-Z]\w+|(?<=[ (\[]['\"])\w+")  # a capital inside a sentence, or a quotation
+ITEM = re.compile(r"\b(?:and|or|if it is) (?:(?:an?|the|for|in|of|to|from|also|then) )*([^\W\d]{3,})")
+RELUCTANCE = 6.0  # logits by which the end of a reply is lowered, while something that was listed is in no call
+
+
+def _numbers(text: str) -> set[float]:
+    words = re.findall(r"\w+", PRONOUN_ONE.sub("", text.lower()))
+    spelled = {float(NUMBER_WORDS.index(word)) for word in words if word in NUMBER_WORDS}
+    return spelled | {float(found.replace(",", "")) for found in NUMBER.findall(text)}
+
+
+def _stems(text: str) -> set[str]:
+    return {word[:STEM] for word in re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())}
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+class Grounding:
+    """`said` is all the conversation's text, and `request` the user's latest message."""
+
+    def __init__(self, said: str, request: str, tools: Sequence[Tool]) -> None:
+        self.said, self.numbers, self.stems = said.lower(), _numbers(said), _stems(said)
+        self.tools = {tool["name"]: tool for tool in tools}
+        self.listed: set[float | str] = set()  # values in the request that some call should have
+        if LISTING.search(request):
+            described = _stems(" ".join(f"{tool['name']} {tool.get('description', '')}" for tool in tools))
+            words = _stems(" ".join([*NAME.findall(request), *ITEM.findall(request)])) - described
+            self.listed = {*(float(found.replace(",", "")) for found in NUMBER.findall(request)), *words}
+
+    def _was_said(self, name: str, value: Any) -> bool:
+        """A flag counts if a word of its name was said."""
+        if isinstance(value, bool):
+            return bool({stem for stem in _stems(name) if len(stem) > 2} & self.stems)
+        if isinstance(value, int | float):
+            return any(
+                abs(abs(value) - scale * number) <= 1e-9 * abs(value) for number in self.numbers for scale in SCALES
+            )
+        if isinstance(value, str):
+            stems = _stems(value)
+            return bool(value) and (value.lower() in self.said or 2 * len(stems & self.stems) >= len(stems) > 0)
+        return isinstance(value, dict | list) and any(self._was_said(name, leaf) for leaf in _leaves(value))
+
+    def _without_inventions(self, call: Call) -> Call:
+        schema = self.tools[call.name].get("parameters") or {}
+        required = schema.get("required") or ()
+        kept = {
+            name: value for name, value in call.arguments.items() if name in required or self._was_said(name, value)
+        }
+        return Call(call.name, kept)
+
+    def unused(self, calls: Sequence[Call]) -> set[float | str]:
+        """What the request lists, and none of the calls has."""
+        values = [leaf for call in calls for leaf in _leaves(call.arguments)]
+        text = " ".join(f"{value:f}" if isinstance(value, float) else str(value) for value in values)
+        used = {round(number / scale, 9) for number in _numbers(text) for scale in SCALES[:7]}
+        return self.listed - used - _stems(" ".join([text, *(name for call in calls for name in call.arguments)]))
+
+    def kept(self, calls: Sequence[Call]) -> list[Call]:
+        """Without invented optional arguments. A tool is called again only for something that the request lists."""
+        result: list[Call] = []
+        for call in map(self._without_inventions, calls):
+            earlier = [other for other in result if other.name == call.name]
+            is_repeat = any(
+                all(other.arguments.get(name) == x for name, x in call.arguments.items()) for other in earlier
+            )
+            if not earlier or (not is_repeat and self._is_asked_for(call, earlier[-1])):
+                result.append(call)
+        return result
+
+    def _is_asked_for(self, call: Call, earlier: Call) -> bool:
+        changed = {name: value for name, value in call.arguments.items() if value != earlier.arguments.get(name, value)}
+        return bool(self.listed and changed) and all(self._was_said(name, value) for name, value in changed.items())
+
+    def wants_more(self, calls: Sequence[Call]) -> bool:
+        """Whether a tool or something listed is still in no call, and the last call was of use."""
+        kept, before = self.kept(calls), self.kept(calls[:-1])
+        is_new_tool = not any(call.name == kept[-1].name for call in before)
+        was_of_use = len(kept) > len(before) and (is_new_tool or self.unused(kept) != self.unused(before))
+        return was_of_use and bool(self.unused(kept))
+
+
+class KeepCalling(LogitsProcessor):
+    """Lowers the end of a reply after a call, while its row's grounding wants more. It serves one `generate`."""
+
+    _may_be_skipped = True
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        form: CallFormat,
+        ends: list[int],
+        groundings: Sequence[Grounding | None],
+    ) -> None:
+        self.tokenizer, self.form, self.ends, self.groundings = tokenizer, form, ends, groundings
+        self.prompt_length: int | None = None
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self.prompt_length is None:
+            self.prompt_length = input_ids.shape[1]
+        scores, copies = scores.clone(), len(input_ids) // len(self.groundings)
+        may_end = (scores[:, self.ends] > -torch.inf).any(1).tolist()
+        for row, written in enumerate(input_ids[:, self.prompt_length :].tolist()):
+            if may_end[row] and (grounding := self.groundings[row // copies]) is not None:
+                calls = self.form.parse(self.tokenizer.decode(written), list(grounding.tools.values())).calls
+                if calls and written[-1] not in self.ends and grounding.wants_more(calls):
+                    scores[row, self.ends] -= RELUCTANCE
+        return scores
