@@ -184,7 +184,8 @@ def run(args: argparse.Namespace) -> None:
     records = [record for name in args.questions or () for record in read_question_list(name, args.encoding)]
     documents = _gathered(args, args.context)
     model, tokenizer = open_model(args)
-    start, (reader, is_fresh) = time.perf_counter(), _open_reader(args, model, tokenizer, documents)
+    start = time.perf_counter()
+    (reader, is_fresh) = _open_reader(args, model, tokenizer, documents)
     if args.save_state:
         reader.save(args.save_state)
         print(f"Wrote the state after {reader.tokens:,} tokens to {args.save_state}", file=sys.stderr)

@@ -71,7 +71,9 @@ def _training_arguments(args: argparse.Namespace, folder: Path) -> TrainingArgum
 
 
 def run(args: argparse.Namespace) -> None:
-    destination, preset, counts = Path(args.destination), PRESETS[args.preset], dict(args.eval_distances)
+    destination = Path(args.destination)
+    preset = PRESETS[args.preset]
+    counts = dict(args.eval_distances)
     work = destination / "distillation"
     require(preset.window * 2 <= args.length, f"--length must be at least {preset.window * 2}, twice the window.")
     require(max(args.length, *counts) <= MAX_LENGTH, f"--length and --eval-distances must be at most {MAX_LENGTH:,}.")

@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> None:
     for folder in runs:
         require_claimable(folder)
     needs("matplotlib")
-    state, reports = processes(), {}
+    state = processes()
+    reports = {}
     for folder, experiment in runs.items():
         reports[folder.name] = experiment.conduct(folder, args.seed)
     if state.is_main_process:

@@ -90,7 +90,8 @@ def add_commands(parser: argparse.ArgumentParser, dest: str, modules: dict[str, 
 
 def pass_on_flags(parser: argparse.ArgumentParser, epilog: str) -> None:
     """Flags that the command does not know become `args.other_flags`."""
-    parser.epilog, parser.allow_abbrev = epilog, False
+    parser.epilog = epilog
+    parser.allow_abbrev = False
     parser.set_defaults(other_flags=[])
 
 

@@ -12,7 +12,8 @@ from read_twice.training.corpus import documents_in
 from read_twice.training.pretraining import ARCHITECTURES, new_model, new_tokenizer, pretrain
 from read_twice.training.resuming import decisive_flags, recorded_settings
 
-SHARE_FLAG, DEFAULT_SHARE = "--prefix-share", 0.125
+SHARE_FLAG = "--prefix-share"
+DEFAULT_SHARE = 0.125
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -62,7 +62,8 @@ def _splits(args: argparse.Namespace) -> dict[str, list[Entry]]:
 def run(args: argparse.Namespace) -> None:
     require_claimable(args.out)
     require(args.beta is None or 0 <= args.beta < math.inf, f"--beta must be a number of at least 0, not {args.beta}.")
-    retrieval, serving = Retrieval(args.order, args.beta, args.seed), serving_of(args)
+    retrieval = Retrieval(args.order, args.beta, args.seed)
+    serving = serving_of(args)
     require(
         not args.as_offered or retrieval == Retrieval(), "--as-offered has no pools. Drop --order, --beta and --seed."
     )

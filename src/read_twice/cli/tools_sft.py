@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> None:
     if args.chat_template is not None and has_own_template(tokenizer):
         untuned = TEMPLATE
     style = args.style or (STYLES[0] if job.checkpoint else default_style(model, tokenizer, args.model, untuned))
-    job, prompting = replace(job, flags={**(job.flags or {}), "--style": style}), Prompting(style, args.repeats)
+    job = replace(job, flags={**(job.flags or {}), "--style": style})
+    prompting = Prompting(style, args.repeats)
     sampling = Sampling(prompting, args.max_tools, args.max_length, args.order, args.single_calls, args.renamed)
     fine_tune_on_calls(
         model,

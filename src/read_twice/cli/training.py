@@ -63,7 +63,8 @@ def _own_flags(args: argparse.Namespace) -> dict[str, Any]:
 def training_job(args: argparse.Namespace, **defaults: Any) -> TrainingJob:
     """Gathers the shared flags and Trainer's, checks that the run would overwrite nothing, and sets the seed."""
     require_output_folder(args.output_dir)
-    training, flags = parse_trainer_flags(args, args.output_dir, **defaults), _own_flags(args)
+    training = parse_trainer_flags(args, args.output_dir, **defaults)
+    flags = _own_flags(args)
     checkpoint = checkpoint_to_resume(training, flags, args.resume)
     if checkpoint is not None:
         require_resumable(checkpoint)

@@ -14,7 +14,8 @@ from read_twice.modeling_jrt.model import JRTForCausalLM
 from read_twice.support.checks import require
 from read_twice.support.files import staged
 
-FORMAT, VERSION = "read-twice-branches", 1
+FORMAT = "read-twice-branches"
+VERSION = 1
 READY = Path(__file__).with_name("ready")
 
 
@@ -60,7 +61,8 @@ def join(teacher: PreTrainedModel, path: Path, digest: str | None = None) -> JRT
 
 def has_teachers_shape(name: str, path: Path) -> bool:
     """Whether `name` may be the branches' teacher, judged without fetching its weights."""
-    fields, depth = teacher_fields(name), len(json.loads(_metadata(path)["layout"])["layers"])
+    fields = teacher_fields(name)
+    depth = len(json.loads(_metadata(path)["layout"])["layers"])
     width = next(tensor for key, tensor in load_file(path).items() if key.endswith("gates.weight")).shape[1]
     return (fields.get("num_hidden_layers"), fields.get("hidden_size")) == (depth, width)
 

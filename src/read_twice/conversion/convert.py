@@ -50,7 +50,8 @@ def to_mamba2(model: GatedSSMForCausalLM) -> Mamba2ForCausalLM:
     fields["time_step_limit"] = fields["time_step_limit"] or [0.0, float("inf")]
     for name in ("layer_norm_epsilon", "initializer_range", "time_step_min", "time_step_max", "time_step_floor"):
         fields[name] = float(fields[name])
-    weights, names = model.state_dict(), mamba2.names(model.config, "embeddings")
+    weights = model.state_dict()
+    names = mamba2.names(model.config, "embeddings")
     require(
         weights.keys() == {ours for (ours,) in names.values()},
         "The model has adapters; call `merge_and_unload()` before exporting it.",
@@ -98,7 +99,8 @@ def convert(
         calibration: files or folders of text on which int4 is rounded, or "none". By default the model writes its own.
         window_dtype: "bfloat16" halves a converted model's keys and values.
     """
-    source, quantization = os.fspath(source), quantize
+    source = os.fspath(source)
+    quantization = quantize
     require(quantization in (None, *BITS), f"--quantize must be one of {', '.join(BITS)}, not {quantization!r}.")
     require(to in TARGETS, f"`to` must be one of {', '.join(TARGETS)}, not {to!r}.")
     require_output_folder(destination)

@@ -47,7 +47,8 @@ def lineage(name: str, options: dict[str, Any] | None = None) -> list[Source]:
 
 def _base_of(adapter: Source) -> Source:
     """A relative path was written from where training ran, which is most often the folder that holds the adapter."""
-    fields, cure = adapter.read_json(CONFIG) or {}, f"Set `base_model_name_or_path` in its {CONFIG}"
+    fields = adapter.read_json(CONFIG) or {}
+    cure = f"Set `base_model_name_or_path` in its {CONFIG}"
     name = fields.get("base_model_name_or_path")
     require(name and isinstance(name, str), f"The adapter {adapter.name} names no base. {cure}.")
     options = {key: value for key, value in adapter.options.items() if key not in ("revision", "subfolder")}
@@ -103,7 +104,8 @@ def _cannot_merge(adapter: Source, reason: str) -> ValueError:
 
 def _attached(model: PreTrainedModel, adapter: Source, is_trainable: bool) -> PeftModel:
     config = _mergeable_config(adapter)
-    config.base_model_name_or_path, config.inference_mode = model.name_or_path, not is_trainable
+    config.base_model_name_or_path = model.name_or_path
+    config.inference_mode = not is_trainable
     _take_generation_config(model, adapter)
     try:
         with warnings.catch_warnings(), settings_moved_to_base(model, config):
@@ -143,7 +145,8 @@ def _merged(adapted: PeftModel, adapter: Source) -> Any:
 
 def untie_if_adapted(model: PreTrainedModel) -> None:
     """An update to the embeddings or to the head would otherwise be merged into both."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     is_adapted = hasattr(embeddings, "base_layer") or hasattr(head, "base_layer")
     if is_adapted and getattr(model.config, "tie_word_embeddings", False):
         head = getattr(head, "base_layer", head)

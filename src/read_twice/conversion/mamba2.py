@@ -59,7 +59,9 @@ def _from_state_spaces(fields: dict[str, Any]) -> GatedSSMConfig:
     require_supported(ssm, "`ssm_cfg`", rmsnorm=True, norm_before_gate=False, D_has_hdim=False, d_ssm=None)
     tokens = integer(fields, "vocab_size", NEOX_VOCABULARY)
     rows = round_up(tokens, integer(fields, "pad_vocab_size_multiple", 8))
-    width, expand, head_dim = integer(fields, "d_model"), integer(ssm, "expand", 2), integer(ssm, "headdim", 64)
+    width = integer(fields, "d_model")
+    expand = integer(ssm, "expand", 2)
+    head_dim = integer(ssm, "headdim", 64)
     require(
         width * expand % head_dim == 0,
         f"`d_model` times `expand` ({width * expand}) is not a multiple of `headdim` ({head_dim}).",
@@ -89,7 +91,8 @@ def names(config: GatedSSMConfig, embedding: str) -> NameMap:
     result |= same_names("backbone.norm_f", "model.norm") | same_names("lm_head", "lm_head")
     biases = {"in_proj": config.use_bias, "conv1d": config.use_conv_bias, "norm": False, "out_proj": config.use_bias}
     for index in range(config.num_hidden_layers):
-        theirs, ours = f"backbone.layers.{index}", f"model.layers.{index}"
+        theirs = f"backbone.layers.{index}"
+        ours = f"model.layers.{index}"
         result |= same_names(f"{theirs}.norm", f"{ours}.norm")
         for module, bias in biases.items():
             result |= same_names(f"{theirs}.mixer.{module}", f"{ours}.mixer.{module}", bias)

@@ -67,7 +67,8 @@ def translate_tensors(
     tensors: dict[str, Tensor], names: NameMap, shapes: dict[str, torch.Size], tied: bool, source: str
 ) -> dict[str, Tensor]:
     """Renames and splits the tensors, or raises an error that names, in the file's terms, those that do not fit."""
-    tensors, names = dict(tensors), dict(names)
+    tensors = dict(tensors)
+    names = dict(names)
     if tied:
         embedding = next(name for name, ours in names.items() if ours == ("model.embed_tokens.weight",))
         del names["lm_head.weight"]

@@ -19,7 +19,9 @@ from read_twice.conversion.mapping import (
 )
 from read_twice.support.checks import is_number, require
 
-GPT2_VOCABULARY, GPT2_END, GPT2_SPACE = 50257, 50256, 220
+GPT2_VOCABULARY = 50257
+GPT2_END = 50256
+GPT2_SPACE = 220
 DECAY_BUFFER = "transformer.decay.decay"
 LAYER_TYPES = {
     "BaseConv": "conv",
@@ -57,7 +59,8 @@ def _slots(fields: dict[str, Any]) -> list[str]:
 
 
 def _mixer_settings(fields: dict[str, Any], slot: str) -> tuple[str, dict[str, Any]]:
-    mixer, width = section(fields, slot), integer(fields, "n_embd")
+    mixer = section(fields, slot)
+    width = integer(fields, "n_embd")
     name = _class_name(mixer)
     require(
         name in LAYER_TYPES, f"`{slot}._target_` is {mixer.get('_target_')!r}; supported: {', '.join(LAYER_TYPES)}."
@@ -76,7 +79,8 @@ def _mixer_settings(fields: dict[str, Any], slot: str) -> tuple[str, dict[str, A
     require_supported(mixer, f"`{slot}`", scale_dim=None)
     for key in ("implementation", "parallel_implementation"):
         require(mixer.get(key) != "tk", f"`{slot}.{key}` is 'tk', a benchmark kernel that computes another function.")
-    heads, feature_dim = integer(mixer, "num_heads", 16), integer(mixer, "feature_dim", 16)
+    heads = integer(mixer, "num_heads", 16)
+    feature_dim = integer(mixer, "feature_dim", 16)
     if feature_map := section(mixer, "feature_map"):
         require(
             _class_name(feature_map) == "TaylorExp", f"`{slot}.feature_map` must be TaylorExp, not {feature_map!r}."
@@ -127,7 +131,9 @@ def _check_architecture(fields: dict[str, Any]) -> None:
 
 def translate(fields: dict[str, Any]) -> Translation:
     _check_architecture(fields)
-    width, heads, slots = integer(fields, "n_embd"), integer(fields, "n_head"), _slots(fields)
+    width = integer(fields, "n_embd")
+    heads = integer(fields, "n_head")
+    slots = _slots(fields)
     mixers = {slot: _mixer_settings(fields, slot) for slot in dict.fromkeys(slots)}
     kinds = [mixers[slot][0] for slot in slots]
     require(
@@ -184,7 +190,9 @@ def _names(config: JRTConfig) -> NameMap:
     names = same_names("transformer.embeddings.word_embeddings", "model.embed_tokens")
     names |= same_names("transformer.ln_f", "model.norm") | same_names("lm_head", "lm_head")
     for index in range(config.num_hidden_layers):
-        theirs, ours, layer = f"transformer.layers.{index}", f"model.layers.{index}", config.for_layer(index)
+        theirs = f"transformer.layers.{index}"
+        ours = f"model.layers.{index}"
+        layer = config.for_layer(index)
         modules = [
             ("norm1", "input_layernorm", False),
             ("norm2", "post_attention_layernorm", False),
@@ -244,7 +252,8 @@ def _split_pairs(qkv: Tensor, config: JRTConfig) -> Tensor:
     """Reorders the rows of q and k from neighbouring rotary pairs to split halves, which leaves q.k as it is."""
     if qkv.shape[:1] != (3 * config.hidden_size,):
         return qkv  # reported as misshapen with the rest
-    width, head_dim = config.rotary_dim, config.for_layer(0).head_dim
+    width = config.rotary_dim
+    head_dim = config.for_layer(0).head_dim
     order = [*range(0, width, 2), *range(1, width, 2), *range(width, head_dim)]
     heads = qkv.unflatten(0, (3, config.num_attention_heads, head_dim))
     return torch.cat([heads[:2, :, order], heads[2:]]).flatten(0, 2)

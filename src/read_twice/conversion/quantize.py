@@ -27,7 +27,8 @@ COLUMNS_AT_ONCE = 128
 @torch.no_grad()
 def written_samples(model: PreTrainedModel) -> list[Tensor]:
     """Text that the model writes itself after random first tokens. It is seeded, and leaves torch's own seed alone."""
-    generator, size = torch.Generator().manual_seed(0), model.config.unpadded_vocab_size or model.config.vocab_size
+    generator = torch.Generator().manual_seed(0)
+    size = model.config.unpadded_vocab_size or model.config.vocab_size
     samples: list[Tensor] = []
     for ids in tqdm(torch.randint(size, (SAMPLES, 1), generator=generator).split(WRITTEN_TOGETHER), "Writing samples"):
         cache, logits = prefill(model, ids, plan=ReadingPlan())
@@ -35,7 +36,8 @@ def written_samples(model: PreTrainedModel) -> list[Tensor]:
             decoder = Decoder(model, cache, keeps_state=False)
             while ids.shape[1] < SAMPLE_LENGTH:
                 tokens = torch.multinomial(logits[:, :size].cpu().softmax(-1), 1, generator=generator)
-                ids, logits = torch.cat([ids, tokens], dim=1), decoder.read(tokens.to(model.device))
+                ids = torch.cat([ids, tokens], dim=1)
+                logits = decoder.read(tokens.to(model.device))
         samples += ids
     return samples
 
@@ -50,7 +52,8 @@ def samples_from(texts: Sequence[Sequence[int]]) -> list[Tensor]:
 @torch.no_grad()
 def calibrated_weights(model: PreTrainedModel, samples: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Each projection's name and bytes, a layer at a time. `model` is not changed."""
-    backbone, names = model.get_decoder(), {module: name for name, module in model.named_modules()}
+    backbone = model.get_decoder()
+    names = {module: name for name, module in model.named_modules()}
     streams = [backbone.embed_tokens(ids[None].to(model.device)) for ids in samples]
     layouts = [backbone.lay_out(hidden, None, None, None) for hidden in streams]
     for layout in layouts if model.config.has_encoder else ():
@@ -85,7 +88,8 @@ class _SecondMoments:
 
 def rounded_in_turn(weight: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
     """The integers, [outputs, inputs], and their scales, [outputs, groups]. The largest inputs go first."""
-    inputs, order = weight.shape[1], moment.diagonal().argsort(descending=True)
+    inputs = weight.shape[1]
+    order = moment.diagonal().argsort(descending=True)
     damped = (moment / moment.diagonal().median().clamp(min=1e-6 * moment.diagonal().mean() + 1e-30))[order][
         :, order
     ].double()

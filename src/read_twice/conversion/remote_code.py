@@ -68,7 +68,9 @@ def remote_files(classes: dict[str, type], model_type: str) -> dict[str, str]:
 @functools.cache
 def _take_apart(module: str) -> SourceModule:
     source = PACKAGE_FOLDER.joinpath(*module.split(".")[1:]).with_suffix(".py").read_text("utf-8")
-    lines, imports, defined = source.splitlines(keepends=True), dict[str, str](), set()
+    lines = source.splitlines(keepends=True)
+    imports = dict[str, str]()
+    defined = set()
     for node in ast.parse(source).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             start = f"from {node.module} import" if isinstance(node, ast.ImportFrom) else "import"
@@ -126,7 +128,8 @@ def _relative(text: str, model_type: str) -> str:
 
 def _import_block(statements: list[str], model_type: str) -> str:
     """Plain imports, then one line for each module that names come from."""
-    plain, by_source = [], defaultdict(list)
+    plain = []
+    by_source = defaultdict(list)
     for statement in sorted(_relative(statement, model_type) for statement in statements):
         if statement.startswith("from"):
             source, _, word = statement.partition(" import ")

@@ -46,7 +46,8 @@ class Preset:
     repeats: int = 1
 
     def layers(self, depth: int, recall_layers: Collection[int]) -> list[dict[str, Any]]:
-        own, other = (self.recall_window, self.recall_features), (self.window, self.features)
+        own = (self.recall_window, self.recall_features)
+        other = (self.window, self.features)
         return [
             {"sliding_window": window} | ({"feature_dim": features} if features else {"use_linear_branch": False})
             for window, features in (own if index in recall_layers else other for index in range(depth))
@@ -125,7 +126,8 @@ def hybrid_config(
 
 def teacher_config(teacher: PreTrainedModel, layer_types: list[str], **fields: Any) -> JRTConfig:
     """The teacher's shape, with layers of these types."""
-    config, attention = teacher.config, teacher.model.layers[0].self_attn
+    config = teacher.config
+    attention = teacher.model.layers[0].self_attn
     rope = config.rope_parameters
     require(
         config.hidden_act == "silu",
@@ -185,7 +187,8 @@ def build_hybrid(
 
 def window_control(model: PreTrainedModel) -> JRTForCausalLM:
     """A distilled model without its branches: each layer spends their state on a longer window, rounded up."""
-    config, layers = copy.deepcopy(model.config), []
+    config = copy.deepcopy(model.config)
+    layers = []
     require(set(getattr(config, "layer_types", ())) == {"hybrid_attention"}, "Only a distilled model has a control.")
     for layer in map(config.for_layer, range(config.num_hidden_layers)):
         floats = (feature_count(layer.feature_dim) + feature_count(1)) * (config.head_dim + 1)

@@ -91,7 +91,8 @@ def _card_fields(path: Path) -> dict[str, str]:
 def _origin_fields(config: PreTrainedConfig, repo_id: str, token: Any) -> dict[str, str]:
     """The Hub refuses a card whose `base_model` it does not have, so that is looked up."""
     fields = _recorded_origin(config)
-    base, theirs = fields.pop("base_model", repo_id), {}
+    base = fields.pop("base_model", repo_id)
+    theirs = {}
     if base == repo_id:
         return fields
     try:
@@ -118,8 +119,10 @@ def _description(config: PreTrainedConfig) -> str:
 
 
 def new_card(model: PreTrainedModel, repo_id: str, token: Any) -> ModelCard:
-    task, origin = CLASSIFIER_TASKS.get(model.loss_type), _origin_fields(model.config, repo_id, token)
-    tags, base = ["read-twice", model.config.model_type, "custom_code"], origin.get("base_model")
+    task = CLASSIFIER_TASKS.get(model.loss_type)
+    origin = _origin_fields(model.config, repo_id, token)
+    tags = ["read-twice", model.config.model_type, "custom_code"]
+    base = origin.get("base_model")
     fields: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task or "text-generation", **origin}
     writes = "tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0])"
     return ModelCard(

@@ -52,7 +52,8 @@ def read_on(model: PreTrainedModel, state: HybridSnapshot, ids: Sequence[int]) -
     """The state of one row after more tokens. `state` stays as it is."""
     if not ids:
         return state
-    cache, length = state.new_cache(model.config), state.length + len(ids)
+    cache = state.new_cache(model.config)
+    length = state.length + len(ids)
     count = math.ceil(len(ids) / (CPU_PIECE if model.device.type == "cpu" else ACCELERATOR_PIECE))
     tokens = torch.tensor([ids], device=model.device)
     positions = torch.arange(state.length, length, device=model.device)[None]  # Bamba would count from zero again
@@ -97,7 +98,8 @@ def _continuing_hybrids(
     batch = HybridSnapshot.stacked(advanced)
     del advanced  # each holds a copy of the keys and values
     mask = torch.arange(batch.length + left) >= paddings[:, None]
-    ids, cache = torch.tensor([row[-left:] for row in rows]), batch.new_cache(model.config)
+    ids = torch.tensor([row[-left:] for row in rows])
+    cache = batch.new_cache(model.config)
     if (beams := options.get("num_beams", 1)) > 1:  # transformers repeats the inputs for them, but not a given cache
         cache.reorder_cache(torch.arange(len(rows)).repeat_interleave(beams))
     inputs = {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
@@ -179,7 +181,8 @@ def require_room(model: PreTrainedModel, tokens: int, cure: str, may_extrapolate
 
 def require_room_for(model: PreTrainedModel, guard: TextGuard, texts: Iterable[str], cure: str) -> None:
     """Stops tokenizing at the model's limit, so that a file far beyond it is refused at once."""
-    limit, count = position_limit(model), 0
+    limit = position_limit(model)
+    count = 0
     if limit is None:
         return
     for piece in (piece for text in texts for piece in guard.pieces(text)):

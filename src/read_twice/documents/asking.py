@@ -32,7 +32,9 @@ class AnswerStreamer(BaseStreamer):
     """Prints an answer as it is written, without any reasoning before it."""
 
     def __init__(self, framer: Framer, declines: bool = False) -> None:
-        self.framer, self.declines, self.printed = framer, declines, 0
+        self.framer = framer
+        self.declines = declines
+        self.printed = 0
         self.ids: list[int] | None = None  # until the prompt has passed
 
     def nothing_matches(self) -> None:

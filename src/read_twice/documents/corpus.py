@@ -101,7 +101,8 @@ class Corpus:
     """
 
     def __init__(self, vocabulary: Vocabulary, encode: Encode = encode_now) -> None:
-        self.vocabulary, self.encode = vocabulary, encode
+        self.vocabulary = vocabulary
+        self.encode = encode
         self.texts: list[SplitText] = []
         self.starts: list[int] = []
         self.tokens: list[Token] = []
@@ -109,7 +110,8 @@ class Corpus:
         self.parents: list[int] = []
         self.longest_unit = 0
         self.stored: dict[str, list[Tensor]] = {}
-        self._words, self._word_counts = array("q"), array("q")
+        self._words = array("q")
+        self._word_counts = array("q")
 
     def add(self, texts: Sequence[SplitText], keys: Mapping[str, Iterable[Tensor]] | None = None) -> None:
         """`keys` are those of the texts, by the encoder's name. Afterwards only those encoders' are stored."""
@@ -163,10 +165,13 @@ class Corpus:
 
     def with_context(self, matches: Tensor) -> Tensor:
         """Each unit's match with each part of a query, [units, parts], raised to those of the units above it."""
-        rows, above, raised = torch.arange(len(matches)), self._parent_rows, matches
+        rows = torch.arange(len(matches))
+        above = self._parent_rows
+        raised = matches
         for _ in range(DEEPEST_CONTEXT):
             has_one = above != NO_PARENT
-            rows, above = rows[has_one], above[has_one]
+            rows = rows[has_one]
+            above = above[has_one]
             if not len(rows):
                 break
             raised = raised.index_put((rows,), torch.maximum(raised[rows], CONTEXT_WEIGHT * matches[above]))
@@ -235,7 +240,9 @@ def in_blocks(keys: Iterable[Tensor]) -> Iterator[Tensor]:
         waiting.append(part)
         rows += len(part)
         if rows >= BLOCK_ROWS:
-            block, waiting, rows = torch.cat(waiting) if waiting[1:] else part, [], 0
+            block = torch.cat(waiting) if waiting[1:] else part
+            waiting = []
+            rows = 0
             yield from block.split(2 * BLOCK_ROWS)
     if waiting:
         yield torch.cat(waiting)
@@ -248,7 +255,8 @@ class Revision:
     """The corpus is left as it is until `corpus` is called, and is of no use afterwards."""
 
     def __init__(self, corpus: Corpus, encoders: Sequence[Encoder]) -> None:
-        self.old, self.encoders = corpus, encoders
+        self.old = corpus
+        self.encoders = encoders
         self._texts: list[SplitText] = []
         self._keys: list[dict[str, list[Tensor]]] = []  # of each of those, by the encoder's name
         self._offsets: dict[str, tuple[list[int], list[int]]] = {}
@@ -260,7 +268,8 @@ class Revision:
 
     def encode(self, texts: Sequence[tuple[int | None, SplitText]]) -> None:
         """Each new text comes with the index of the one that it replaces, if any."""
-        batch, size = [], 0
+        batch = []
+        size = 0
         for number, (old, text) in enumerate(texts, 1):
             batch.append((old, text))
             size += len(text.ids)
@@ -268,7 +277,8 @@ class Revision:
                 found = {encoder.name: self._encoded(encoder, batch) for encoder in self.encoders}
                 self._keys += ({name: keys[n] for name, keys in found.items()} for n in range(len(batch)))
                 self._texts += (own for _, own in batch)
-                batch, size = [], 0
+                batch = []
+                size = 0
 
     def _encoded(self, encoder: Encoder, batch: Sequence[tuple[int | None, SplitText]]) -> list[list[Tensor]]:
         known = {chunk: keys for old, _ in batch if old is not None for chunk, keys in self._stored(encoder, old)}

@@ -98,7 +98,8 @@ class Embedder(Scorer):
         }
 
     def has_identity(self, saved: Any) -> bool:
-        own, theirs = torch.tensor(self.identity()["probe"]), torch.tensor(saved["probe"])
+        own = torch.tensor(self.identity()["probe"])
+        theirs = torch.tensor(saved["probe"])
         return own.shape == theirs.shape and bool((own - theirs).norm() <= 0.03 * theirs.norm())  # for half precision
 
     def chunks(self, text: SplitText) -> list[Chunk]:
@@ -106,7 +107,9 @@ class Embedder(Scorer):
         limit = self.model.max_seq_length or LONGEST_PARAGRAPH * 2
         longest = int(min(LONGEST_PARAGRAPH, limit * 3 / 4))  # its own tokenizer may cut finer
         paragraphs: list[list[Unit]] = []
-        size, is_ended, by_start = 0, True, {unit.start: unit for unit in text.units}
+        size = 0
+        is_ended = True
+        by_start = {unit.start: unit for unit in text.units}
         headers = {unit.start for unit in text.units if not unit.binds and unit.parent != NO_PARENT}
         for unit in text.units:
             last = paragraphs[-1][-1] if paragraphs else unit

@@ -16,9 +16,11 @@ from read_twice.support.checks import require
 from read_twice.support.tensor_files import FilePath, damaged_file, read_metadata, read_tensors, require_version
 from read_twice.text.files import Document, Origin
 
-INDEX_FORMAT, HYBRID_FORMAT = "read-twice-skim", "read-twice-hybrid-state"
+INDEX_FORMAT = "read-twice-skim"
+HYBRID_FORMAT = "read-twice-hybrid-state"
 VERSIONS = {INDEX_FORMAT: 5, HYBRID_FORMAT: 2, STATE_FORMAT: STATE_VERSION}  # the newest of each
-HEADER, HEADER_VERSION = "reader", 2
+HEADER = "reader"
+HEADER_VERSION = 2
 UNREADABLE = (KeyError, TypeError, ValueError, IndexError, RecursionError)  # what malformed metadata raises
 
 

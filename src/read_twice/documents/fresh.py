@@ -29,8 +29,11 @@ class FreshMemory:
         layout: str = LAYOUTS[0],
         max_length: int | None = None,
     ) -> None:
-        self.model, self.framer, self.selector = model, framer, selector
-        self.layout, self.max_length = layout, max_length
+        self.model = model
+        self.framer = framer
+        self.selector = selector
+        self.layout = layout
+        self.max_length = max_length
         self.slots = None if selector is None else selector.slots
         self.holds_model_output = False
         self.documents: list[Document] = []
@@ -51,7 +54,9 @@ class FreshMemory:
         if self.max_length is None and self.selector is None:
             cure = "Give `slots` or --slots, so that each question picks what to read, or cut it with --max-length."
             require_room_for(self.model, self.framer.guard, [text], cure)
-        self.documents, self.text, self._indexed = documents, text, None
+        self.documents = documents
+        self.text = text
+        self._indexed = None
         commit(plan)
 
     def prompt(self, request: Request) -> Prompt:

@@ -68,7 +68,9 @@ class IndexMemory:
     """`labels` belong to the corpus's texts."""
 
     def __init__(self, framer: Framer, selector: Selector) -> None:
-        self.framer, self.selector, self.corpus = framer, selector, Corpus(selector.vocabulary)
+        self.framer = framer
+        self.selector = selector
+        self.corpus = Corpus(selector.vocabulary)
         self.slots: int | None = selector.slots
         self.holds_model_output = False
         self.labels: list[Label] = []
@@ -80,7 +82,8 @@ class IndexMemory:
         return keys + 4 * (len(self.corpus.tokens) - len(self.labels) + len(Unit._fields) * len(self.corpus.units))
 
     def hold(self, corpus: Corpus, labels: list[Label]) -> None:
-        self.corpus, self.labels = corpus, labels
+        self.corpus = corpus
+        self.labels = labels
         self.tokens = len(corpus.tokens) - sum(1 + label.title for label in labels)
 
     def change(self, plan: Plan, commit: Callable[[Plan], None]) -> None:
@@ -136,13 +139,15 @@ class IndexMemory:
 
     def _split(self, document: Document, own_ids: list[int]) -> tuple[SplitText, Label]:
         """A name that says something stands before the text, as the heading of all its headings."""
-        name, longest = document.name or "", Budget(self.selector.slots).longest_unit
+        name = document.name or ""
+        longest = Budget(self.selector.slots).longest_unit
         short_name = " ".join(composed(Path(name).name if document.origin else name).split())
         has_title = any(map(str.isalpha, short_name))
         title = self.framer.guard.plain(short_name)[1 - longest // 2 :] + self.selector.separator
         title = title if has_title else []
         ids = title + own_ids
-        tokens, roles = self.selector.vocabulary.describe(ids), roles_of(document.text.rstrip(), document.kind)
+        tokens = self.selector.vocabulary.describe(ids)
+        roles = roles_of(document.text.rstrip(), document.kind)
         units = split_units(tokens, range(len(title), len(ids)), longest, roles, 0 if title else NO_PARENT)
         units = units or split_sentences(tokens, stripped(tokens, range(len(title), len(ids))), longest)
         require(units, f"The document {name} holds nothing that this model's tokenizer can read. Leave it out.")
@@ -163,7 +168,8 @@ class IndexMemory:
 
     def _with_everything(self, request: Request) -> Prompt:
         """The prompt that the model would get without slots, but for the documents' names where there are several."""
-        corpus, sources = self.corpus, []
+        corpus = self.corpus
+        sources = []
         for start, text, label in zip(corpus.starts, corpus.texts, self.labels, strict=True):
             title = [range(start, start + label.title)] if label.title and self.labels[1:] else []
             sources.append(self._cite(Excerpt(range(start + label.title, start + len(text.ids)), title)))
@@ -182,7 +188,8 @@ class IndexMemory:
 
     def _frame(self, request: Request, budget: Budget) -> Frame:
         """With the latest exchanges that fit."""
-        framer, separator = self._framer_for(request), self.selector.separator
+        framer = self._framer_for(request)
+        separator = self.selector.separator
         asked = framer.guard.plain(request.question)
 
         def around(history: Sequence[Exchange]) -> tuple[list[int], list[int]]:
@@ -191,7 +198,8 @@ class IndexMemory:
             return framer.start(before) + first_asking, framer.guard.encode(after)
 
         before, after = around(())
-        bare, longest = len(before), budget.frame - len(after)
+        bare = len(before)
+        longest = budget.frame - len(after)
         for count in range(1, len(request.history) + 1):
             longer = around(request.history[-count:])
             if len(longer[0]) > min(bare + (budget.last_exchange if count == 1 else budget.history), longest):
@@ -204,7 +212,8 @@ class IndexMemory:
 
     def _cite(self, excerpt: Excerpt) -> Passage:
         index = self.corpus.text_at(excerpt.span.start)
-        label, body = self.labels[index], self.corpus.starts[index] + self.labels[index].title
+        label = self.labels[index]
+        body = self.corpus.starts[index] + self.labels[index].title
         span = stripped(self.corpus.tokens, range(max(body, excerpt.span.start), excerpt.span.stop))
         line = 1 + self.corpus.line_at(span.start) - self.corpus.line_at(body)
         passage = cited(self._text(span) if span else "", label.name, label.pages, line)

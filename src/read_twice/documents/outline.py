@@ -49,11 +49,13 @@ class TextBlock(NamedTuple):
 
 def lines_of(tokens: Sequence[Token], span: range) -> list[Line]:
     texts = "".join(token.text for token in tokens[span.start : span.stop]).split("\n")
-    starts, is_open = [span.start], True
+    starts = [span.start]
+    is_open = True
     for place in span:
         token = tokens[place]
         if is_open and not token.is_blank:
-            starts[-1], is_open = place, False
+            starts[-1] = place
+            is_open = False
         if token.newlines:
             starts += [place + 1] * token.newlines
             is_open = True
@@ -62,7 +64,10 @@ def lines_of(tokens: Sequence[Token], span: range) -> list[Line]:
 
 
 def guess_roles(lines: Sequence[Line]) -> dict[int, int]:
-    texts, roles, underlines, is_fenced = [*(line.text for line in lines), "", ""], dict[int, int](), list[str](), False
+    texts = [*(line.text for line in lines), "", ""]
+    roles = dict[int, int]()
+    underlines = list[str]()
+    is_fenced = False
     for number, text in enumerate(texts[:-2]):
         if not text or number in roles:
             continue
@@ -109,7 +114,9 @@ def _has_numbers(text: str) -> bool:
 
 def _stands_alone(texts: Sequence[str], number: int) -> bool:
     """A short line between paragraphs that is no sentence, or else a question."""
-    before, text, after = texts[number - 1], texts[number], texts[number + 1]
+    before = texts[number - 1]
+    text = texts[number]
+    after = texts[number + 1]
     is_in_a_paragraph = (before and before[-1] not in ".!?") or (after[:1].islower() and not text.isupper())
     if is_in_a_paragraph or text[0].islower() or not text[0].isalnum():
         return False
@@ -219,7 +226,8 @@ def roles_of(text: str, kind: str) -> Roles | None:
 
 def _in_markdown(text: str) -> Roles:
     roles: dict[int, int] = {}
-    lines, is_header = text.split("\n"), False
+    lines = text.split("\n")
+    is_header = False
     for token in MarkdownIt("commonmark").enable("table").disable("inline").parse(text):
         is_header = token.type == "thead_open" or (is_header and token.type != "thead_close")
         if token.map is None:
@@ -251,7 +259,8 @@ def _in_a_table(lines: list[str]) -> Roles:
     separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in start))
     filled = [sum(map(bool, map(str.strip, line.split(separator)))) for line in start]
     header = next(number for number, count in enumerate(filled) if 2 * count > max(filled) or not max(filled))
-    roles, reader = dict.fromkeys(range(header, len(lines)), WRAPPED), csv.reader(lines[header:], delimiter=separator)
+    roles = dict.fromkeys(range(header, len(lines)), WRAPPED)
+    reader = csv.reader(lines[header:], delimiter=separator)
     done = 0
     try:
         for cells in reader:

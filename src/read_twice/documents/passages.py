@@ -23,7 +23,10 @@ class Filling:
     """
 
     def __init__(self, corpus: Corpus, room: int, gap: int, whole: int) -> None:
-        self.corpus, self.room, self.gap, self.whole = corpus, room, gap, whole
+        self.corpus = corpus
+        self.room = room
+        self.gap = gap
+        self.whole = whole
         self.kept: set[int] = set()
         self.evidence: set[int] = set()  # those that are more than context
         self._wordings: set[tuple[int, ...]] = set()
@@ -58,7 +61,8 @@ class Filling:
 
     def companions(self, index: int) -> list[int]:
         """What stands under it, its neighbours in the paragraph, and the rest of a short block; nearest first."""
-        units, block = self.corpus.units, list[int]()
+        units = self.corpus.units
+        block = list[int]()
         for above in self.corpus.above(index):
             members = list(self._under(above)) if units[above].binds else []
             if not members or self._is_under(members[-1] + 1, above):
@@ -72,7 +76,9 @@ class Filling:
 
     def _under(self, top: int) -> Iterator[int]:
         """The first units under one, up to `whole` tokens."""
-        units, index, size = self.corpus.units, top + 1, 0
+        units = self.corpus.units
+        index = top + 1
+        size = 0
         while (
             index < len(units) and units[index - 1].runs_on and self.corpus.parents[index] == self.corpus.parents[top]
         ):
@@ -106,7 +112,8 @@ def stretches(corpus: Corpus, indices: Iterable[int]) -> list[tuple[int, range]]
     """Units that follow one another as one span without white space around it, each with its first unit."""
     joined: list[tuple[int, range]] = []
     for index in sorted(indices):
-        unit, (first, span) = corpus.units[index], joined[-1] if joined else (index, range(0))
+        unit = corpus.units[index]
+        (first, span) = joined[-1] if joined else (index, range(0))
         if joined and span.stop == unit.start:
             joined[-1] = first, range(span.start, unit.end)
         else:

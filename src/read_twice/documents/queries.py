@@ -123,9 +123,11 @@ def linked_units(corpus: Corpus, sources: Sequence[int], asked: Collection[int],
 def named_headings(corpus: Corpus, terms: Sequence[int], strengths: Tensor) -> list[int]:
     """Those whose words a question has, best first. Each must add a rare word to those of the ones before it."""
     counts, rarity = corpus.words.occurrences(terms)
-    has, lengths = counts >= 1, corpus.words.lengths
+    has = counts >= 1
+    lengths = corpus.words.lengths
     rarity *= rarity.new_tensor([term not in FUNCTION_WORDS for term in terms])
-    share, weight = has.sum(1) / lengths.clamp(min=1), has.float() @ rarity
+    share = has.sum(1) / lengths.clamp(min=1)
+    weight = has.float() @ rarity
     named = ((share >= NAMED_SHARE) & (weight >= NAMED_RARITY * _rarest(corpus))).nonzero()[:, 0].tolist()
     found: list[int] = []
     for index in sorted(named, key=lambda n: -float(weight[n] * share[n] + strengths[n : n + 2].max())):

@@ -94,7 +94,9 @@ class Reader:
             model.can_generate() and not model.config.is_encoder_decoder, "`model` must be a causal language model."
         )
         warn_if_untested()
-        self.model, self.tokenizer, self._lock = model, tokenizer, threading.RLock()
+        self.model = model
+        self.tokenizer = tokenizer
+        self._lock = threading.RLock()
         self._header = Header(system=system, variables=_variables(tokenizer, chat_template_kwargs), documents=[])
         system, variables = without_thinking(Renderer(tokenizer), system, self._header.variables or {})
         self.framer = Framer(tokenizer, system, variables)
@@ -188,7 +190,8 @@ class Reader:
             The names of all those.
         """
         with self._lock:
-            plan, before = self._shelf.refreshing(), self._shelf.names
+            plan = self._shelf.refreshing()
+            before = self._shelf.names
             kept = {old for old, _ in plan}
             changed = [new.name or "" for _, new in plan if new] + [
                 name for n, name in enumerate(before) if n not in kept
@@ -198,7 +201,8 @@ class Reader:
         return changed
 
     def _change(self, plan: Plan) -> None:
-        written_by, known = self._checked_fingerprint(), self._header.documents
+        written_by = self._checked_fingerprint()
+        known = self._header.documents
 
         def commit(done: Plan) -> None:
             digests = None
@@ -278,7 +282,8 @@ class Reader:
             options.get("num_return_sequences", 1) == 1 and not options.get("return_dict_in_generate"),
             "`ask` gives one text a question; drop `num_return_sequences` and `return_dict_in_generate`.",
         )
-        asked, earlier = _as_texts("questions", questions), [Exchange(old.question, old.text) for old in history]
+        asked = _as_texts("questions", questions)
+        earlier = [Exchange(old.question, old.text) for old in history]
         how = Request("", earlier, cue and cue.strip(), repeats, copies_of_prompt(self.model, options))
         requests = [how._replace(question=question.strip()) for question in asked]
         require(all(has_text(request.wording) for request in requests), "A question is empty; give one, or a `cue`.")
@@ -365,8 +370,10 @@ class Reader:
             slots: for an index, another number than the saved one.
             embedder: for an index, where its own is now, one to add if it has none, or None to leave it out.
         """
-        saved, given = read_saved(path), _as_documents(documents, encoding)
-        header, is_index = saved.header, saved.format == INDEX_FORMAT
+        saved = read_saved(path)
+        given = _as_documents(documents, encoding)
+        header = saved.header
+        is_index = saved.format == INDEX_FORMAT
         header.require_fit(path, model, tokenizer, given)
         system = header.system if system is None else system
         variables = header.variables if chat_template_kwargs is None else chat_template_kwargs
@@ -435,7 +442,8 @@ def _in_groups(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
     for prompt in prompts:
         if group and (size >= BATCH_TOKENS or prompt.state is not group[0].state):
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
         group.append(prompt)
         size += len(prompt.ids)
     if group:

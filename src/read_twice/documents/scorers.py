@@ -10,7 +10,8 @@ from transformers.utils.logging import tqdm
 from read_twice.documents.corpus import Chunk, Corpus, Encoder
 from read_twice.documents.words import FUNCTION_WORDS, terms_of
 
-BM25_K1, BM25_B = 1.2, 0.75
+BM25_K1 = 1.2
+BM25_B = 0.75
 FUNCTION_WEIGHT = 0.3  # of a word such as "how" or "I", which is rare in a manual and still says nothing
 SHOWS_PROGRESS_FROM = 4096  # tokens
 
@@ -67,7 +68,9 @@ def standardised(scores: Tensor) -> Tensor:
 
 def relative(scores: Tensor) -> Tensor:
     """In each row, 0 at the mean and 1 at the best, so that rows compare. All 1 where nothing stands out."""
-    mean, best, worst = scores.mean(-1, keepdim=True), scores.amax(-1, keepdim=True), scores.amin(-1, keepdim=True)
+    mean = scores.mean(-1, keepdim=True)
+    best = scores.amax(-1, keepdim=True)
+    worst = scores.amin(-1, keepdim=True)
     return torch.where((best > worst) & (best > mean), (scores - mean) / (best - mean), 1.0)
 
 

@@ -137,18 +137,17 @@ def select(
         all(frame.queries for frame in choosing),
         "The last message is empty, so nothing says what to keep of this long prompt. Put a question in it.",
     )
-    all_looks, selections = iter(_looks(choosing, corpus, scorer)), []
+    all_looks = iter(_looks(choosing, corpus, scorer))
+    selections = []
     for frame, room, fits in zip(frames, rooms, fit_whole, strict=True):
         if fits:
             kept = evidence = set(range(len(corpus.units)))
             found = not frame.queries or any(is_covered(corpus, query) for query in frame.queries)
         else:
             filling = Filling(corpus, room, len(frame.separator), budget.whole_block)
-            found, kept, evidence = (
-                _pick(frame, next(all_looks), corpus, filling, floor),
-                filling.kept,
-                filling.evidence,
-            )
+            found = _pick(frame, next(all_looks), corpus, filling, floor)
+            kept = filling.kept
+            evidence = filling.evidence
         spans = [span for _, span in stretches(corpus, kept)]
         shown = [token for span in spans for token in (*corpus.ids_of(span), *frame.separator)]
         ids = frame.before + [*shown, *frame.between] * (frame.repeats - 1) + shown + frame.after

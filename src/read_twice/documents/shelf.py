@@ -46,7 +46,8 @@ class Shelf(NamedTuple):
 
     def removing(self, name: str | os.PathLike[str]) -> Plan:
         """By its name, or by any path to its file."""
-        given, path = os.fspath(name), str(Path(name).resolve())
+        given = os.fspath(name)
+        path = str(Path(name).resolve())
         unwanted = {n for n, entry in enumerate(self.entries) if entry.name == given}
         unwanted = unwanted or {n for n, entry in enumerate(self.entries) if entry.origin and entry.origin.path == path}
         require(unwanted, f"No document is named {given!r:.200}. There are: {some_of(self.names)}")
@@ -57,7 +58,8 @@ class Shelf(NamedTuple):
 
     def refreshing(self) -> Plan:
         """Changed files are read again, those that are gone are dropped, and a folder's new ones are added."""
-        plan, stale = [], set(self.stale())
+        plan = []
+        stale = set(self.stale())
         for index, entry in enumerate(self.entries):
             if entry.origin is None or entry not in stale:
                 plan.append(Change(index))

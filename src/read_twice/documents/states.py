@@ -38,7 +38,8 @@ class _StateMemory:
     holds_model_output = True
 
     def __init__(self, model: PreTrainedModel, framer: Framer) -> None:
-        self.model, self.framer = model, framer
+        self.model = model
+        self.framer = framer
         self.texts: list[str] | None = []
         self.count = 0  # of the documents that the reader knows of
 
@@ -74,7 +75,8 @@ class _StateMemory:
         )
         document = "\n\n".join(self.texts) if self.texts and request.repeats > 1 else "-"
         text = prompt_text(document, request.question, request.cue, request.repeats, LAYOUTS[0])
-        sequel, history = text[len(document) :], list(request.history)
+        sequel = text[len(document) :]
+        history = list(request.history)
         if history:
             history[0], sequel = Exchange(f"\n\n{history[0].question}", history[0].answer), sequel.lstrip()
         return self.framer.around(history, sequel, is_first=True)[1]
@@ -110,7 +112,9 @@ class RecurrentMemory(_StateMemory):
 
     def _advance(self, cache: RecurrentCache, pieces: Iterable[list[int]]) -> None:
         """In instalments, so that memory stays flat."""
-        plan, waiting, config = replace(plan_reading(self.model), all_new=True), array("i"), self.model.config
+        plan = replace(plan_reading(self.model), all_new=True)
+        waiting = array("i")
+        config = self.model.config
         prefix = config.encoder_length if config.has_encoder else 0
         # A new state's first call is its whole prefix, and all that `prompt_repeats` repeats.
         is_indivisible = not cache.is_initialized and (prefix is None or plan.repeats > 1)
@@ -130,7 +134,8 @@ class RecurrentMemory(_StateMemory):
         return snapshot.named_tensors(), state_metadata(snapshot, self.cache.model_type, self.written_by)
 
     def restore(self, saved: SavedFile, documents: Sequence[Document]) -> None:
-        cache, texts = self.model.cache_class.load(saved.path), [document.text.strip() for document in documents]
+        cache = self.model.cache_class.load(saved.path)
+        texts = [document.text.strip() for document in documents]
         require(cache.batch_size == 1, f"{saved.path} holds {cache.batch_size} rows; save one with --save-state.")
         self.model.get_decoder().accept(cache)
         if texts and saved.header.documents is None:  # only their length can be checked
@@ -153,7 +158,9 @@ class HybridMemory(_StateMemory):
 
     def __init__(self, model: PreTrainedModel, framer: Framer) -> None:
         super().__init__(model, framer)
-        self.state, self.pending, self.config = HybridSnapshot.empty(), PendingTokens([], ""), dict[str, Any]()
+        self.state = HybridSnapshot.empty()
+        self.pending = PendingTokens([], "")
+        self.config = dict[str, Any]()
 
     @property
     def tokens(self) -> int:
@@ -165,12 +172,16 @@ class HybridMemory(_StateMemory):
 
     def _read(self, texts: list[str]) -> None:
         self._require_fit()
-        state, pending, guard = self.state, self.pending, self.framer.guard
+        state = self.state
+        pending = self.pending
+        guard = self.framer.guard
         for text in texts:
             if state.length:
-                ids, so_far = pending.followed_by("\n\n" + guard.hide(text), guard), f"{pending.text}\n\n{text}"
+                ids = pending.followed_by("\n\n" + guard.hide(text), guard)
+                so_far = f"{pending.text}\n\n{text}"
             else:
-                ids, so_far = self.framer.start(self.framer.head + guard.hide(text)), text
+                ids = self.framer.start(self.framer.head + guard.hide(text))
+                so_far = text
             require_room(self.model, state.length + len(ids), FEWER)
             settled, pending = PendingTokens.cut(ids, so_far)
             state = read_on(self.model, state, settled)
@@ -200,7 +211,8 @@ class HybridMemory(_StateMemory):
     def restore(self, saved: SavedFile, documents: Sequence[Document]) -> None:
         try:
             fields = {name: json.loads(saved.fields[name]) for name in ("config", "length", "end")}
-            state, pending = HybridSnapshot(saved.tensors, int(fields["length"])), PendingTokens(**fields["end"])
+            state = HybridSnapshot(saved.tensors, int(fields["length"]))
+            pending = PendingTokens(**fields["end"])
             config = dict(fields["config"])
         except UNREADABLE:
             raise damaged_file(saved.path, "its metadata cannot be read") from None

@@ -26,7 +26,8 @@ def question_prompts(
 
     With `is_joined`, all their contexts are one document, so that prompts hold other passages too, as they will in use.
     """
-    contexts, found = list(dict.fromkeys(question.context for question in questions)), {}
+    contexts = list(dict.fromkeys(question.context for question in questions))
+    found = {}
     by_document: dict[str, list[int]] = {}
     for number, question in enumerate(questions):
         by_document.setdefault("" if is_joined else question.context, []).append(number)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-HASH_PRIME, HASH_BASE = 2**31 - 1, 1_000_003
+HASH_PRIME = 2**31 - 1
+HASH_BASE = 1_000_003
 SHORTEST_UNIT, LONGEST_UNIT = 4, 64  # tokens
 FULL_LINE = 10  # tokens; a shorter line was not wrapped
 LONGEST_CHARACTER = 4  # tokens
@@ -72,7 +73,8 @@ ABBREVIATIONS = frozenset(map(hash_of, ABBREVIATED_WORDS.split()))
 
 def wording_of(tokens: Sequence[Token]) -> tuple[int, ...]:
     """Equal for texts that differ only in case, in white space or in how they were cut into tokens."""
-    whole, length = 0, 1
+    whole = 0
+    length = 1
     for token in tokens:
         whole = (whole * token.hash_shift + token.text_hash) % HASH_PRIME
         length = length * token.hash_shift % HASH_PRIME
@@ -105,7 +107,8 @@ class Unit(NamedTuple):
 
 
 def stripped(tokens: Sequence[Token], span: range) -> range:
-    start, stop = span.start, span.stop
+    start = span.start
+    stop = span.stop
     while start < stop and tokens[start].is_blank:
         start += 1
     while start < stop and tokens[stop - 1].is_blank:

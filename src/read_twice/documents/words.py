@@ -9,7 +9,8 @@ from torch import Tensor
 
 from read_twice.documents.units import HASH_BASE, HASH_PRIME, Letters, Token, hash_of
 
-JOINERS, HYPHENS = frozenset("_.-"), frozenset("-\u2010")
+JOINERS = frozenset("_.-")
+HYPHENS = frozenset("-\u2010")
 SPACE: Letters = ord(" "), HASH_BASE
 LONGEST_GAP = 80  # characters
 ENDINGS = ("", "s", "es", "e", "ed", "ing")  # English
@@ -58,11 +59,13 @@ class Word(NamedTuple):
 
 def spelled_words(tokens: Iterable[Token]) -> list[Word]:
     words: list[Word] = []
-    gap, is_inside = "", False
+    gap = ""
+    is_inside = False
     for place, token in enumerate(tokens):
         for part in token.parts:
             if isinstance(part, str):
-                gap, is_inside = gap[-LONGEST_GAP:] + part, False
+                gap = gap[-LONGEST_GAP:] + part
+                is_inside = False
                 continue
             if is_inside and not token.is_wide:
                 begun = words[-1]
@@ -70,7 +73,8 @@ def spelled_words(tokens: Iterable[Token]) -> list[Word]:
                 words[-1] = Word(_followed(begun.hash, part), shift, begun.start, place + 1, begun.gap, begun.is_name)
             else:
                 words.append(Word(*part, place, place + 1, gap, token.text.lstrip()[:1].isupper()))
-            gap, is_inside = "", not token.is_wide
+            gap = ""
+            is_inside = not token.is_wide
     return words
 
 
@@ -88,7 +92,8 @@ def terms_of(tokens: Sequence[Token]) -> list[int]:
     last: Word | None = None
     compound: int | None = None  # of `last` and all that is joined to it
     for word in spelled_words(tokens):
-        gap, letters = word.gap, (word.hash, word.shift)
+        gap = word.gap
+        letters = (word.hash, word.shift)
         if last is not None and gap in JOINERS:
             compound = _followed(_followed(last.hash if compound is None else compound, letters_of(gap)), letters)
         else:
@@ -128,7 +133,8 @@ class WordIndex:
 
     def __init__(self, words: Tensor, lengths: Tensor) -> None:
         self.words, order = words.sort()
-        self.owners, self.lengths = torch.repeat_interleave(lengths)[order], lengths.float()
+        self.owners = torch.repeat_interleave(lengths)[order]
+        self.lengths = lengths.float()
 
     def counts(self, words: Sequence[int]) -> Tensor:
         """[units], how often each has any of the words."""

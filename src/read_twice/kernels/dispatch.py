@@ -145,7 +145,8 @@ class Operator:
         if backend == "torch":
             return self._torch_path(values.device, args)
         use = KernelUse(backend, values.device, values.dtype, width, sizes)
-        forward, backward = functools.partial(self._forward, use), functools.partial(self._backward, use)
+        forward = functools.partial(self._forward, use)
+        backward = functools.partial(self._backward, use)
         return differentiable(forward, self.kernels["torch"], backward, *args)
 
     def _torch_path(self, device: torch.device, args: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
@@ -283,7 +284,8 @@ def _recompute(
 class _Fast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fast: Kernel, plain: Kernel, backward: Any, *args: Tensor | None) -> tuple[Tensor, ...]:
-        ctx.plain, ctx.fused = plain, backward
+        ctx.plain = plain
+        ctx.fused = backward
         ctx.save_for_backward(*args)
         return fast(*args)
 

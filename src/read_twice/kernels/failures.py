@@ -37,7 +37,8 @@ def are_ordinary_tensors(args: Sequence[Tensor | None]) -> bool:
 
 def describe_failure(error: Exception) -> str:
     """One line. A compiler's report quotes source first and gives its verdict last, so the middle is cut."""
-    text, half = " ".join(str(error).split()), LONGEST_CAUSE // 2
+    text = " ".join(str(error).split())
+    half = LONGEST_CAUSE // 2
     if len(text) > LONGEST_CAUSE:
         text = f"{text[:half]} ... {text[-half:]}"
     return f"{type(error).__name__}: {text.rstrip('.')}"

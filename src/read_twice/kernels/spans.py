@@ -64,7 +64,8 @@ def scan_chunks(
         return flat.index_select(0, index).unflatten(0, (-1, size)).split(counts)
 
     states = tuple(state[order] for state in states)
-    outputs, ended = [], []
+    outputs = []
+    ended = []
     for count, chunks in zip(counts, zip(*map(gather, inputs), strict=True), strict=True):
         if count < states[0].shape[0]:
             ended.append(tuple(state[count:] for state in states))

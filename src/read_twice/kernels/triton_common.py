@@ -27,7 +27,8 @@ class Launch:
 
     def __init__(self, values: Tensor, state: Tensor, spans: Tensor | None) -> None:
         self.batch, self.length = values.shape[:2]
-        self.sequences, self.tasks = state.shape[0], state.shape[0] * state.shape[1]
+        self.sequences = state.shape[0]
+        self.tasks = state.shape[0] * state.shape[1]
         self.is_whole, self.is_step = spans is None, spans is None and self.length == 1
         self.spans = None if spans is None else spans.to(values.device, torch.int64).contiguous()
         self.tile_grid = (self.tasks * triton.cdiv(self.length, TILE.value),)
@@ -65,7 +66,8 @@ def locate(
     Slots are distinct because spans are in order and each sequence adds at most one partial chunk.
     """
     if SPANS is None:
-        first, size = sequence * length, length
+        first = sequence * length
+        size = length
     else:
         first = tl.load(SPANS + 3 * sequence) * length + tl.load(SPANS + 3 * sequence + 1)
         size = tl.load(SPANS + 3 * sequence + 2).to(tl.int32)

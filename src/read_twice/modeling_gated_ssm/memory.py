@@ -23,9 +23,11 @@ class DecayMeter:
 
     def __init__(self, model: nn.Module, training_only: bool = False) -> None:
         gates = find_gates(model)
-        self.layers, self.training_only = gates.layers, training_only
+        self.layers = gates.layers
+        self.training_only = training_only
         self.totals: dict[int, tuple[Tensor, Tensor]] = {}
-        self.lock, self.current = threading.Lock(), threading.local()
+        self.lock = threading.Lock()
+        self.current = threading.local()
         self.handles = self._watch_ours(gates) if gates.is_ours else self._watch_theirs(gates)
 
     def _watch_ours(self, gates: Gates) -> list[Any]:
@@ -64,16 +66,19 @@ class DecayMeter:
     @torch.no_grad()
     def _add(self, layer: int, steps: Tensor, rate: Tensor) -> None:
         real = steps.new_ones(steps.shape[:2]) if self.current.real is None else self.current.real.to(steps.device)
-        decay, count = (steps * real[..., None]).sum((0, 1)) * rate, real.count_nonzero()
+        decay = (steps * real[..., None]).sum((0, 1)) * rate
+        count = real.count_nonzero()
         with self.lock:
             if layer in self.totals:
                 decays, counts = self.totals[layer]
-                decay, count = decays + decay.to(decays.device), counts + count.to(counts.device)
+                decay = decays + decay.to(decays.device)
+                count = counts + count.to(counts.device)
             self.totals[layer] = (decay, count)
 
     def read(self) -> Tensor:
         """Memory lengths [gated layers, heads] since the last reading: the tokens over which a state fades to 1/e."""
-        totals, self.totals = self.totals, {}
+        totals = self.totals
+        self.totals = {}
         return torch.stack([(count / decay).cpu() for _, (decay, count) in sorted(totals.items())])
 
     def close(self) -> None:
@@ -109,7 +114,8 @@ def memory_lengths(model: nn.Module, input_ids: Tensor) -> Tensor:
 
 def _read_in_pieces(backbone: nn.Module, input_ids: Tensor) -> None:
     parameters = inspect.signature(backbone.forward).parameters
-    name, cache = next(name for name in CACHE_NAMES if name in parameters), None
+    name = next(name for name in CACHE_NAMES if name in parameters)
+    cache = None
     positions = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
     for piece, places in zip(input_ids.split(CHUNK, dim=1), positions.split(CHUNK, dim=1), strict=True):
         arguments = {"position_ids": places} if "position_ids" in parameters else {}  # Bamba would count from 0 again

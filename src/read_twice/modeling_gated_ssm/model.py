@@ -51,13 +51,15 @@ class GateBias(ScalableGate):
 
     def __init__(self, config: GatedSSMConfig) -> None:
         super().__init__()
-        self.config, self.time_step_limit = config, config.time_step_limit
+        self.config = config
+        self.time_step_limit = config.time_step_limit
         heads, _ = config.head_shape
         self.A_log = nn.Parameter(torch.empty(heads, dtype=torch.float32))
         self.dt_bias = nn.Parameter(torch.empty(heads, dtype=torch.float32))
 
     def initialise(self) -> None:
-        config, heads = self.config, torch.empty(self.A_log.shape, dtype=torch.float32, device=self.A_log.device)
+        config = self.config
+        heads = torch.empty(self.A_log.shape, dtype=torch.float32, device=self.A_log.device)
         init.copy_(self.A_log, heads.uniform_(1, 16).log() + config.gate_offset)
         step = heads.uniform_(math.log(config.time_step_min), math.log(config.time_step_max)).exp()
         step = step.clamp(min=config.time_step_floor)
@@ -87,8 +89,10 @@ class SSMMixer(nn.Module):
 
     def __init__(self, config: GatedSSMConfig) -> None:
         super().__init__()
-        (self.heads, width), self.groups = config.head_shape, config.n_groups
-        inner, group_size = config.expand * config.hidden_size, config.n_groups * config.state_size
+        (self.heads, width) = config.head_shape
+        self.groups = config.n_groups
+        inner = config.expand * config.hidden_size
+        group_size = config.n_groups * config.state_size
         self.conv_parts = [inner, group_size, group_size]
         self.projected_parts = [inner, sum(self.conv_parts), self.heads]
         self.state_shapes: Shapes = [
@@ -110,7 +114,8 @@ class SSMMixer(nn.Module):
         u, tail = self.conv1d(inputs, None if state is None else state.tail, layout)
         values, b, c = u.split(self.conv_parts, dim=-1)
         values = values.unflatten(-1, (self.heads, -1))
-        b, c = b.unflatten(-1, (self.groups, -1)), c.unflatten(-1, (self.groups, -1))
+        b = b.unflatten(-1, (self.groups, -1))
+        c = c.unflatten(-1, (self.groups, -1))
         step, rate = self.gate_bias(dt)
         skip = self.D.float()
         shape = (layout.sequences, self.heads, b.shape[-1], values.shape[-1])

@@ -107,7 +107,8 @@ def _mixers_by_layer(model: nn.Module, adapters: Sequence[str] = ()) -> dict[int
 
 def _is_gated_mixer(module: nn.Module) -> bool:
     """Mamba-1 and Kimi's delta attention have an `A_log` too, but decay each channel apart."""
-    log, bias = module._parameters.get("A_log"), module._parameters.get("dt_bias")
+    log = module._parameters.get("A_log")
+    bias = module._parameters.get("dt_bias")
     if log is None or bias is None or log.dim() != 1 or log.shape != bias.shape:
         return False
     return hasattr(module, "layer_idx") and dt_projection(module) is not None

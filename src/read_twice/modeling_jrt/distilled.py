@@ -92,8 +92,11 @@ class Writer(nn.Module):
 class LinearBranch(nn.Module):
     def __init__(self, config: JRTConfig, layer: LayerSettings) -> None:
         super().__init__()
-        heads, groups, width = config.num_attention_heads, layer.key_value_heads, layer.head_dim
-        self.feature_dim, self.per_group = layer.feature_dim, heads // groups
+        heads = config.num_attention_heads
+        groups = layer.key_value_heads
+        width = layer.head_dim
+        self.feature_dim = layer.feature_dim
+        self.per_group = heads // groups
         self.covered = layer.sliding_window + config.num_sink_tokens
         self.state_shapes = linear_state_shapes(groups, self.feature_dim, width) + linear_state_shapes(groups, 1, width)
         self.queries = PerHead(heads, width, self.feature_dim)
@@ -138,7 +141,8 @@ class LinearBranch(nn.Module):
         self, heads: Heads, exact: Tensor, sink_share: Tensor, layout: Layout, state: BranchState | None
     ) -> Branched:
         """`exact` is the softmax output, and `sink_share` how much of it came from sinks."""
-        start, spans = state or self._start(heads.x, heads.k, heads.v, layout), layout.spans_on(heads.x)
+        start = state or self._start(heads.x, heads.k, heads.v, layout)
+        spans = layout.spans_on(heads.x)
         keys, strength, values = written = self.decoder(heads.x, heads.k, heads.v)
         found, keyed = attend_grouped(self.query(heads.q), keys, values, start.keyed, spans)
         mean, plain = attend(torch.full_like(strength, SHARPNESS), strength, values, start.plain, spans)
@@ -239,7 +243,8 @@ def _empty_hybrid_state(new: Window, layout: Layout, window: int, sinks: int, dt
 
 def _fill_sinks(before: Sinks, new: Window, layout: Layout) -> Sinks:
     """`before`, with those of each document's first tokens that this call has read."""
-    count, device = before.keys.shape[1], new.keys.device
+    count = before.keys.shape[1]
+    device = new.keys.device
     may_look = new.keys.is_cpu and not torch.compiler.is_compiling()
     if may_look and layout.fewest_read() >= count:
         return before
@@ -263,11 +268,9 @@ class NativeHybridAttention(NativeAttention):
             self.fixed["branch"] = self._branch(parts.child(mixer, "branch", LinearBranch), parts, width)
 
     def _branch(self, branch: Any, parts: NativeParts, width: int) -> Arguments:
-        (_, groups, size), dim, writer = (
-            self.mixer.state_shapes[0],
-            branch.feature_dim,
-            parts.child(branch, "decoder", Writer),
-        )
+        (_, groups, size) = self.mixer.state_shapes[0]
+        dim = branch.feature_dim
+        writer = parts.child(branch, "decoder", Writer)
 
         def per_head(parent: Any, name: str, heads: int, inputs: int, outputs: int) -> Arguments:
             module = parts.child(parent, name, PerHead)

@@ -90,11 +90,14 @@ class PrefixLinearAttention(nn.Module):
 
     def __init__(self, config: JRTConfig, layer: LayerSettings) -> None:
         super().__init__()
-        self.heads, self.feature_dim = layer.linear_num_heads, layer.feature_dim
+        self.heads = layer.linear_num_heads
+        self.feature_dim = layer.feature_dim
         self.state_shapes = linear_state_shapes(self.heads, layer.feature_dim, layer.linear_head_dim)
         self.log_decay = None if layer.linear_log_decay is None else Constant(layer.linear_log_decay)
-        self.use_encoder, self.use_official_mask = layer.use_encoder, layer.use_encoder and layer.use_official_mask
-        key_size, value_size = self.heads * layer.feature_dim, self.heads * layer.linear_head_dim
+        self.use_encoder = layer.use_encoder
+        self.use_official_mask = layer.use_encoder and layer.use_official_mask
+        key_size = self.heads * layer.feature_dim
+        value_size = self.heads * layer.linear_head_dim
         self.q_proj = nn.Linear(config.hidden_size, key_size, bias=False)
         self.k_proj = nn.Linear(config.hidden_size, key_size, bias=False)
         self.v_proj = nn.Linear(config.hidden_size, value_size, bias=False)
@@ -257,7 +260,8 @@ class JRTForCausalLM(RecurrentCausalLM):
         unsupervised = prompt_lengths(layout, labels)
         lengths = named_prefix(layout, prefix_lengths, prefix_mask)
         if lengths is None:
-            lengths, named = unsupervised, {"prefix_mask": layout.leading_flags(unsupervised)}
+            lengths = unsupervised
+            named = {"prefix_mask": layout.leading_flags(unsupervised)}
             if not torch.compiler.is_compiling() and int(lengths.max()) <= 1:
                 warn_once(
                     "Every token has a label, so the prefix is empty and the JRT encoder is neither used nor trained. "
@@ -285,7 +289,9 @@ class JRTForCausalLM(RecurrentCausalLM):
         kinds = [kind.flatten().to(logits.device) for kind in (targets, mlm_targets)]
         ntp_each, mlm_each = (F.nll_loss(log_probs, kind, ignore_index=IGNORE, reduction="none") for kind in kinds)
         ntp_count, mlm_count = ((kind != IGNORE).sum().clamp(min=1) for kind in kinds)
-        ntp, mlm, weight = ntp_each.sum() / ntp_count, mlm_each.sum() / mlm_count, self.config.mlm_weight
+        ntp = ntp_each.sum() / ntp_count
+        mlm = mlm_each.sum() / mlm_count
+        weight = self.config.mlm_weight
         loss = (ntp + weight * mlm) / (1 + weight)
         if (total := options.get("num_items_in_batch")) is not None:
             # Trainer counts an update's next-token targets but not its masked ones. The collator's weights, supervised

@@ -31,8 +31,10 @@ class NativeLinearAttention(NativeMixer):
     kernel = "linear_layer"
 
     def __init__(self, mixer: Any, parts: NativeParts, width: int) -> None:
-        self.shapes, heads = mixer.state_shapes, mixer.heads
-        keys, values = heads * mixer.feature_dim, heads * self.shapes[0][2]
+        self.shapes = mixer.state_shapes
+        heads = mixer.heads
+        keys = heads * mixer.feature_dim
+        values = heads * self.shapes[0][2]
         self.log_decay = None if mixer.log_decay is None else mixer.log_decay.on(CPU)
         self.fixed = dict(
             q=parts.dense(mixer, "q_proj", width, keys),

@@ -34,7 +34,8 @@ class Rotary:
             exact = torch.float32 if device.type == "mps" else torch.float64
             positions = layout.positions if limit is None else layout.positions.clamp(max=limit)
             angles = positions.to(device, exact)[..., None, None] * self.rates.on(device, exact)
-            cos, sin = angles.cos().float(), angles.sin().float()
+            cos = angles.cos().float()
+            sin = angles.sin().float()
             layout.rotations[key] = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
         return layout.rotations[key]
 

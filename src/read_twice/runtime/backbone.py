@@ -197,7 +197,8 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
         before = None if cache is None else cache.snapshot
         past = torch.zeros(batch, dtype=torch.long, device=like.device) if before is None else before.positions
         position_ids = newest_columns("position_ids", position_ids, like, cache)
-        mask, starts = real_tokens(attention_mask, like, cache), document_starts(further or {}, like)
+        mask = real_tokens(attention_mask, like, cache)
+        starts = document_starts(further or {}, like)
         layout = Layout(batch, length, past.to(like.device), mask, position_ids, starts)
         if layout.packed and cache is not None:
             raise ValueError(
@@ -255,13 +256,18 @@ class _FinishedCall:
     def __init__(
         self, before: Snapshot | None, layout: Layout, input_ids: Tensor | None, hidden: Tensor, rewinds: list[Rewind]
     ) -> None:
-        self.before, self.layout, self.input_ids, self.hidden, self.rewinds = before, layout, input_ids, hidden, rewinds
+        self.before = before
+        self.layout = layout
+        self.input_ids = input_ids
+        self.hidden = hidden
+        self.rewinds = rewinds
         device = layout.past.device
         if before is None:
             self.history = History.empty(layout.batch, device)
             self.prefix = torch.zeros_like(layout.past) if layout.prefix is None else layout.prefix[:, 2]
         else:
-            self.history, self.prefix = before.history.to(device), before.prefix.to(device)
+            self.history = before.history.to(device)
+            self.prefix = before.prefix.to(device)
 
     def snapshot(self, part: Layout, columns: int, states: list[LayerState]) -> Snapshot:
         """`part` is the layout of the first `columns` columns, and `states` are those after them."""

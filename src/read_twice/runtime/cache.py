@@ -65,7 +65,8 @@ class RecurrentCache(Cache):
 
     @classmethod
     def _from_leaves(cls: type[CacheT], leaves: Any, structure: Any) -> CacheT:
-        cache, (names, layers) = cls(), structure
+        cache = cls()
+        (names, layers) = structure
         if names:
             cache._snapshot = Snapshot.from_named(dict(zip(names, leaves, strict=True)), layers)
         return cache
@@ -210,7 +211,8 @@ class RecurrentCache(Cache):
         """
         count = int(tokens_to_remove)
         count = -count if count <= 0 else max(0, self.get_seq_length() - count)
-        recordings, snapshot = list(self._recordings or ()), self._snapshot
+        recordings = list(self._recordings or ())
+        snapshot = self._snapshot
         recorded = sum(recording.length for recording in recordings)
         if self._is_draft:  # an assistant is sent its whole history, and reads only what it lacks
             count = min(count, recorded)
@@ -226,7 +228,8 @@ class RecurrentCache(Cache):
             if not count:
                 snapshot = after(kept)
                 recordings += [Recording(kept, after)] if kept else []
-        self._snapshot, self._cropped = snapshot, True
+        self._snapshot = snapshot
+        self._cropped = True
         self._recordings = None if self._recordings is None else recordings
 
     # Files
@@ -315,8 +318,10 @@ class RecurrentCache(Cache):
             is_draft: whether it is an assistant's, whose main model crops it between transactions.
         """
         self.sign(backbone, is_strict=not is_draft)
-        before, stays_recording = self._snapshot, is_draft or self.is_croppable
-        self._in_transaction, self._is_draft = True, is_draft
+        before = self._snapshot
+        stays_recording = is_draft or self.is_croppable
+        self._in_transaction = True
+        self._is_draft = is_draft
         self._is_user_defined = is_callers  # transformers' own flag
         try:
             yield
@@ -325,14 +330,16 @@ class RecurrentCache(Cache):
             self._forget_recordings()
             raise
         finally:
-            self._in_transaction, self._memo = False, {}
+            self._in_transaction = False
+            self._memo = {}
             if not stays_recording:
                 self._recordings = None
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
         """Calls that `crop` cannot undo, so that they keep no activations. Nor can it then undo earlier ones."""
-        was_recording, self._recordings = self.is_croppable, None
+        was_recording = self.is_croppable
+        self._recordings = None
         try:
             yield
         finally:

@@ -148,7 +148,8 @@ class RecurrentCausalLM(RecurrentPreTrainedModel, RecurrentGenerationMixin):
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits, losses = project(self.lm_head, output.last_hidden_state[:, kept]), {}
+        logits = project(self.lm_head, output.last_hidden_state[:, kept])
+        losses = {}
         if targets is not None:
             masked = None if mlm_targets is None else mlm_targets[:, kept]
             real_logits = logits[..., : self.config.unpadded_vocab_size].contiguous()  # as in `generate` and TRL

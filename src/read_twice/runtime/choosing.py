@@ -40,8 +40,11 @@ class Chooser:
     """
 
     def __init__(self, processors: Sequence[Any], samples: bool, generator: torch.Generator | None = None) -> None:
-        self.processors, self.samples, self.generator = list(processors), samples, generator
-        self.warpers, self.warping = list[Any](), dict(NO_WARPING)
+        self.processors = list(processors)
+        self.samples = samples
+        self.generator = generator
+        self.warpers = list[Any]()
+        self.warping = dict(NO_WARPING)
         for kind, name in reversed(NATIVE_WARPERS if samples else ()):
             if self.processors and _is_plain(self.processors[-1], kind):
                 self.warpers.insert(0, self.processors.pop())
@@ -67,7 +70,8 @@ class Chooser:
             return self._plainly(ids, _through(self.processors, ids, logits), None)
         masks_last = self.grammar is not None and self.grammar is self.processors[-1]
         scores = _through(self.processors[: -1 if masks_last else None], ids, logits).float().contiguous()
-        (rows, size), noise = scores.shape, self._noise(scores.shape)
+        (rows, size) = scores.shape
+        noise = self._noise(scores.shape)
         allowed = self.processors[-1]._allowed_tokens(ids, size) if masks_last else None
         tokens = torch.empty(rows, dtype=torch.int64, device="cpu")
         for row in range(rows):

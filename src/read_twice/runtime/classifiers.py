@@ -32,7 +32,8 @@ class RecurrentClassifier(RecurrentPreTrainedModel):
 
     def _real_tokens(self, tokens: Tensor, attention_mask: Tensor | None) -> Tensor:
         """[batch, length]. Without a mask, pad tokens at a row's end are padding, which an encoder must not see."""
-        real, pad = real_tokens(attention_mask, tokens, None), self.config.pad_token_id
+        real = real_tokens(attention_mask, tokens, None)
+        pad = self.config.pad_token_id
         if real is not None:
             return real
         if attention_mask is not None or pad is None or tokens.dim() != 2:
@@ -86,7 +87,8 @@ class RecurrentSequenceClassifier(RecurrentClassifier):
             `logits`, [batch, labels], and with `labels` the `loss`.
         """
         tokens = the_input(input_ids, inputs_embeds)
-        real, pad = self._real_tokens(tokens, attention_mask), self.config.pad_token_id
+        real = self._real_tokens(tokens, attention_mask)
+        pad = self.config.pad_token_id
         require(
             not self.model.lay_out(tokens, real, position_ids, None, kwargs).packed,
             "A row gets one label, but these rows pack several documents. Pad them instead.",
@@ -94,7 +96,8 @@ class RecurrentSequenceClassifier(RecurrentClassifier):
         output = self._read(input_ids, inputs_embeds, real, kwargs)
         hidden = output.last_hidden_state
         last = _last_flagged(real if input_ids is None or pad is None else real & (input_ids != pad))
-        logits, loss = self.score(hidden[torch.arange(len(hidden), device=hidden.device), last.to(hidden.device)]), None
+        logits = self.score(hidden[torch.arange(len(hidden), device=hidden.device), last.to(hidden.device)])
+        loss = None
         if labels is not None:
             loss = self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
         return self._as_asked(SequenceClassifierOutput(loss, logits, output.hidden_states), return_dict)

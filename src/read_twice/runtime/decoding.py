@@ -47,7 +47,9 @@ class Decoder:
     """
 
     def __init__(self, model: Any, cache: RecurrentCache, keeps_state: bool = True) -> None:
-        self.model, self.cache, self.keeps_state = model, cache, keeps_state
+        self.model = model
+        self.cache = cache
+        self.keeps_state = keeps_state
         self.rows = cache.batch_size
         self._held = list(range(self.rows))  # those that are being computed
         self._retired: dict[int, Snapshot | None] = {}
@@ -92,7 +94,8 @@ class Decoder:
             whole = stacked([self._retired.get(row) or last.rows([self._held.index(row)]) for row in range(self.rows)])
             columns = last.history.columns[:1].repeat(self.rows)  # padding counts among them
             self.cache.commit(whole._replace(history=whole.history._replace(columns=columns)))
-            self._held, self._retired = list(range(self.rows)), {}
+            self._held = list(range(self.rows))
+            self._retired = {}
 
     def _current(self) -> Snapshot:
         snapshot = self.cache.snapshot if self._steps is None else self._steps.snapshot()
@@ -117,14 +120,17 @@ def write_tokens(
 
     A row that has stopped is filled with `pad`, or without one goes on until all have stopped.
     """
-    size, read, live = logits.shape[1], ids.shape[1], list(range(len(ids)))
+    size = logits.shape[1]
+    read = ids.shape[1]
+    live = list(range(len(ids)))
     stopped = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
     while True:
         # The tokens that a grammar forces wait, and are read in one pass when logits are next needed.
         tokens = chooser.forced(ids, live, size) if read < ids.shape[1] else None
         if tokens is None:
             if read < ids.shape[1]:
-                logits, read = decoder.read(ids[:, read:]), ids.shape[1]
+                logits = decoder.read(ids[:, read:])
+                read = ids.shape[1]
             tokens = chooser.choose(ids, logits)
         if pad is not None and len(live) < len(ids):
             tokens = tokens.masked_fill(stopped, pad)
@@ -136,7 +142,8 @@ def write_tokens(
         if all(flags):
             break
         if pad is not None and (ending := [row for row in live if flags[row]]):
-            logits, read = decoder.read(ids[:, read:]), ids.shape[1]
+            logits = decoder.read(ids[:, read:])
+            read = ids.shape[1]
             decoder.retire(ending)
             live = [row for row in live if not flags[row]]
 

@@ -149,11 +149,14 @@ def fingerprint(model: PreTrainedModel) -> str:
 @torch.no_grad()
 def identify(model: PreTrainedModel, compares_values: bool = True) -> Identity:
     """The model's identity as it is now. Without `compares_values`, an unchanged model never waits for a GPU."""
-    weights, config = Weights.of(model), model.config
+    weights = Weights.of(model)
+    config = model.config
     fields = getattr(config, "fingerprint_fields", ())  # the studies also name other people's models
     architecture = json.dumps([config.model_type, *(getattr(config, name) for name in fields)], sort_keys=True)
-    settings, everything = (architecture, tuple(weights.adapters)), weights.parameters + weights.packed
-    stamps, known = [_stamp(weight) for weight in everything], _known.get(model)
+    settings = (architecture, tuple(weights.adapters))
+    everything = weights.parameters + weights.packed
+    stamps = [_stamp(weight) for weight in everything]
+    known = _known.get(model)
     looks_unchanged = known is not None and known.identity.settings == settings and known.stamps == stamps
     if known is not None and looks_unchanged and not compares_values:
         return known.identity

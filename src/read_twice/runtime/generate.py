@@ -124,7 +124,8 @@ class NegativePromptModel:
     """
 
     def __init__(self, model: PreTrainedModel, plan: ReadingPlan) -> None:
-        self.model, self.cache = model, model.cache_class()
+        self.model = model
+        self.cache = model.cache_class()
         self.plan = ReadingPlan(plan.repeats, plan.left_pad, plan.iterative, plan.chunk_size)
         self.ids: Tensor | None = None  # all that has been sent
 
@@ -159,9 +160,11 @@ def prefill(
     Returns:
         The state, and the float32 logits of the next token, [batch, vocabulary].
     """
-    is_callers, plan = cache is not None, plan or plan_reading(model)
+    is_callers = cache is not None
+    plan = plan or plan_reading(model)
     state: RecurrentCache = model.cache_class() if cache is None else cache
-    backbone, mask = model.get_decoder(), None if attention_mask is None else attention_mask.to(model.device)
+    backbone = model.get_decoder()
+    mask = None if attention_mask is None else attention_mask.to(model.device)
     backbone.require_own_kind(state)
     with state.transaction(backbone, is_callers):
         ids = input_ids.to(model.device)
@@ -180,7 +183,8 @@ class RealTokensOnly(LogitsProcessor):
     _may_be_skipped = True
 
     def __init__(self, unpadded_size: int | None, mask_token_id: int | None) -> None:
-        self.unpadded_size, self.mask_token_id = unpadded_size, mask_token_id
+        self.unpadded_size = unpadded_size
+        self.mask_token_id = mask_token_id
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         scores = scores.clone()
@@ -297,7 +301,8 @@ class RecurrentGenerationMixin(GenerationMixin):
         **model_kwargs: Any,
     ) -> Any:
         """Greedy search and sampling, by our own loop where the options allow."""
-        call, config = GenerateCall.current(), generation_config
+        call = GenerateCall.current()
+        config = generation_config
         pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
         is_plain = (
             model_kwargs.keys() <= PLAIN_ARGUMENTS
@@ -309,7 +314,8 @@ class RecurrentGenerationMixin(GenerationMixin):
                 input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs
             )
         logits = self._prefill(input_ids, config, model_kwargs).logits[:, -1].float()
-        decoder, chooser = Decoder(self, call.cache, call.is_kept), Chooser(logits_processor, bool(config.do_sample))
+        decoder = Decoder(self, call.cache, call.is_kept)
+        chooser = Chooser(logits_processor, bool(config.do_sample))
         pad = int(config._pad_token_tensor) if pads else None
         ids = write_tokens(decoder, input_ids, logits, chooser, stopping_criteria, pad, streamer)
         return GenerateDecoderOnlyOutput(ids, cache=call.cache) if config.return_dict_in_generate else ids
@@ -326,7 +332,8 @@ class RecurrentGenerationMixin(GenerationMixin):
         )
 
     def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
-        processors, call = super()._get_logits_processor(*args, **kwargs), GenerateCall.current()
+        processors = super()._get_logits_processor(*args, **kwargs)
+        call = GenerateCall.current()
         for processor in processors:
             is_guidance = isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor)
             if is_guidance and call is not None and processor.model is self:
@@ -335,7 +342,8 @@ class RecurrentGenerationMixin(GenerationMixin):
         return processors
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
-        criteria, call = super()._get_stopping_criteria(*args, **kwargs), GenerateCall.current()
+        criteria = super()._get_stopping_criteria(*args, **kwargs)
+        call = GenerateCall.current()
         return WatchedCriteria(criteria, call) if call is not None and call.watches_stops else criteria
 
     def prepare_inputs_for_generation(

@@ -107,7 +107,9 @@ def flatten_state(state: LayerState) -> tuple[Tensor, ...]:
 def unflatten_state(kind: str, tensors: Sequence[Tensor]) -> LayerState:
     if kind != "hybrid":
         return STATE_KINDS[kind](*tensors)  # type: ignore[arg-type]
-    window, sinks, rest = Window(*tensors[:2]), Sinks(*tensors[2:4]), tensors[4:]
+    window = Window(*tensors[:2])
+    sinks = Sinks(*tensors[2:4])
+    rest = tensors[4:]
     branch = BranchState(LinearState(*rest[:2]), LinearState(*rest[2:])) if rest else None
     return HybridState(window, sinks, branch)
 

@@ -59,7 +59,8 @@ class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float, groups: int = 1) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
-        self.eps, self.groups = eps, groups
+        self.eps = eps
+        self.groups = groups
 
     def initialise(self) -> None:
         init.ones_(self.weight)

@@ -45,7 +45,10 @@ class Layout:
         position_ids: Tensor | None = None,
         starts: Tensor | None = None,
     ) -> None:
-        self.batch, self.length, self.mask, self.past = batch, length, mask, past
+        self.batch = batch
+        self.length = length
+        self.mask = mask
+        self.past = past
         self.order = None if mask is None else real_first(mask)
         self.lengths = None if mask is None else mask.sum(1)
         self.spans = None if self.lengths is None else row_spans(self.lengths)

@@ -36,7 +36,8 @@ class CallQueue:
         self.calls.append((kernel, arguments, memory))
 
     def flush(self) -> None:
-        calls, self.calls = self.calls, []
+        calls = self.calls
+        self.calls = []
         for kernel, arguments, _ in calls:
             kernel(**arguments)
 
@@ -162,13 +163,16 @@ class NativeLayer:
 
     def __call__(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed | None:
         """Runs the block, or returns None for a call that it leaves to the modules."""
-        batch, length = layout.batch, layout.length
+        batch = layout.batch
+        length = layout.length
         is_step = length == 1 and state is not None and layout.lengths is None
         is_taken = is_step or (self.mixer.takes_prompts and (self.mixer.takes_padding or layout.lengths is None))
         if not (is_taken and hidden.shape == (batch, length, self.width) and self.suits(batch * length)):
             return None
-        rows, queue = packed(hidden), self.parts.queue
-        output, call = torch.empty_like(rows), self.begin(layout, state, in_place=False)
+        rows = packed(hidden)
+        queue = self.parts.queue
+        output = torch.empty_like(rows)
+        call = self.begin(layout, state, in_place=False)
         sizes = {"batch": batch, "length": length, "threads": torch.get_num_threads()}
         arguments = call.arguments | sizes | {"hidden": rows.data_ptr(), "out": output.data_ptr()}
         queue.add(getattr(load(), self.mixer.kernel), arguments, (rows, output, call))
@@ -193,7 +197,9 @@ class NativeLayers(LayerRunner):
 
     def __init__(self, operators: Sequence[Operator]) -> None:
         """`operators` are those inside the layers, which must have passed their check on first use."""
-        self.operators, self.is_checked, self.queue = operators, False, CallQueue()
+        self.operators = operators
+        self.is_checked = False
+        self.queue = CallQueue()
         self.layers: dict[RecurrentBlock, NativeLayer | None] = {}
         self.hooks_made = RemovableHandle.next_id
 
@@ -205,7 +211,8 @@ class NativeLayers(LayerRunner):
             return False
         self.is_checked = True
         if self.hooks_made != RemovableHandle.next_id:  # someone has added a hook since
-            self.layers, self.hooks_made = {}, RemovableHandle.next_id
+            self.layers = {}
+            self.hooks_made = RemovableHandle.next_id
         return True
 
     def form_of(self, block: RecurrentBlock) -> NativeLayer | None:

@@ -22,25 +22,33 @@ class NativeSteps:
     """A copy of a state that native code advances in place. Raises UnreadableError if a module must run as a module."""
 
     def __init__(self, model: Any, runner: NativeLayers, before: Snapshot, room: int) -> None:
-        backbone, parts, width = model.model, NativeParts(), model.config.hidden_size
-        self.batch, self.room, self.hooks_made = len(before.positions), room, RemovableHandle.next_id
+        backbone = model.model
+        parts = NativeParts()
+        width = model.config.hidden_size
+        self.batch = len(before.positions)
+        self.room = room
+        self.hooks_made = RemovableHandle.next_id
         layers: list[NativeLayer] = [form for form in map(runner.form_of, backbone.layers) if form is not None]
         if len(layers) < len(backbone.layers) or not all(layer.suits(self.batch) for layer in layers):
             raise UnreadableError("A layer must run as a module.")
         if model.dtype not in (torch.float32, torch.bfloat16):
             raise UnreadableError("The native step does not round as float16 does.")
-        embedding, head = _embedding(backbone, parts, width), parts.dense(model, "lm_head", width)
+        embedding = _embedding(backbone, parts, width)
+        head = parts.dense(model, "lm_head", width)
         norm = parts.norm(backbone, "norm", width)
-        self.tokens, self.vocabulary = embedding[-1], head[-1]
+        self.tokens = embedding[-1]
+        self.vocabulary = head[-1]
         self.takes_prompts = all(layer.mixer.takes_prompts for layer in layers)
 
-        self.before, self.read_ids = before, list[Tensor]()
+        self.before = before
+        self.read_ids = list[Tensor]()
         self.past, self.last_hidden = before.positions.clone(), new_floats((self.batch, width))
         layout = Layout(self.batch, room, before.positions)
         self.calls = [layer.begin(layout, own, in_place=True) for layer, own in zip(layers, before.states, strict=True)]
         unset = dict.fromkeys(("hidden", "out", "batch", "length", "threads"), 0)  # each step sets these
         rates = torch.tensor(max((layer.mixer.rates for layer in layers), key=len), dtype=torch.float64, device="cpu")
-        is_bf16, self.extension = model.dtype == torch.bfloat16, load()
+        is_bf16 = model.dtype == torch.bfloat16
+        self.extension = load()
         self.held = parts, layers, rates
         kernels = [layer.mixer.kernel for layer in layers]
         self.decoder = self.extension.new_decoder(

@@ -14,7 +14,8 @@ from read_twice.support.checks import require, require_integer, require_repeats
 
 STRATEGIES = ("none", "left_pad", "read_twice", "iterative")
 # Tokens read at once beyond the prefix: few enough to stay in a CPU's cache, or enough to fill a GPU.
-CPU_CHUNK, ACCELERATOR_CHUNK = 256, 8192
+CPU_CHUNK = 256
+ACCELERATOR_CHUNK = 8192
 
 
 @dataclass(frozen=True)

@@ -203,7 +203,8 @@ class RecurrentPreTrainedModel(PreTrainedModel):
             not isinstance(self.get_input_embeddings(), QuantizedEmbedding),
             "Quantised embeddings cannot be resized; call `model.dequantize()` first.",
         )
-        mask, first_spare = self.config.mask_token_id, self.config.unpadded_vocab_size
+        mask = self.config.mask_token_id
+        first_spare = self.config.unpadded_vocab_size
         embeddings = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
         if new_num_tokens is not None:
             self.config.unpadded_vocab_size = new_num_tokens if new_num_tokens < embeddings.num_embeddings else None

@@ -21,7 +21,9 @@ class QuantizedLinear(nn.Linear):
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, packing: Packing) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features, self.packing = packing.inputs, packing.outputs, packing
+        self.in_features = packing.inputs
+        self.out_features = packing.outputs
+        self.packing = packing
         self.weight = weight
         self.register_parameter("bias", bias)
         self.float_copy = FloatCopy()
@@ -52,7 +54,9 @@ class QuantizedEmbedding(nn.Module):
 
     def __init__(self, weight: nn.Parameter, packing: Packing, dtype: torch.dtype) -> None:
         super().__init__()
-        self.embedding_dim, self.num_embeddings, self.packing = packing.inputs, packing.outputs, packing
+        self.embedding_dim = packing.inputs
+        self.num_embeddings = packing.outputs
+        self.packing = packing
         self.weight = weight
         self.register_buffer("like", torch.empty(0, dtype=dtype, device=weight.device), persistent=False)
 
@@ -74,7 +78,8 @@ class IntegerWeightsConfig(QuantizationConfigMixin):
     def __init__(self, bits: int = 8, quant_method: str = QUANT_METHOD, **unknown: Any) -> None:
         require(bits in (4, 8), f"`bits` in `quantization_config` must be 8 or 4, not {bits!r}.")
         require(not unknown, f"`quantization_config` has no field {', '.join(unknown)}; upgrade read-twice.")
-        self.quant_method, self.bits = quant_method, bits
+        self.quant_method = quant_method
+        self.bits = bits
 
 
 class IntegerWeightsQuantizer(HfQuantizer):

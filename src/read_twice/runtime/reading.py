@@ -73,7 +73,8 @@ def arrange_afresh(backbone: PreTrainedModel, tokens: Tensor, mask: Tensor, plan
 
 def _count_parts(backbone: PreTrainedModel, mask: Tensor, plan: ReadingPlan) -> _Parts:
     width = mask.shape[1] - plan.generated
-    prompt, generated = mask[:, :width].sum(1), mask[:, width:].sum(1)
+    prompt = mask[:, :width].sum(1)
+    generated = mask[:, width:].sum(1)
     if not bool(prompt.all()):
         raise ValueError(f"Row {int(prompt.argmin())} of the prompt is all padding; give it at least one token.")
     named = prompt + generated if plan.prefix_lengths is None else _for_copies(plan.prefix_lengths, mask)

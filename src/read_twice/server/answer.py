@@ -23,7 +23,8 @@ class Detokenizer:
     """Decodes only the latest tokens, each time beside the one before, on which a leading space may depend."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer, self.text = tokenizer, ""
+        self.tokenizer = tokenizer
+        self.text = ""
         self._context: list[int] = []
         self._waiting: list[int] = []
 
@@ -36,7 +37,8 @@ class Detokenizer:
         is_inside_a_character = after.endswith(REPLACEMENT) and len(self._waiting) < 4 * LONGEST_CHARACTER
         if is_last or not is_inside_a_character:
             self.text += after[len(before) :]
-            self._context, self._waiting = self._waiting, []
+            self._context = self._waiting
+            self._waiting = []
 
 
 def without_start_of(marks: Iterable[str], text: str) -> str:
@@ -49,7 +51,11 @@ class PartialAnswer:
     """Sends on whatever later tokens cannot change, so that a stream adds up to the whole reply."""
 
     def __init__(self, job: Job, prepared: Prepared, result: Result, guard: TextGuard, channel: Channel) -> None:
-        self.job, self.prepared, self.result, self.guard, self.channel = job, prepared, result, guard, channel
+        self.job = job
+        self.prepared = prepared
+        self.result = result
+        self.guard = guard
+        self.channel = channel
         self.form = prepared.prompter.format if prepared.prompter and prepared.tools.shown else None
         self.ends: list[int] = []  # tokens
         self.has_ended = False  # by one of those, or by a stop text
@@ -78,9 +84,12 @@ class PartialAnswer:
 
     def _send(self, is_last: bool) -> None:
         reasoning, words = self._split(is_last)
-        reasoning, words, sent = self.guard.special.sub("", reasoning), self.guard.special.sub("", words), self.result
+        reasoning = self.guard.special.sub("", reasoning)
+        words = self.guard.special.sub("", words)
+        sent = self.result
         if places := [words.index(stop) for stop in self.job.stop if stop in words]:
-            words, self.has_ended = words[: min(places)], True
+            words = words[: min(places)]
+            self.has_ended = True
         elif not is_last:
             words = without_start_of(self.job.stop, words)
         delta = Delta(reasoning[len(sent.reasoning) :], words[len(sent.text) :])
@@ -96,7 +105,8 @@ class PartialAnswer:
         reasoning, words = split_reasoning(text)
         if reasoning is not None:
             is_open = not is_last and not words
-            reasoning, words = without_start_of(REASONING.values() if is_open else (), reasoning), words.lstrip()
+            reasoning = without_start_of(REASONING.values() if is_open else (), reasoning)
+            words = words.lstrip()
         elif not is_last and may_open_reasoning(text):
             return "", ""
         if self.form is not None and is_last:
@@ -111,7 +121,8 @@ class Penalties(LogitsProcessor):
     """`logit_bias` and the two penalties, as OpenAI defines them."""
 
     def __init__(self, job: Job, prompt_width: int) -> None:
-        self.job, self.prompt_width = job, prompt_width
+        self.job = job
+        self.prompt_width = prompt_width
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         answer = input_ids[:, self.prompt_width :]
@@ -128,7 +139,9 @@ class Streaming(StoppingCriteria):
     """Stops `generate` when an answer has ended, and is also its streamer. `pause` is called at each step."""
 
     def __init__(self, answer: PartialAnswer, prompt_width: int, pause: Callable[[], None]) -> None:
-        self.answer, self.prompt_width, self.pause = answer, prompt_width, pause
+        self.answer = answer
+        self.prompt_width = prompt_width
+        self.pause = pause
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
         self.pause()
@@ -136,7 +149,8 @@ class Streaming(StoppingCriteria):
 
     def put(self, ids: Tensor) -> None:
         """As a streamer, which is first given the prompt."""
-        tokens, self.prompt_width = ids.flatten().tolist()[self.prompt_width :], 0
+        tokens = ids.flatten().tolist()[self.prompt_width :]
+        self.prompt_width = 0
         for token in tokens:
             self.answer.add(token)
 

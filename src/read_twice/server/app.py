@@ -113,7 +113,8 @@ def _engine(request: Request) -> Engine:
 
 
 async def _content(request: Request) -> bytes:
-    too_large, content = Refusal(413, f"A request may have at most {MAX_BODY >> 20} MiB."), bytearray()
+    too_large = Refusal(413, f"A request may have at most {MAX_BODY >> 20} MiB.")
+    content = bytearray()
     if int(request.headers.get("content-length", 0)) > MAX_BODY:
         raise too_large
     try:
@@ -150,7 +151,8 @@ async def _write(request: Request, body_class: type[Writing], reply_class: type[
         "Ask about a saved document at /v1/chat/completions or /v1/responses.",
     )
     jobs = [replace(job, document=document) for job in await asyncio.to_thread(body.jobs)]
-    exchange, reply = PendingRequest(request, jobs), reply_class(body, body.model or settings.model)
+    exchange = PendingRequest(request, jobs)
+    reply = reply_class(body, body.model or settings.model)
     if not body.stream:
         return JSONResponse(reply.whole([await exchange.outcome(index) for index in range(len(jobs))]))
     return StreamingResponse(_events(exchange, await exchange.next(), reply), media_type=EVENTS)

@@ -60,7 +60,8 @@ class Batch:
     """For our models, whose rows need no mask to share a batch, however much each has read."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.cache = model, model.cache_class()
+        self.model = model
+        self.cache = model.cache_class()
         self._rows: list[Row] = []  # those of the cache
         self._joining: list[tuple[Row, Snapshot]] = []
         self._running = ExitStack()
@@ -99,7 +100,8 @@ class Batch:
 
     def _regroup(self) -> None:
         joining = [pair for pair in self._joining if not pair[0].is_done]  # asked once: a client may leave at any time
-        rows, parts = [row for row, _ in joining], [snapshot for _, snapshot in joining]
+        rows = [row for row, _ in joining]
+        parts = [snapshot for _, snapshot in joining]
         if self._decoder is not None and (places := [n for n, row in enumerate(self._rows) if not row.is_done]):
             self._decoder.commit()
             held = self.cache.snapshot

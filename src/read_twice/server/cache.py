@@ -73,7 +73,10 @@ class StoredStates:
     """
 
     def __init__(self, model: PreTrainedModel, marks: Collection[int], store: LRUCache) -> None:
-        self.model, self.backbone, self.marks, self.store = model, model.get_decoder(), marks, store
+        self.model = model
+        self.backbone = model.get_decoder()
+        self.marks = marks
+        self.store = store
         self.longest = min(plan_reading(model).chunk_size, LONGEST_PIECE)
         self.has_encoder = model.config.has_encoder
 

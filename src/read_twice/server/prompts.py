@@ -55,8 +55,11 @@ class Prompter:
         selector: Selector | None,
         defaults: dict[str, Any],
     ) -> None:
-        self.model, self.tokenizer, self.defaults = model, tokenizer, defaults
-        self.guard, self.renderer = TextGuard(tokenizer), Renderer(tokenizer)
+        self.model = model
+        self.tokenizer = tokenizer
+        self.defaults = defaults
+        self.guard = TextGuard(tokenizer)
+        self.renderer = Renderer(tokenizer)
         self.caller = ToolCaller(model, tokenizer, selector)
         self._prompters = functools.lru_cache(maxsize=8)(self._new_prompter)
 
@@ -86,8 +89,10 @@ class Prompter:
 
     def _chat(self, job: Job, reader: Reader | None) -> Prepared:
         """A step with tools is `Toolbox`'s. Any other chat reads as it would if none had been offered."""
-        is_step, messages = bool(job.tools and job.choice != NONE) or has_used_tools(job.messages), job.messages
-        prompter, document = self._tool_prompter(job) if is_step or job.schema else None, None
+        is_step = bool(job.tools and job.choice != NONE) or has_used_tools(job.messages)
+        messages = job.messages
+        prompter = self._tool_prompter(job) if is_step or job.schema else None
+        document = None
         if is_step and prompter is not None:
             step = self._request(job, list(map(_with_name_in_text, messages)))
             if reader is not None:

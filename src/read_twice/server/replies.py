@@ -37,7 +37,8 @@ def _ours(result: Result) -> Json:
 
 def _usage(results: Sequence[Result], read: str, written: str) -> Json:
     """`read` and `written` are the route's names for the two counts."""
-    prompt, new = sum(result.prompt_tokens for result in results), sum(result.new_tokens for result in results)
+    prompt = sum(result.prompt_tokens for result in results)
+    new = sum(result.new_tokens for result in results)
     details = {"cached_tokens": sum(result.cached_tokens for result in results)}
     return {read: prompt, written: new, "total_tokens": prompt + new, f"{read}_details": details}
 
@@ -54,8 +55,10 @@ class Reply:
     prefix: str  # of its id
 
     def __init__(self, request: Writing, model: str) -> None:
-        self.request, self.model = request, model
-        self.id, self.created = f"{self.prefix}{uuid.uuid4().hex}", int(time.time())
+        self.request = request
+        self.model = model
+        self.id = f"{self.prefix}{uuid.uuid4().hex}"
+        self.created = int(time.time())
 
     def whole(self, results: Sequence[Result]) -> Json:
         raise NotImplementedError
@@ -74,7 +77,9 @@ class Reply:
 
 
 class CompletionReply(Reply):
-    prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+    prefix = "cmpl-"
+    kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
         listed = [{"index": n, "finish_reason": None, "logprobs": None} | choice for n, choice in enumerate(choices)]
@@ -111,7 +116,9 @@ class CompletionReply(Reply):
 
 
 class ChatReply(CompletionReply):
-    prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl-"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def _choice(self, result: Result) -> Json:
         message = {"role": "assistant", "content": result.text or (None if result.calls else "")}
@@ -137,7 +144,8 @@ class ResponsesReply(Reply):
     def __init__(self, request: Writing, model: str) -> None:
         super().__init__(request, model)
         self._numbers, self._done = itertools.count(), list[Json]()  # of events; the items that a stream has ended
-        self._open_kind, self._text = "", ""
+        self._open_kind = ""
+        self._text = ""
 
     def _item(self, kind: str, text: str | None, status: str = "completed") -> Json:
         """`kind` is that of its text. Without text, it has only just begun."""
@@ -203,7 +211,8 @@ class ResponsesReply(Reply):
             yield self._of_open_item(f"{kind}.done", text=self._text)
             yield self._of_open_item("content_part.done", part=_content(kind, self._text))
             yield self._add(self._item(kind, self._text))
-        self._open_kind, self._text = "", ""
+        self._open_kind = ""
+        self._text = ""
 
     def _add(self, item: Json) -> str:
         self._done.append(item)
@@ -214,7 +223,8 @@ class ResponsesReply(Reply):
             yield from self._begin("output_text")
         yield from self._end_item()
         for item in self._call_items(result):
-            begun, place = item | {"arguments": "", "status": "in_progress"}, {"output_index": len(self._done)}
+            begun = item | {"arguments": "", "status": "in_progress"}
+            place = {"output_index": len(self._done)}
             yield self._event("output_item.added", item=begun, **place)
             place |= {"item_id": item["id"]}
             yield self._event("function_call_arguments.delta", delta=item["arguments"], **place)

@@ -172,7 +172,8 @@ class CompletionRequest(Writing):
     prompt: str | list[str]
 
     def jobs(self) -> list[Job]:
-        prompts, job = [self.prompt] if isinstance(self.prompt, str) else self.prompt, self._job()
+        prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        job = self._job()
         require(prompts and all(prompts), "`prompt` must be a string that is not empty, or a list of such.")
         require(len(prompts) <= MAX_WAITING, f"`prompt` may list at most {MAX_WAITING} strings.")
         require(len(prompts) == 1 or not self.stream, "A stream has one `prompt`. Send a request for each.")
@@ -195,7 +196,9 @@ class Conversing(Writing):
             all(tool.get("type") == "function" for tool in self.tools),
             '`tools` must be a list of objects whose `type` is "function". This server runs no tool itself.',
         )
-        tools, choice, named = checked_tools(self.tools), self.tool_choice, None
+        tools = checked_tools(self.tools)
+        choice = self.tool_choice
+        named = None
         require(tools or choice in (AUTO, NONE), "`tool_choice` asks for a call, but there are no `tools`.")
         if isinstance(choice, dict):
             function = choice.get("function", choice) if choice.get("type") == "function" else None

@@ -42,7 +42,8 @@ STEPWISE_MODES = ("greedy_search", "sample")
 
 class Service:
     def __init__(self, settings: ServerSettings) -> None:
-        self.settings, self.model = settings, load_model(settings.model, **settings.loading)
+        self.settings = settings
+        self.model = load_model(settings.model, **settings.loading)
         self.tokenizer = load_tokenizer(settings.model, self.model.config)
         templated = copy.copy(self.tokenizer)  # saved documents keep the template that they were read with
         if settings.chat_template is not None:
@@ -120,7 +121,8 @@ class Service:
 
     def start(self, job: Job, channel: Channel, pause: Pause) -> None:
         """Reads the prompt. The answer then joins the batch, or if it cannot is written here."""
-        result, job = Result(), replace(job, seed=self._seeds.getrandbits(62) if job.seed is None else job.seed)
+        result = Result()
+        job = replace(job, seed=self._seeds.getrandbits(62) if job.seed is None else job.seed)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             prepared = self.prompter.prepare(job, None if job.document is None else self._reader(job.document))
@@ -150,11 +152,15 @@ class Service:
         self, job: Job, prepared: Prepared, result: Result, pause: Pause
     ) -> tuple[list[int], dict[str, Any]]:
         """The prompt's ids, and as `generate`'s `cache` any state that has read their start."""
-        ids, document = prepared.ids, prepared.document
-        result.prompt_tokens, state = len(ids), {}
+        ids = prepared.ids
+        document = prepared.document
+        result.prompt_tokens = len(ids)
+        state = {}
         if document is not None:
-            result.prompt_tokens, result.cached_tokens = document.reused + len(ids), document.reused
-            result.sources, result.found = document.sources, document.found if document.state is None else None
+            result.prompt_tokens = document.reused + len(ids)
+            result.cached_tokens = document.reused
+            result.sources = document.sources
+            result.found = document.found if document.state is None else None
         elif self.states is not None:
             self.states.backbone.limits.require_readable(len(ids))
             warn_if_outrun(self.model.config, len(ids))
@@ -183,7 +189,9 @@ class Service:
 
     def _steering(self, answer: PartialAnswer, width: int) -> dict[str, Any]:
         """`generate`'s processors and end tokens. It tells the answer of those too."""
-        job, prompter, processors = answer.job, answer.prepared.prompter, LogitsProcessorList()
+        job = answer.job
+        prompter = answer.prepared.prompter
+        processors = LogitsProcessorList()
         if job.biases or job.frequency_penalty or job.presence_penalty:
             processors.append(Penalties(job, width))
         if prompter is None:

@@ -12,7 +12,9 @@ MAX_BODY = 2**25  # bytes
 MAX_PROMPT = 2**22  # characters
 MAX_UNBROKEN = 2**16  # tokens that the model must read in one go, while no other request is served
 MAX_NEW_TOKENS = 2**17
-MAX_BEAMS, MAX_STOPS, MAX_STOP_LENGTH = 8, 64, 1024
+MAX_BEAMS = 8
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 MAX_WAITING = 128  # requests that have not begun
 MAX_BATCH = 8  # that are decoded together
 

@@ -26,8 +26,10 @@ from read_twice.text.encoding import plain_ids
 from read_twice.text.prompt import jrt_prompt, rows_of
 from read_twice.text.questions import Question, contains, read_questions
 
-TIMED_TOKENS, BATCH_SIZE = 32, 8
-TEXT_LENGTH, TIMED_LENGTH = 2048, 8192
+TIMED_TOKENS = 32
+BATCH_SIZE = 8
+TEXT_LENGTH = 2048
+TIMED_LENGTH = 8192
 
 
 class ReadingMeasures(NamedTuple):
@@ -61,7 +63,8 @@ class ReportData:
         ids = plain_ids(tokenizer, text)
         require(len(ids) > 1, "The evaluation text is empty; give more text.")
         limit = teacher.config.max_position_embeddings
-        length, timed = min(TEXT_LENGTH, limit, len(ids)), min(TIMED_LENGTH, limit)
+        length = min(TEXT_LENGTH, limit, len(ids))
+        timed = min(TIMED_LENGTH, limit)
         starts = evenly_spaced(range(0, len(ids) - length + 1, length), count)
         questions = {
             distance: list(itertools.islice(at_distance(asked, tokenizer, distance), counts[distance]))
@@ -98,7 +101,8 @@ def _perplexity(runner: Runner, models: dict[str, Any], data: ReportData) -> str
     def score(model: PreTrainedModel, texts: list[list[int]]) -> list[Row]:
         return [{"loss": fmean(token_losses(model, ids))} for ids in texts]
 
-    jobs, found = {digest(ids): ids for ids in data.texts}, {}
+    jobs = {digest(ids): ids for ids in data.texts}
+    found = {}
     for name, model in models.items():
         rows = runner.collect(f"perplexity, {name}", jobs, partial(score, model))
         found[name] = math.exp(sum(row["loss"] for row in rows) / len(rows))
@@ -122,7 +126,8 @@ def _recall(
     )
     lines = []
     for distance, questions in data.questions.items():
-        jobs, correct = {f"{q.id} {digest(q)}": q for q in sorted(questions, key=lambda q: len(q.context))}, {}
+        jobs = {f"{q.id} {digest(q)}": q for q in sorted(questions, key=lambda q: len(q.context))}
+        correct = {}
         for reading in compared + ablations * (distance == max(data.questions)):
             rows = runner.collect(f"{distance} tokens back, {reading}", jobs, partial(answer, reading), BATCH_SIZE)
             correct[reading] = [row["correct"] for row in rows]
@@ -169,7 +174,8 @@ class ReportPlan:
 
 def distill_and_report(distillation: Distillation, plan: ReportPlan, destination: Path) -> str:
     """Saves the model in `destination`, and returns its report. The report's data is checked before any training."""
-    teacher, tokenizer = distillation.teacher, distillation.tokenizer
+    teacher = distillation.teacher
+    tokenizer = distillation.tokenizer
     asked = _questions(distillation, plan)
     text = "\n\n".join(distillation.held_out if plan.text is None else plan.text)
     data = ReportData.prepare(teacher, tokenizer, text, plan.stretches, asked, plan.counts)

@@ -24,7 +24,8 @@ def show_memory(
     start = text.strip()[: CHARACTERS_PER_TOKEN * max_tokens]
     guard = TextGuard(tokenizer)
     ids = (guard.start_tokens + guard.plain(start))[:max_tokens]
-    layers, lengths = find_gates(model).layers, memory_lengths(model, torch.tensor([ids]))
+    layers = find_gates(model).layers
+    lengths = memory_lengths(model, torch.tensor([ids]))
     print(f"Tokens over which each head's state fades to 1/e, on {len(ids)} tokens of text:\n")
     print(f"{table(lengths, layers)}\n\n{heat_map(lengths, layers)}")
     if plot:

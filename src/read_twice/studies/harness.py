@@ -104,14 +104,16 @@ class ReadTwiceLM(HFLM):
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """Each distinct context is read once, as `generate` reads a prompt, and its state is continued."""
         contexts = [context for context, _ in itertools.groupby(context for context, _ in pairs)]
-        rows, endings = [contexts.index(context) for context, _ in pairs], [torch.tensor(end) for _, end in pairs]
+        rows = [contexts.index(context) for context, _ in pairs]
+        endings = [torch.tensor(end) for _, end in pairs]
         cache, first = prefill(self.model, **left_padded(self.tokenizer, contexts))
         logits: Tensor = first[rows, None]
         targets = pad_sequence(endings, batch_first=True).to(logits.device)
         if targets.shape[1] > 1:
             cache.batch_select_indices(rows)
             logits = torch.cat([logits, self.model(targets[:, :-1], cache=cache).logits.float()], dim=1)
-        scores, is_best = logits.log_softmax(-1).gather(2, targets[..., None]), logits.argmax(-1) == targets
+        scores = logits.log_softmax(-1).gather(2, targets[..., None])
+        is_best = logits.argmax(-1) == targets
         return [
             (float(scores[i, : len(end)].sum()), bool(is_best[i, : len(end)].all())) for i, end in enumerate(endings)
         ]

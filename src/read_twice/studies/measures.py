@@ -34,7 +34,8 @@ def identity(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict
 @torch.no_grad()
 def token_losses(model: PreTrainedModel, ids: list[int], prefix: int = 0) -> list[float]:
     """The loss of each token after the first and after the prefix, which is all that an encoder reads."""
-    tokens, first = torch.tensor([ids], device=model.device), max(1, prefix)
+    tokens = torch.tensor([ids], device=model.device)
+    first = max(1, prefix)
     options = {"prefix_lengths": [prefix]} if has_encoder(model.config) else {}
     logits = model(tokens, use_cache=False, **options).logits
     return F.cross_entropy(logits[0, first - 1 : -1].float(), tokens[0, first:], reduction="none").tolist()
@@ -48,7 +49,8 @@ def cache_bytes(cache: Any) -> int:
 
 def cost(model: PreTrainedModel, ids: list[int], new_tokens: int) -> dict[str, float]:
     """Tokens a second in reading `ids` and in writing after them, and the bytes of the state at the end."""
-    tokens, clock = torch.tensor([ids], device=model.device), _Clock()
+    tokens = torch.tensor([ids], device=model.device)
+    clock = _Clock()
     output = model.generate(
         tokens,
         attention_mask=torch.ones_like(tokens),

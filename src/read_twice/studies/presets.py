@@ -36,7 +36,8 @@ def changed(preset: Preset, changes: Mapping[str, Any]) -> Preset:
 def _with(old: Any, path: list[str], value: Any, whole: str) -> Any:
     if not path:
         return _in_place_of(old, value, whole)
-    fields, (name, *rest) = _fields_of(old) or {}, path
+    fields = _fields_of(old) or {}
+    (name, *rest) = path
     is_open = isinstance(old, Mapping) and not rest  # a config's or Trainer's fields, which those check
     require(
         name in fields or is_open,

@@ -40,7 +40,9 @@ class Runner:
     """`predictions.jsonl` has one line a job, under its `key`. Other processes write beside it until a step ends."""
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.folder, self.state, self.path = folder, PartialState(), folder / "predictions.jsonl"
+        self.folder = folder
+        self.state = PartialState()
+        self.path = folder / "predictions.jsonl"
         with self.state.main_process_first():
             claim(folder, settings, VERSION)
         with self._alone():

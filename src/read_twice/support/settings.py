@@ -53,7 +53,8 @@ def claim(
         compared_as: for some settings, a function that gives the part of the value that must stay the same.
         newer: settings that earlier releases did not record, and that their folders may therefore lack.
     """
-    path, settings = folder / NAME, json.loads(json.dumps({"version": version} | settings))
+    path = folder / NAME
+    settings = json.loads(json.dumps({"version": version} | settings))
     if not path.exists():
         require_free(folder, "empty it")
         return write_json(path, settings)

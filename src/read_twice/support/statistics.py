@@ -27,7 +27,8 @@ class Estimate(NamedTuple):
 
 def proportion(outcomes: Sequence[bool]) -> Estimate:
     """Wilson's interval, which stays meaningful at 0 and 1."""
-    count, share = len(outcomes), sum(outcomes) / len(outcomes)
+    count = len(outcomes)
+    share = sum(outcomes) / len(outcomes)
     centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
     half = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
     return Estimate(share, max(0.0, centre - half), min(1.0, centre + half))
@@ -36,8 +37,11 @@ def proportion(outcomes: Sequence[bool]) -> Estimate:
 def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> Estimate:
     """First minus second on the same questions, with Agresti and Min's interval: half a count is added to each cell."""
     pairs = list(zip(first, second, strict=True))
-    wins, losses, count = pairs.count((True, False)), pairs.count((False, True)), len(pairs) + 2
-    centre, half = (wins - losses) / count, Z * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / count) / count
+    wins = pairs.count((True, False))
+    losses = pairs.count((False, True))
+    count = len(pairs) + 2
+    centre = (wins - losses) / count
+    half = Z * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / count) / count
     return Estimate((wins - losses) / len(pairs), max(-1.0, centre - half), min(1.0, centre + half))
 
 
@@ -50,7 +54,8 @@ def _student(count: int) -> float:
 def pooled_mean(groups: Iterable[Sequence[float]]) -> Estimate:
     """The mean of all values, with an interval that takes only the groups as independent. One group gives none."""
     totals = [(math.fsum(group), len(group)) for group in groups]
-    count, size = len(totals), sum(length for _, length in totals)
+    count = len(totals)
+    size = sum(length for _, length in totals)
     mean = math.fsum(total for total, _ in totals) / size
     if count < 2:
         return Estimate(mean, math.nan, math.nan)

@@ -33,7 +33,8 @@ def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
 
 def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory. Only those are copied, since the others may take gigabytes."""
-    result, seen = {}, set()
+    result = {}
+    seen = set()
     for name, given in tensors.items():
         tensor = given.detach().cpu()
         memory = tensor.untyped_storage()

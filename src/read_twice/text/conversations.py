@@ -59,7 +59,8 @@ class Conversation:
 
     def with_tags_read(self) -> "Conversation":
         """Takes tools, calls and results out of the messages' text."""
-        messages, tools = list[Message](), list(self.tools)
+        messages = list[Message]()
+        tools = list(self.tools)
         for message in self.messages:
             text = message["content"]
             if message["role"] == "system":
@@ -164,7 +165,8 @@ def _no_format(fields: Fields, record: Mapping[str, Any]) -> str:
 
 
 def _prompt_and_completion(prompt: Any, completion: Any) -> Conversation:
-    before, after = _as_messages(prompt, "prompt"), _as_messages(completion, "completion")
+    before = _as_messages(prompt, "prompt")
+    after = _as_messages(completion, "completion")
     if before is None and not isinstance(completion, list):
         said = [_said("user", prompt, "prompt"), _said("assistant", completion, "completion")]
         return Conversation(said, is_plain=True)

@@ -61,12 +61,15 @@ class _Piece:
 
 def in_pieces(backend: Tokenizer, parts: Sequence[str]) -> Iterator[list[int]]:
     """The ids of `"".join(parts)`, a piece at a time. `backend` must neither truncate nor pad."""
-    length, piece, done = sum(map(len, parts)), _Piece(backend, parts, 0, PIECE), 0
+    length = sum(map(len, parts))
+    piece = _Piece(backend, parts, 0, PIECE)
+    done = 0
     while piece.end < length:
         if found := _seam(backend, parts, piece):
             start, seam = found
             yield piece.ids[piece.index_at(done) : piece.index_at(seam)]
-            piece, done = _Piece(backend, parts, start, start + PIECE), seam
+            piece = _Piece(backend, parts, start, start + PIECE)
+            done = seam
         else:
             require(
                 len(piece.text) < LONGEST_PIECE,
@@ -108,12 +111,14 @@ class TextGuard:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer, self.is_fast = tokenizer, hasattr(tokenizer, "backend_tokenizer")
+        self.tokenizer = tokenizer
+        self.is_fast = hasattr(tokenizer, "backend_tokenizer")
         self.added: dict[int, AddedToken] = dict(sorted(getattr(tokenizer, "added_tokens_decoder", {}).items()))
         special = {*tokenizer.all_special_tokens, *(token.content for token in self.added.values() if token.special)}
         pattern = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"
         self.special = re.compile(pattern)
-        self.starts, self.unmarked = re.compile(f"(?={pattern})"), re.compile(f"(?<!{MARK})({pattern})")
+        self.starts = re.compile(f"(?={pattern})")
+        self.unmarked = re.compile(f"(?<!{MARK})({pattern})")
 
     def hide(self, value: Any) -> Any:
         """Marks a string, or every string inside lists and dictionaries."""
@@ -168,7 +173,8 @@ class TextGuard:
         """A backend with settings of its own. It shares the vocabulary, so it is made in a moment."""
         shared = self.tokenizer.backend_tokenizer
         backend = Tokenizer(shared.model)
-        backend.normalizer, backend.pre_tokenizer = shared.normalizer, shared.pre_tokenizer
+        backend.normalizer = shared.normalizer
+        backend.pre_tokenizer = shared.pre_tokenizer
         backend.add_tokens(list(self.added.values()))
         backend.encode_special_tokens = not reads_special_tokens
         return backend
@@ -184,7 +190,8 @@ class TextGuard:
     @cached_property
     def _with_aliases(self) -> tuple[Tokenizer, dict[str, str], dict[Any, int]]:
         """A backend that knows special tokens only by secret names; those names; and the id that each stands for."""
-        backend, secret = self._copy(reads_special_tokens=False), secrets.token_hex(16)
+        backend = self._copy(reads_special_tokens=False)
+        secret = secrets.token_hex(16)
         aliases = {
             number: AddedToken(f"<{secret}{number}>", lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             for number, token in self.added.items()
@@ -241,7 +248,8 @@ class PendingTokens(NamedTuple):
     def followed_by(self, more: str, guard: TextGuard) -> list[int]:
         """All the tokens that have not been read, if the rendered text `more` comes next."""
         shown = guard.hide(self.text)
-        alone, joined = guard.encode(shown), guard.encode(shown + more)
+        alone = guard.encode(shown)
+        joined = guard.encode(shown + more)
         unchanged = shared_start(alone, joined)
         kept = len(self.ids) - (len(alone) - unchanged)
         if kept < 0 or self.ids[kept:] != alone[unchanged:]:  # the change reaches further back than is known

@@ -71,7 +71,9 @@ def _mark_superscripts(text: Any, letters: list[str]) -> None:
 def _fields(raw: Any, document: Any, page: Any) -> Iterator[tuple[Any, str]]:
     """The box and the value of each field that was filled in."""
     for index in range(raw.FPDFPage_GetAnnotCount(page.raw) if document.formenv else 0):
-        field, form, box = raw.FPDFPage_GetAnnot(page.raw, index), document.formenv.raw, raw.FS_RECTF()
+        field = raw.FPDFPage_GetAnnot(page.raw, index)
+        form = document.formenv.raw
+        box = raw.FS_RECTF()
         size = raw.FPDFAnnot_GetFormFieldValue(form, field, None, 0)
         buffer = ctypes.create_string_buffer(size)
         raw.FPDFAnnot_GetFormFieldValue(form, field, ctypes.cast(buffer, ctypes.POINTER(raw.FPDF_WCHAR)), size)
@@ -110,7 +112,8 @@ def _without_running_heads(pages: list[str]) -> list[str]:
     ]
     counts = Counter(form for own in edges for form in own)
     running = {form for form, count in counts.items() if form and count >= 3 and 2 * count > len(pages)}
-    kept, seen = [], list[str]()
+    kept = []
+    seen = list[str]()
     for number, lines in enumerate(split, 1):
         for end in (0, -1) * MARGIN_LINES:
             if len(lines) > 1 and running & {lines[end], pattern(lines[end], number)}:
@@ -232,7 +235,8 @@ def _paragraph(paragraph: Any, numbers: list[str]) -> str:
 class _NestingCheck(HTMLParser):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name, self.open = name, list[str]()
+        self.name = name
+        self.open = list[str]()
 
     def handle_starttag(self, tag: str, attrs: Any) -> None:
         if tag not in NEEDS_NO_END_TAG:

@@ -18,7 +18,11 @@ MAX_FILES = 20_000  # in a folder, skipped ones included
 HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 MAX_MIB = {".pdf": 96, ".docx": 96} | dict.fromkeys(HTML_SUFFIXES, 32)  # of the kinds that a library reads
 MAX_TEXT_MIB = 256
-PLAIN_KIND, MARKDOWN_KIND, TABLE_KIND, CODE_KIND, LOG_KIND = "text", "markdown", "table", "code", "log"
+PLAIN_KIND = "text"
+MARKDOWN_KIND = "markdown"
+TABLE_KIND = "table"
+CODE_KIND = "code"
+LOG_KIND = "log"
 KINDS = {  # of the files that a folder gives. A named file with any other suffix is plain text.
     suffix: kind
     for kind, suffixes in {
@@ -90,7 +94,8 @@ class Document(NamedTuple):
 def gather(sources: Iterable[Source | Document], encoding: str, leaving_out: Collection[Path] = ()) -> list[Document]:
     """A string is a text. A file is read once, however it is named. `leaving_out` are files that folders must skip."""
     documents: list[Document] = []
-    size, seen = 0, set[Path]()
+    size = 0
+    seen = set[Path]()
     for source in sources:
         for document in _documents_of(source, encoding, seen, {path.resolve() for path in leaving_out}):
             size += len(document.text)
@@ -133,7 +138,8 @@ def printable(text: str) -> str:
 
 def read_file(path: Path, encoding: str) -> Document:
     """By its suffix. `encoding` is that of plain text and HTML, as in `encoding_of`."""
-    name, suffix = printable(str(path)), path.suffix.lower()
+    name = printable(str(path))
+    suffix = path.suffix.lower()
     if not path.exists():
         raise FileNotFoundError(f"{name} does not exist. Name a file or a folder on this machine.")
     require(suffix not in UNREADABLE_SUFFIXES, f"{name} is not a kind that can be read. Save it as PDF, DOCX or text.")
@@ -203,7 +209,8 @@ def _read_folder(folder: Path, encoding: str, seen: set[Path], unwanted: set[Pat
     found, skipped = _list_folder(folder, unwanted)
     if any(path.suffix.lower() in MAX_MIB for path in found):
         require_extractors()
-    failed, place = [], Folder(str(folder.resolve()), str(folder), tuple(map(str, unwanted)))
+    failed = []
+    place = Folder(str(folder.resolve()), str(folder), tuple(map(str, unwanted)))
     for path in found:
         try:
             yield from (own._replace(folder=place) for own in _documents_of(path, encoding, seen, unwanted))
@@ -235,7 +242,8 @@ def _list_folder(folder: Path, unwanted: set[Path]) -> tuple[list[Path], dict[st
     """The files to read, and what is skipped, by the reason."""
     found: list[Path] = []
     skipped: dict[str, list[Path]] = {}
-    waiting, count = [folder], 0
+    waiting = [folder]
+    count = 0
     while waiting:
         for path in waiting.pop().iterdir():
             count += 1

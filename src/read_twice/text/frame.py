@@ -39,8 +39,10 @@ class Framer:
         variables: Mapping[str, Any] | None = None,
         chat: bool = True,
     ) -> None:
-        self.tokenizer, self.guard = tokenizer, TextGuard(tokenizer)
-        self.system, self.variables = system, dict(variables or {})
+        self.tokenizer = tokenizer
+        self.guard = TextGuard(tokenizer)
+        self.system = system
+        self.variables = dict(variables or {})
         self.is_chat = chat and bool(getattr(tokenizer, "chat_template", None))
         require(self.is_chat or system is None, "`system` needs a chat template; put the instruction in the question.")
         self.start_tokens = [] if self.is_chat else self.guard.start_tokens

@@ -25,7 +25,9 @@ def split_thought(text: str) -> tuple[str, str]:
 def split_calls(text: str) -> tuple[str, list[ToolCall]]:
     """A reply's text without its calls, and the calls."""
     thought, rest = split_thought(text)
-    said, calls, position = [thought], [], 0
+    said = [thought]
+    calls = []
+    position = 0
     while opening := OPENING.search(rest, position):
         said.append(rest[position : opening.start()])
         value, position = _enclosed(rest, opening.end(), opening[1])
@@ -51,7 +53,9 @@ def _enclosed(text: str, start: int, tag: str) -> tuple[Any, int]:
 
 def _json_values(text: str, position: int) -> tuple[list[Any], int]:
     """The objects and lists that follow one another from `position` on, and where they end."""
-    values, decoder, gap = [], json.JSONDecoder(strict=False), re.compile(r"\S|\Z")
+    values = []
+    decoder = json.JSONDecoder(strict=False)
+    gap = re.compile(r"\S|\Z")
     while text.startswith(("{", "["), position):
         try:
             value, end = decoder.raw_decode(text, position)
@@ -69,9 +73,11 @@ def lists_tools(text: str) -> bool:
 def split_tools(text: str) -> tuple[str, list[Tool]]:
     """A system message without the definitions that it lists, and those."""
     if opening := TOOLS_OPENING.search(text):
-        start, (listed, end) = opening.start(), _enclosed(text, opening.end(), "tools")
+        start = opening.start()
+        (listed, end) = _enclosed(text, opening.end(), "tools")
     elif lead := GLAIVE_LEAD.search(text):
-        start, (listed, end) = lead.end(), _json_values(text, lead.end())
+        start = lead.end()
+        (listed, end) = _json_values(text, lead.end())
         require(not text.startswith("{", end), "A function in the system message is not valid JSON.")
     else:
         return text, []
@@ -181,7 +187,8 @@ def _text_and_thought(content: Any, role: str) -> tuple[str, str]:
     if not are_parts:
         require_writable(content)
         return json.dumps(content, ensure_ascii=False), ""
-    texts, thoughts = list[str](), list[str]()
+    texts = list[str]()
+    thoughts = list[str]()
     for part, kind in zip(parts, kinds, strict=True):
         require(kind in (*TEXT_PARTS, *REASONING_PARTS), f"It has a part of type {kind!r:.40}, and only text is read.")
         text = part.get(kind) or part.get("text")

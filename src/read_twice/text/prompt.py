@@ -40,9 +40,11 @@ def _join(separator: str, *parts: str) -> str:
 def left_padded(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Sequence[int]]) -> BatchEncoding:
     width = max(map(len, rows))
     pad = next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
-    ids, mask = np.full((len(rows), width), pad, np.int64), np.zeros((len(rows), width), np.int64)
+    ids = np.full((len(rows), width), pad, np.int64)
+    mask = np.zeros((len(rows), width), np.int64)
     for index, row in enumerate(rows):
-        ids[index, width - len(row) :], mask[index, width - len(row) :] = row, 1
+        ids[index, width - len(row) :] = row
+        mask[index, width - len(row) :] = 1
     return BatchEncoding({"input_ids": torch.as_tensor(ids), "attention_mask": torch.as_tensor(mask)})
 
 
@@ -127,7 +129,8 @@ def longest_context(with_context: Callable[[int], Sequence[int]], size: int, bud
         f"The question and the template need {least} tokens, but `max_length` is {budget}. Raise it, or lower "
         "`repeats`.",
     )
-    low, high = 0, None
+    low = 0
+    high = None
     while low < size and (high is None or high - low > 1):
         attempt = min(size, max(budget, 2 * low)) if high is None else (low + high) // 2
         if len(with_context(attempt)) <= budget:

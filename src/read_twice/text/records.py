@@ -106,7 +106,8 @@ def _from_file(path: Path, suffix: str, columns: Sequence[str], encoding: str) -
 def _encoding_of_start(file: BinaryIO, given: str) -> str:
     """A file may be huge, so its first lines decide. If they are plain ASCII, they say nothing against `given`."""
     start = file.read(JUDGED_BYTES) + file.readline(JUDGED_BYTES)
-    found, is_whole = encoding_of(start, given), not file.read(1)
+    found = encoding_of(start, given)
+    is_whole = not file.read(1)
     return given if found == "utf-8" and start.isascii() and not is_whole else found
 
 
@@ -167,9 +168,11 @@ def _json_values(file: TextIO, name: str, columns: Sequence[str]) -> Iterator[tu
         raise ValueError(f"{name}: the list is never closed, so the file is truncated. Copy or download it again.")
     gap = re.compile(r"\s*,?\s*")
     position, stop = (text.index("[") + 1, len(text) - 1) if is_list else (0, len(text))
-    line, counted = 1, 0
+    line = 1
+    counted = 0
     while (position := gap.match(text, position).end()) < stop:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
+        line = line + text.count("\n", counted, position)
+        counted = position
         record, position = _decode(text, position, f"{name}:{line}")
         yield line, record
 

@@ -84,7 +84,8 @@ def from_arrow(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def require_writable(value: Any) -> None:
     """Refuses what cannot be written into a prompt and tokenized."""
-    level, depth = [value], 0
+    level = [value]
+    depth = 0
     while level:
         _require_shallow(depth)
         inner: list[Any] = []
@@ -98,7 +99,8 @@ def require_writable(value: Any) -> None:
                 inner += [*item, *item.values()]
             elif not isinstance(item, int | float | None):
                 raise ValueError(f"A value is a {type(item).__name__}, which has no one spelling. Store it as text.")
-        level, depth = inner, depth + 1
+        level = inner
+        depth = depth + 1
 
 
 def require_object(value: Any, name: str) -> None:
@@ -139,7 +141,8 @@ def read_table(
         has_quotes = _quotes_its_cells(below_header, header, name)
         body = below_header()
     reader = _reader(body, header, has_quotes)
-    line, width = header.line + 1, len(header.names)
+    line = header.line + 1
+    width = len(header.names)
     try:
         for row in reader:
             if any(cell.strip() for cell in row[width:]):
@@ -189,7 +192,9 @@ def _quotes_its_cells(body: Callable[[], Iterator[str]], header: TableHeader, na
 def _first_stray_quote(lines: Iterator[str], header: TableHeader) -> int | None:
     """The first line whose quotation mark does not close, or closes only after lines that are whole rows."""
     lines, copies = itertools.tee(lines)
-    reader, done, tabs = _reader(lines, header, has_quotes=True), 0, len(header.names) - 1
+    reader = _reader(lines, header, has_quotes=True)
+    done = 0
+    tabs = len(header.names) - 1
     try:
         for _ in reader:
             spanned = [text for text in itertools.islice(copies, reader.line_num - done) if text.strip()]

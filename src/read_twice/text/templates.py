@@ -243,7 +243,8 @@ class _Markers:
         return self.needed(what, None)
 
     def message(self, message: Message, is_last: bool) -> Message:
-        marked, role = dict(message), message["role"]
+        marked = dict(message)
+        role = message["role"]
         if message["content"].strip():
             if "tool_calls" in message:
                 marked["content"] = self.optional("text beside a call")

@@ -122,11 +122,11 @@ def _as_declared(value: Any, schema: Any, is_from_arrow: bool = False) -> Any:
         return [_as_declared(item, schema.get("items"), is_from_arrow) for item in value]
     if not isinstance(value, Mapping):
         return value
-    declared, required, kept = schema.get("properties"), schema.get("required"), {}
-    declared, required = (
-        declared if isinstance(declared, Mapping) else {},
-        required if isinstance(required, list) else [],
-    )
+    declared = schema.get("properties")
+    required = schema.get("required")
+    kept = {}
+    declared = declared if isinstance(declared, Mapping) else {}
+    required = required if isinstance(required, list) else []
     for name in value.keys_before if isinstance(value, Unfilled) else value:
         if value.get(name) is not None:
             kept[name] = _as_declared(value[name], declared.get(name), isinstance(value, Unfilled))
@@ -195,7 +195,8 @@ def standard_schema(schema: Any, closes_objects: bool = False) -> Any:
     """
     if not isinstance(schema, Mapping):
         return schema
-    result, inner = dict(schema), functools.partial(standard_schema, closes_objects=closes_objects)
+    result = dict(schema)
+    inner = functools.partial(standard_schema, closes_objects=closes_objects)
     if isinstance(result.get("type"), str) and result["type"] not in JSON_TYPES:
         kind = type_name(result["type"])
         result["type"] = SCHEMA_TYPES.get(kind, kind)
@@ -244,7 +245,8 @@ def arguments_schema(tool: Tool) -> Schema:
     if not given or given.get("properties") == {}:
         schema.setdefault("additionalProperties", False)
     schema.pop("x-guidance", None)
-    properties, definitions = dict(schema.get("properties") or {}), definitions_of(schema)
+    properties = dict(schema.get("properties") or {})
+    definitions = definitions_of(schema)
     for name, parameter in properties.items():
         if obstacle := obstacle_in(parameter | definitions if isinstance(parameter, dict) else parameter):
             give_up(tool, f"its parameter `{name}`", obstacle)

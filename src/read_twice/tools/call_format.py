@@ -139,14 +139,18 @@ class CallFormat:
         return " | ".join([f"{any_name(form.first)} {rest}", *without_arguments])
 
     def _call_rule(self, grammar: Grammar, tool: Tool, after: Callable[[str], str]) -> str:
-        schema, form, name = arguments_schema(tool), self.arguments, tool["name"]
+        schema = arguments_schema(tool)
+        form = self.arguments
+        name = tool["name"]
         if isinstance(form, str):
             return f"{grammar.marks(name + form)} {grammar.json(schema, self.separators)} {after('')}"
-        parameters, required = schema.get("properties", {}), schema.get("required", ())
+        parameters = schema.get("properties", {})
+        required = schema.get("required", ())
         if beyond := schema.keys() - WITHOUT_EFFECT - {"type", "properties", "required", "additionalProperties"}:
             give_up(tool, f"`{min(beyond)}`", "this model writes its arguments one by one")
         # From the last parameter back: what may follow once one has been written, and once none has.
-        later, from_start = after(form.last), after(name + form.none)
+        later = after(form.last)
+        from_start = after(name + form.none)
         for key, parameter in reversed(parameters.items()):
             rest = grammar.rule(f"{self._value_rule(grammar, tool, key, parameter, schema)} {later}")
             as_later, as_first = (grammar.marks(lead + key + form.assign) for lead in (form.between, name + form.first))
@@ -156,14 +160,17 @@ class CallFormat:
 
     def _value_rule(self, grammar: Grammar, tool: Tool, key: str, parameter: Any, whole: Schema) -> str:
         """A value, and the `end` after it."""
-        form, parameter = self.arguments, parameter if isinstance(parameter, dict) else {}
+        form = self.arguments
+        parameter = parameter if isinstance(parameter, dict) else {}
         assert isinstance(form, Keywords)
-        end, as_json = grammar.marks(form.end), grammar.json(parameter | definitions_of(whole), self.separators)
+        end = grammar.marks(form.end)
+        as_json = grammar.json(parameter | definitions_of(whole), self.separators)
         if form.is_python and parameter.get("type") == "boolean" and not parameter.keys() & {"enum", "const"}:
             return f'("True" | "False") {end}'
         if form.quote == ('"', '"') or not _is_text(parameter):
             return f"{as_json} {end}"
-        (opening, closing), rules = form.quote, parameter.keys() - WITHOUT_EFFECT - {"type"}
+        (opening, closing) = form.quote
+        rules = parameter.keys() - WITHOUT_EFFECT - {"type"}
         if form.quote == ("'", "'"):  # Python takes JSON's strings too, which can say all that a schema asks
             choices = [repr(choice) for choice in parameter.get("enum", ())] if rules == {"enum"} else []
             plain = [*map(literal, choices)] if rules else [r"/'[^'\\\n\r\x00]*'/"]
@@ -190,7 +197,9 @@ class CallFormat:
         start = self.start_of_calls(text)
         if start is None or (self.trigger is not None and self.trigger not in text):
             return Parsed(text, [])
-        calls, rest, lead = list[Call](), text[start:].lstrip(), self.opening.lstrip()
+        calls = list[Call]()
+        rest = text[start:].lstrip()
+        lead = self.opening.lstrip()
         with suppress(ValueError, SyntaxError, RecursionError):  # where it was cut
             while lead is not None and rest.startswith(lead):
                 call, rest = self._read_call(rest[len(lead) :], tools)
@@ -210,7 +219,9 @@ class CallFormat:
         if isinstance(form, str):
             arguments, end = json.JSONDecoder().raw_decode(text, len(form))
             return Call(tool["name"], arguments), text[end:]
-        parameters, arguments, lead = (tool.get("parameters") or {}).get("properties") or {}, {}, form.first
+        parameters = (tool.get("parameters") or {}).get("properties") or {}
+        arguments = {}
+        lead = form.first
         while key := next((key for key in parameters if text.startswith(lead + key + form.assign)), None):
             arguments[key], text = _read_value(text[len(lead + key + form.assign) :], parameters[key], form)
             lead = form.between
@@ -237,12 +248,15 @@ def _read_value(text: str, parameter: Any, form: Keywords) -> tuple[Any, str]:
     opening, closing = form.quote
     value: Any
     if word := next((word for word in PYTHON_WORDS if text.startswith(word) and not _is_text(parameter)), None):
-        value, end = PYTHON_WORDS[word], len(word)
+        value = PYTHON_WORDS[word]
+        end = len(word)
     elif quoted := opening == "'" and re.match(r"'(?:[^'\\]|\\.)*'", text):
-        value, end = ast.literal_eval(quoted[0]), quoted.end()
+        value = ast.literal_eval(quoted[0])
+        end = quoted.end()
     elif _is_text(parameter) and opening not in ("'", '"'):
         stop = text.index(closing + form.end, len(opening))
-        value, end = text[len(opening) : stop], stop + len(closing)
+        value = text[len(opening) : stop]
+        end = stop + len(closing)
     else:
         value, end = json.JSONDecoder().raw_decode(text)
     if not text.startswith(form.end, end):
@@ -264,18 +278,23 @@ def learn_format(write: Callable[[list[Call]], str]) -> CallFormat | None:
 
     `write` gives "" for calls that it refuses.
     """
-    first, second, keys, text = "zq0first", "zq0second", ("zq0a", "zq0b"), "zq0text"
+    first = "zq0first"
+    second = "zq0second"
+    keys = ("zq0a", "zq0b")
+    text = "zq0text"
     with suppress(ValueError):  # from a split that finds no mark, or finds it twice
         opening, after_name = write([Call(first, {keys[0]: 7531, keys[1]: 8642})]).split(first)
         for separators in ((", ", ": "), (",", ":")):
             as_json = json.dumps(dict(zip(keys, (7531, 8642), strict=True)), separators=separators)
             if as_json in after_name:
-                (before_arguments, closing), last = after_name.split(as_json), as_json
+                (before_arguments, closing) = after_name.split(as_json)
+                last = as_json
                 arguments: Keywords | str = before_arguments
                 break
         else:
             arguments, closing = _learn_keywords(lambda given: write([Call(first, given)]).split(first)[1], keys, text)
-            separators, last = (", ", ": "), f"8642{arguments.end}{arguments.last}"
+            separators = (", ", ": ")
+            last = f"8642{arguments.end}{arguments.last}"
         calls = [Call(first, {keys[0]: 7531, keys[1]: 8642}), Call(second, {keys[0]: text, keys[1]: [True]})]
         both = write(calls)
         between = both.partition(second)[0].partition(last)[2] if second in both else None
@@ -291,9 +310,11 @@ def _learn_keywords(write: Callable[[dict[str, Any]], str], keys: tuple[str, str
     before, after = write({keys[0]: text}).split(text)
     quote = before.removeprefix(first + keys[0] + assign), after.removesuffix(tail)
     shared = between[: shared_start(between, tail)]
-    end, bare = shared[: shared.rfind(">") + 1], write({})
+    end = shared[: shared.rfind(">") + 1]
+    bare = write({})
     closing = bare[len(bare) - shared_start(tail[len(end) :][::-1], bare[::-1]) :]
-    last, none = tail[len(end) :].removesuffix(closing), bare.removesuffix(closing)
+    last = tail[len(end) :].removesuffix(closing)
+    none = bare.removesuffix(closing)
     if not any((*quote, end)):
         raise ValueError("nothing says where a string ends")
     keywords = Keywords(

@@ -48,19 +48,23 @@ class OpeningState:
 
         `generate`'s `options`, and a penalty on repeats among them, may need to see whole prompts.
         """
-        config, shared = self.model.config, min(shared_start(opening, row[:-1]) for row in rows)
+        config = self.model.config
+        shared = min(shared_start(opening, row[:-1]) for row in rows)
         is_causal = isinstance(config, RecurrentConfig) and not config.has_encoder
         has_a_learned_prompt = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
         is_plain = is_causal and not has_a_learned_prompt and not options
         if shared < SHORTEST_OPENING or not is_plain or copies_of_prompt(self.model, {}) > 1:
             return [], rows
-        key, kept = (fingerprint(self.model.get_decoder()), list(opening[:shared])), self._kept
+        key = (fingerprint(self.model.get_decoder()), list(opening[:shared]))
+        kept = self._kept
         if kept is None or kept[0] != key:
             self._kept = kept = key, prefill(self.model, torch.tensor([key[1]]))[0]
         return [kept[1]], [row[shared:] for row in rows]
 
 
-AUTO, REQUIRED, NONE = "auto", "required", "none"
+AUTO = "auto"
+REQUIRED = "required"
+NONE = "none"
 ANOTHER_TOOL = {"name": "_", "description": "", "parameters": {"type": "object", "properties": {}}}
 FOLLOW_UP = re.compile(r"\W*(and|also|again|now|same|then|(what|how) about)\b", re.IGNORECASE)
 
@@ -164,7 +168,10 @@ class ToolCaller:
     """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, selector: Selector | None) -> None:
-        self.model, self.tokenizer, self.selector, self._lock = model, tokenizer, selector, threading.Lock()
+        self.model = model
+        self.tokenizer = tokenizer
+        self.selector = selector
+        self._lock = threading.Lock()
         self._opening = OpeningState(model)
         if selector is not None:
             self.catalogues = Catalogues(tokenizer, selector.vocabulary, selector.embedder)
@@ -190,7 +197,8 @@ class ToolCaller:
 
     def _prompt(self, prompter: ToolPrompter, request: ToolRequest, groups: Groups, has_grammar: bool) -> ToolPrompt:
         if self.selector is None:
-            ids, shown = prompter.prompt(in_order(groups), request.messages), in_order(groups)
+            ids = prompter.prompt(in_order(groups), request.messages)
+            shown = in_order(groups)
         else:
             fitter = Fitter(prompter, self.selector, Budget(self.selector.slots, request.copies))
             ids, shown = fitter.fit(request.messages, groups, request.context)
@@ -208,7 +216,8 @@ class ToolCaller:
         if request.named is not None:
             return [offered]
         *earlier, latest = exchanges_of(request.messages)
-        asked, before = latest[0]["content"], earlier[-1] if len(earlier) > 1 else []
+        asked = latest[0]["content"]
+        before = earlier[-1] if len(earlier) > 1 else []
         was_asked_back = bool(before) and before[-1]["content"].rstrip().endswith("?")
         with self._lock:
             found, fits = self.catalogues.choose(offered, asked)
@@ -251,7 +260,8 @@ class ToolCaller:
 
     def processors(self, prompter: ToolPrompter, prompts: Sequence[ToolPrompt]) -> list[LogitsProcessor]:
         """For one call of `generate`, after any others."""
-        ends, groundings = self.ends(prompter), [prompt.grounding for prompt in prompts]
+        ends = self.ends(prompter)
+        groundings = [prompt.grounding for prompt in prompts]
         processors: list[LogitsProcessor] = []
         if any(prompt.grammar for prompt in prompts):
             processors.append(GrammarLogitsProcessor(lexicon_of(self.tokenizer, ends), [p.grammar for p in prompts]))
@@ -282,7 +292,8 @@ class ToolCaller:
         self, prompter: ToolPrompter, prompts: Sequence[ToolPrompt], max_new_tokens: int, **options: Any
     ) -> list[ToolReply]:
         """The replies to a batch. `options` are `generate`'s."""
-        rows, ends = [prompt.ids for prompt in prompts], self.ends(prompter)
+        rows = [prompt.ids for prompt in prompts]
+        ends = self.ends(prompter)
         processors = LogitsProcessorList([*options.pop("logits_processor", ()), *self.processors(prompter, prompts)])
         stops = {"eos_token_id": ends, "logits_processor": processors}
         states, rests = self._opening.split(self._opening_of(prompter, prompts[0]), rows, options)

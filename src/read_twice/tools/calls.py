@@ -23,15 +23,18 @@ MARKERS = (
     "<|python_start|>", "<|tool_call_start|>",
 )  # fmt: skip
 # A marker and a function's name, which the arguments follow as a JSON object. The one group is the name.
-BAR, SPACE = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
-DEEPSEEK_BEGIN, DEEPSEEK_SEPARATOR = f"<{BAR}tool{SPACE}call{SPACE}begin{BAR}>", f"<{BAR}tool{SPACE}sep{BAR}>"
+BAR = "\N{FULLWIDTH VERTICAL LINE}"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+DEEPSEEK_BEGIN = f"<{BAR}tool{SPACE}call{SPACE}begin{BAR}>"
+DEEPSEEK_SEPARATOR = f"<{BAR}tool{SPACE}sep{BAR}>"
 HEADINGS = (
     r"\[TOOL_CALLS\]\s*([\w.-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?",
     r"<function=([\w.-]+)>",
     rf"{DEEPSEEK_BEGIN}(?:function{DEEPSEEK_SEPARATOR})?([\w.-]+)(?:{DEEPSEEK_SEPARATOR}|\s*```json)",
     r"to=functions\.([\w.-]+)(?:\s|<\|\w+\|>|commentary|json){1,12}",
 )
-NAME, KEYWORD = r"[^\W\d][\w.]*", r"\(\s*(?:\w+\s*=(?!=)|\))"
+NAME = r"[^\W\d][\w.]*"
+KEYWORD = r"\(\s*(?:\w+\s*=(?!=)|\))"
 LANDMARKS = {
     "reasoning": "|".join(map(re.escape, REASONING)),
     "reasoning_end": REASONING_END.pattern,
@@ -102,7 +105,9 @@ class _Scan:
     """Each step moves `position` forward."""
 
     def __init__(self, text: str) -> None:
-        self.text, self.position, self.answer_start = text, 0, 0
+        self.text = text
+        self.position = 0
+        self.answer_start = 0
         self.excerpts: list[CallExcerpt] = []
         self.is_fenced = self.has_reasoned = False
         self.last_call_end = -1
@@ -135,7 +140,10 @@ class _Scan:
         """A block that the prompt opened ends here, so all that came before was a draft."""
         self.position = end
         if not self.has_reasoned:
-            self.excerpts, self.answer_start, self.has_reasoned, self.is_fenced = [], end, True, False
+            self.excerpts = []
+            self.answer_start = end
+            self.has_reasoned = True
+            self.is_fenced = False
 
     def _take(self, start: int) -> str:
         """The text up to the closing bracket. Without one it runs to the output's end, or to that of its reasoning."""
@@ -173,7 +181,8 @@ class _Scan:
             self._keep(CallExcerpt(Rank.MARKED))  # a call was announced, and something else came
 
     def _elements(self, found: re.Match[str]) -> None:
-        elements, self.position = {}, found.end()
+        elements = {}
+        self.position = found.end()
         while parameter := PARAMETER.match(self.text, self.position):
             elements[parameter[1]], self.position = parameter[2], parameter.end()
         if end := ELEMENTS_END.match(self.text, self.position):
@@ -195,7 +204,8 @@ class _Scan:
         stands_apart = starts_apart and ENDS_LINE.match(self.text, self.position)
         if name:
             has_its_own_name = '"name"' in text and NAMES_ARGUMENTS.search(text)
-            is_call, name = True, None if has_its_own_name else name
+            is_call = True
+            name = None if has_its_own_name else name
         elif found.lastgroup == "json":
             is_failed_call = continues and ('"name"' in text or not text.endswith(("}", "]")))
             has_no_arguments = stands_apart and ONLY_NAME.fullmatch(text)
@@ -344,7 +354,8 @@ def _number(node: ast.expr | None) -> Any:
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
             return -_number(operand) if isinstance(sign, ast.USub) else _number(operand)
         case ast.BinOp(left=left, op=kind, right=right) if type(kind) in ARITHMETIC:
-            a, b = _number(left), _number(right)
+            a = _number(left)
+            b = _number(right)
             bits = [abs(int(number)).bit_length() for number in (a, b)]
             if (bits[0] * abs(b) if isinstance(kind, ast.Pow) else sum(bits)) <= MAX_BITS:
                 return ARITHMETIC[type(kind)](a, b)

@@ -21,7 +21,8 @@ from read_twice.text.encoding import TextGuard
 from read_twice.text.tool_definitions import Tool
 
 MAX_TOOLS = 10_000
-KEPT_CATALOGUES, KEPT_KEYS = 8, 2 * MAX_TOOLS
+KEPT_CATALOGUES = 8
+KEPT_KEYS = 2 * MAX_TOOLS
 LONGEST_TOOL = 256  # tokens that are scored
 LONGEST_QUERY = 192  # tokens, from the end of a request
 RIVAL = 0.95  # of the way from the mean score to the best
@@ -54,7 +55,9 @@ class Catalogues:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, embedder: Embedder | None) -> None:
-        self.guard, self.vocabulary, self.embedder = TextGuard(tokenizer), vocabulary, embedder
+        self.guard = TextGuard(tokenizer)
+        self.vocabulary = vocabulary
+        self.embedder = embedder
         self.invented: dict[str, str] = json.loads(Path(__file__).with_name("invented_tools.json").read_text("utf-8"))
         self._corpora: OrderedDict[tuple[str, ...], Corpus] = OrderedDict()
         self._keys: dict[tuple[int, ...], Tensor] = {}
@@ -79,7 +82,8 @@ class Catalogues:
         best_part = int(strengths[1:, whole[0]].argmax()) if len(queries) > 1 else 0
         groups = [(best_part, whole)]  # each with the part that it serves
         for part, (row, fit) in enumerate(zip(strengths[1:], fits[1:], strict=True)):
-            best, is_served = int(row.argmax()), any(row[group[0]] >= SERVED for _, group in groups)
+            best = int(row.argmax())
+            is_served = any(row[group[0]] >= SERVED for _, group in groups)
             if not is_served and (fit[best] >= PART_FITS or best in whole):
                 whole[:] = [index for index in whole if index != best]
                 groups.append((part, with_rivals(row)))
@@ -88,14 +92,18 @@ class Catalogues:
 
     def _scores(self, queries: list[list[int]], corpus: Corpus) -> tuple[Tensor, Tensor]:
         """Each [queries, tools]: relative scores, and how well each tool fits, from about 0 for not at all to 1."""
-        count, lexical = len(corpus.units) - len(self.invented), BM25().score(queries, corpus)
+        count = len(corpus.units) - len(self.invented)
+        lexical = BM25().score(queries, corpus)
         if self.embedder is None:
-            scores, fits = lexical, WORD_FITS * torch.stack([self._shared_words(query, corpus) for query in queries])
+            scores = lexical
+            fits = WORD_FITS * torch.stack([self._shared_words(query, corpus) for query in queries])
         else:
-            similarities, (unrelated, matching) = self.embedder.score(queries, corpus), self._similarities
+            similarities = self.embedder.score(queries, corpus)
+            (unrelated, matching) = self._similarities
             scores = standardised(lexical) + standardised(similarities)
             fits = (similarities - unrelated) / (matching - unrelated)
-        mean, best = scores.mean(1, keepdim=True), scores[:, :count].amax(1, keepdim=True)
+        mean = scores.mean(1, keepdim=True)
+        best = scores[:, :count].amax(1, keepdim=True)
         stands_out = (best > mean).expand(-1, count)
         strengths = torch.where(stands_out, (scores[:, :count] - mean) / (best - mean), relative(scores[:, :count]))
         return strengths, fits[:, :count]
@@ -116,7 +124,8 @@ class Catalogues:
 
     def _corpus(self, texts: tuple[str, ...]) -> Corpus:
         if texts not in self._corpora:
-            corpus, rows = Corpus(self.vocabulary, self._encode), map(self.guard.plain, (*texts, *self.invented))
+            corpus = Corpus(self.vocabulary, self._encode)
+            rows = map(self.guard.plain, (*texts, *self.invented))
             cut = [ids[:LONGEST_TOOL] for ids in rows]
             split = [SplitText(ids, self.vocabulary.describe(ids), [Unit(0, len(ids))]) for ids in cut]
             corpus.add(split)

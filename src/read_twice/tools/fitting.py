@@ -26,12 +26,16 @@ class Fitter:
     """
 
     def __init__(self, prompter: ToolPrompter, selector: Selector, budget: Budget) -> None:
-        self.prompter, self.selector, self.budget = prompter, selector, budget
+        self.prompter = prompter
+        self.selector = selector
+        self.budget = budget
 
     def fit(self, messages: Sequence[Message], groups: Groups, context: str) -> tuple[list[int], list[Tool]]:
         """The prompt, and the tools that it shows. `context` stands before the latest request."""
         system, *earlier, latest = exchanges_of(messages)
-        groups, budget, question = [list(group) for group in groups], self.budget, latest[0]["content"]
+        groups = [list(group) for group in groups]
+        budget = self.budget
+        question = latest[0]["content"]
         if context:
             latest[0] = latest[0] | {"content": f"{context}\n\n{question}"}
 

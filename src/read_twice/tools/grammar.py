@@ -26,7 +26,8 @@ class Lexicon:
 
         require(hasattr(tokenizer, "backend_tokenizer"), "A grammar needs a fast tokenizer; load the model's own.")
         require(ends, "A grammar needs a token that ends a reply; give the tokenizer an `eos_token`.")
-        self.ends, self.backend = ends, from_tokenizer(tokenizer, n_vocab=size, eos_token=list(ends))
+        self.ends = ends
+        self.backend = from_tokenizer(tokenizer, n_vocab=size, eos_token=list(ends))
         added = tokenizer.added_tokens_decoder.items()
         self.special = {token.content: number for number, token in added if self.backend.is_special_token(number)}
         self._special = re.compile(
@@ -52,7 +53,8 @@ class Grammar:
     """Collects rules. Each method returns an expression, to be used in another rule or in `finish`."""
 
     def __init__(self, lexicon: Lexicon) -> None:
-        self.lexicon, self.rules = lexicon, list[str]()
+        self.lexicon = lexicon
+        self.rules = list[str]()
 
     def rule(self, expression: str, options: str = "") -> str:
         self.rules.append(f"r{len(self.rules)}{options}: {expression}")
@@ -116,7 +118,8 @@ class GrammarLogitsProcessor(LogitsProcessor):
     def __init__(self, lexicon: Lexicon, grammars: Sequence[str | None], prompt_length: int | None = None) -> None:
         from llguidance import LLMatcher
 
-        self.lexicon, self.prompt_length = lexicon, prompt_length
+        self.lexicon = lexicon
+        self.prompt_length = prompt_length
         self._starts = [text and _checked(LLMatcher(lexicon.backend, text, log_level=0)) for text in grammars]
         self._latest: dict[tuple[int, tuple[int, ...]], Any] = {}  # the last step's matchers, by prompt and tokens
         self._asked: tuple[list[list[int]], Tensor] | None = None  # the last step's tokens and mask
@@ -144,7 +147,8 @@ class GrammarLogitsProcessor(LogitsProcessor):
         rows = input_ids[:, self.prompt_length :].tolist()
         if self._asked is not None and self._asked[0] == rows:
             return self._asked[1]
-        copies, matchers = len(rows) // len(self._starts), {}
+        copies = len(rows) // len(self._starts)
+        matchers = {}
         allowed = torch.ones(len(rows), size, dtype=torch.bool, device="cpu")
         for row, written in enumerate(map(tuple, rows)):
             prompt = row // copies
@@ -154,8 +158,10 @@ class GrammarLogitsProcessor(LogitsProcessor):
                 matchers[prompt, written] = matcher
                 mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)[:size]
                 _checked(matcher)
-                allowed[row, : len(mask)], allowed[row, len(mask) :] = mask, False
-        self._latest, self._asked = matchers, (rows, allowed)
+                allowed[row, : len(mask)] = mask
+                allowed[row, len(mask) :] = False
+        self._latest = matchers
+        self._asked = (rows, allowed)
         return allowed
 
     def _matcher(self, prompt: int, written: tuple[int, ...]) -> Any:

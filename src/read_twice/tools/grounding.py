@@ -49,7 +49,9 @@ class Grounding:
     """`said` is all the conversation's text, and `request` the user's latest message."""
 
     def __init__(self, said: str, request: str, tools: Sequence[Tool]) -> None:
-        self.said, self.numbers, self.stems = said.lower(), _numbers(said), _stems(said)
+        self.said = said.lower()
+        self.numbers = _numbers(said)
+        self.stems = _stems(said)
         self.tools = {tool["name"]: tool for tool in tools}
         self.listed: set[float | str] = set()  # values in the request that some call should have
         if LISTING.search(request):
@@ -103,7 +105,8 @@ class Grounding:
 
     def wants_more(self, calls: Sequence[Call]) -> bool:
         """Whether a tool or something listed is still in no call, and the last call was of use."""
-        kept, before = self.kept(calls), self.kept(calls[:-1])
+        kept = self.kept(calls)
+        before = self.kept(calls[:-1])
         is_new_tool = not any(call.name == kept[-1].name for call in before)
         was_of_use = len(kept) > len(before) and (is_new_tool or self.unused(kept) != self.unused(before))
         return was_of_use and bool(self.unused(kept))
@@ -121,13 +124,17 @@ class KeepCalling(LogitsProcessor):
         ends: list[int],
         groundings: Sequence[Grounding | None],
     ) -> None:
-        self.tokenizer, self.form, self.ends, self.groundings = tokenizer, form, ends, groundings
+        self.tokenizer = tokenizer
+        self.form = form
+        self.ends = ends
+        self.groundings = groundings
         self.prompt_length: int | None = None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self.prompt_length is None:
             self.prompt_length = input_ids.shape[1]
-        scores, copies = scores.clone(), len(input_ids) // len(self.groundings)
+        scores = scores.clone()
+        copies = len(input_ids) // len(self.groundings)
         may_end = (scores[:, self.ends] > -torch.inf).any(1).tolist()
         for row, written in enumerate(input_ids[:, self.prompt_length :].tolist()):
             if may_end[row] and (grounding := self.groundings[row // copies]) is not None:

@@ -27,7 +27,8 @@ class OwnTemplate:
     """Tools are given in JSON Schema's words, and calls as messages' `tool_calls`. `variables` are the template's."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, Any]) -> None:
-        self.renderer, self.guard = Renderer(tokenizer), TextGuard(tokenizer)
+        self.renderer = Renderer(tokenizer)
+        self.guard = TextGuard(tokenizer)
         self.switch, self.variables = self.guard.hide(without_thinking(self.renderer, None, variables))
         call = {"id": "123456789", "type": "function", "function": {"name": MARKER, "arguments": {}}}
         prompt = self._tried([ASK], [SAMPLE_TOOL], is_prompt=True)
@@ -45,7 +46,8 @@ class OwnTemplate:
         if not whole.startswith(prompt):  # as where only the prompt has a thought, or a part of one
             prompt = OPEN_THOUGHT.sub("", EMPTY_THOUGHT.sub("", prompt))
         reply = LEADING_THOUGHT.sub("", whole[shared_start(prompt, whole) :])
-        tokenizer, ends = self.renderer.tokenizer, {self.renderer.turn_end, self.renderer.call_end} - {None}
+        tokenizer = self.renderer.tokenizer
+        ends = {self.renderer.turn_end, self.renderer.call_end} - {None}
         stops = [reply.rindex(end) for end in tokenizer.convert_ids_to_tokens(list(ends)) if end in reply]
         return reply[: min(stops, default=len(reply))].strip()
 
@@ -67,19 +69,22 @@ class OwnTemplate:
         shown = [message if self.writes_calls else _with_calls_as_text(message) for message in messages]
         if repeats > 1:
             last = max(index for index, message in enumerate(shown) if message["role"] == "user")
-            request, listed = shown[last]["content"], "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            request = shown[last]["content"]
+            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             shown[last] = shown[last] | {"content": "\n\n".join([request, *[listed, request] * (repeats - 1)])}
         return self.guard.hide(self._with_switch(shown))
 
     def prompt(self, tools: Sequence[Tool], messages: Sequence[Message], repeats: int) -> list[int]:
-        shown, hidden = self._shown(messages, tools, repeats), self.guard.hide(tools)
+        shown = self._shown(messages, tools, repeats)
+        hidden = self.guard.hide(tools)
         if len(messages) > 1:
             self.renderer.check(shown, hidden, self.variables)
         return self.guard.encode(self.renderer.render(shown, hidden, self.variables, is_prompt=True))
 
     def example(self, tools: Sequence[Tool], messages: Sequence[Message], repeats: int) -> tuple[list[int], list[int]]:
         """The ids of the prompt, and of the last message up to the token that ends it. May raise a ValueError."""
-        shown, hidden = self._shown(messages, tools, repeats), self.guard.hide(tools)
+        shown = self._shown(messages, tools, repeats)
+        hidden = self.guard.hide(tools)
         if len(messages) > 2:
             self.renderer.check(shown, hidden, {})
         prompt = self.renderer.render(shown[:-1], hidden, self.variables, is_prompt=True)
@@ -87,7 +92,8 @@ class OwnTemplate:
         # Nemotron Nano 2 ends a prompt with an empty thought, but writes none before a finished call.
         before = prompt if whole.startswith(prompt) else EMPTY_THOUGHT.sub("", prompt)
         require(whole.startswith(before), "The chat template rewrites the text before an answer.")
-        answer, stops = self.guard.encode(whole[len(before) :]), (self.renderer.turn_end, self.renderer.call_end)
+        answer = self.guard.encode(whole[len(before) :])
+        stops = (self.renderer.turn_end, self.renderer.call_end)
         length = next((place + 1 for place, token in enumerate(answer) if token in stops), len(answer))
         return self.guard.encode(prompt), answer[:length]
 

@@ -69,7 +69,8 @@ class Prompting:
 def describe(tool: Tool, style: str) -> str:
     """The whole schema as JSON; one line without the parameters' descriptions; or for ours, a line a parameter."""
     tool = in_json_schema(tool) | ({} if style in (PRIMED, BRIEF) else {"parameters": _in_bfcl_words(tool)})
-    schema, about = tool["parameters"], str(tool["description"]).split()
+    schema = tool["parameters"]
+    about = str(tool["description"]).split()
     if style == "json":
         return json.dumps(tool, ensure_ascii=False)
     if style != "compact":
@@ -136,13 +137,17 @@ class ToolPrompter:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, prompting: Prompting, variables: Mapping[str, Any] | None = None
     ) -> None:
-        style, repeats = prompting.style, prompting.repeats
+        style = prompting.style
+        repeats = prompting.repeats
         require(style in STYLES, f"The style must be one of {', '.join(STYLES)}, not {style!r}.")
         variables = variables or {}
-        self.style, self.repeats, self.guard = style, repeats, TextGuard(tokenizer)
+        self.style = style
+        self.repeats = repeats
+        self.guard = TextGuard(tokenizer)
         if style in (PRIMED, BRIEF) and not tokenizer.chat_template:
             set_chat_template(tokenizer := copy.copy(tokenizer), "plain")
-        self.tokenizer, self.renderer = tokenizer, Renderer(tokenizer)
+        self.tokenizer = tokenizer
+        self.renderer = Renderer(tokenizer)
         self.renderer.require_variables(variables)
         self.switch, self.variables = without_thinking(self.renderer, None, variables)
         self.template: OwnTemplate | None = own_template(tokenizer, variables) if style == TEMPLATE else None
@@ -152,7 +157,8 @@ class ToolPrompter:
         elif style in (PRIMED, BRIEF):
             self.format, self.open_reasoning = OUR_FORMAT, open_block(self._render([ASK]))
         else:
-            self.format, self.open_reasoning = PYTHON_LIST, ""
+            self.format = PYTHON_LIST
+            self.open_reasoning = ""
             self.framer = Framer(tokenizer, variables=variables)
         ends = (self.renderer.turn_end, self.renderer.call_end, tokenizer.eos_token_id)
         self.ends = [token for token in dict.fromkeys(ends) if token is not None]
@@ -194,9 +200,11 @@ class ToolPrompter:
         system = [message["content"] for message in messages if message["role"] in ("system", "developer")]
         turns: list[Message] = []
         for message in messages:
-            role, text = message["role"], message["content"].strip()
+            role = message["role"]
+            text = message["content"].strip()
             if role == "tool":
-                role, text = "user", f"Result: {text}"
+                role = "user"
+                text = f"Result: {text}"
             elif "tool_calls" in message:
                 text = OUR_FORMAT.write(calls_of(message))
             if turns and turns[-1]["role"] == role:

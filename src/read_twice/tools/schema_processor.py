@@ -40,7 +40,8 @@ class SchemaLogitsProcessor(LogitsProcessor):
         required: bool = True,
         parallel: bool = True,
     ) -> None:
-        self._tools, self._prompter = checked_tools(tools), ToolPrompter(tokenizer, usual_style(tokenizer))
+        self._tools = checked_tools(tools)
+        self._prompter = ToolPrompter(tokenizer, usual_style(tokenizer))
         require(schema is not None or self._tools, "Give a `schema`, or `tools`.")
         require(not (schema is not None and self._tools and required), "With both, pass `required=False`.")
         self._tokenizer, self._grammar = tokenizer, Grammar(lexicon_of(tokenizer, self._prompter.ends))
@@ -70,7 +71,8 @@ class SchemaLogitsProcessor(LogitsProcessor):
         if self._inner is None or self._prompts is None:
             endings = self._tokenizer.batch_decode(input_ids[:, -PROMPT_END:])
             grammars = [self._grammar.finish(self._reply, open_block(ending)) for ending in endings]
-            self._inner, self._prompts = GrammarLogitsProcessor(self._grammar.lexicon, grammars), input_ids
+            self._inner = GrammarLogitsProcessor(self._grammar.lexicon, grammars)
+            self._prompts = input_ids
         is_same_call = input_ids[:, : self._prompts.shape[1]].equal(self._prompts)
         require(is_same_call, "This processor has served another prompt. Make a new one for each call of `generate`.")
         return self._inner

@@ -82,7 +82,8 @@ class Toolbox:
         given = [{"role": "user", "content": request}] if isinstance(request, str) else list(request)
         messages = read_messages([m.model_dump() if hasattr(m, "model_dump") else m for m in given], "request")
         require_writable(messages)
-        choice, copies = REQUIRED if named else tool_choice, copies_of_prompt(self._caller.model, options)
+        choice = REQUIRED if named else tool_choice
+        copies = copies_of_prompt(self._caller.model, options)
         step = ToolRequest(messages, self._tools, choice, named, bool(named) or not parallel, show_all, copies=copies)
         prompt = self._caller.prepare(self._prompter, step)
         require_room(self._caller.model, len(prompt.ids) + max_new_tokens, "Give `slots`, or lower `max_new_tokens`.")

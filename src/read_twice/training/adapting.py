@@ -74,7 +74,8 @@ class TrainedGatesCallback(TrainerCallback):
     """
 
     def __init__(self, gates: Gates) -> None:
-        self.gates, self.logs = gates, [holders[0].A_log.requires_grad_(True) for holders in gates.holders()]
+        self.gates = gates
+        self.logs = [holders[0].A_log.requires_grad_(True) for holders in gates.holders()]
         self.unscaled = self._table() - gates.recorded_scales().log()
 
     def _table(self) -> torch.Tensor:

@@ -40,7 +40,8 @@ def answers(
     reading: Reading | None = None,
 ) -> TokenizedSet:
     """The examples that fit in `max_length`. An answer that holds none of `base_stops` gets the first of them."""
-    result, questions = TokenizedSet(), list[tuple[str, Question]]()
+    result = TokenizedSet()
+    questions = list[tuple[str, Question]]()
     too_long = f"an answer that --max-length {max_length} would cut off; those answers are left out"
 
     def add(prompt: list[int], answer: list[int], is_lost: bool) -> list[str]:
@@ -86,7 +87,8 @@ def answers(
 
 def _conversations(records: Records, tally: Tally) -> Iterator[tuple[str, Conversation]]:
     """Seal-Tools' requests come last, since the file of their tools may follow them."""
-    defined, waiting = dict[str, Tool](), list[tuple[str, Conversation]]()
+    defined = dict[str, Tool]()
+    waiting = list[tuple[str, Conversation]]()
     for place, record in records:
         with tally.reading(place):
             if is_tool_record(record):

@@ -107,7 +107,11 @@ class DecayScheduleCallback(TrainerCallback):
         for name, value in (("start", 1 if callable(start) else start), ("end", end), ("fraction", fraction)):
             require_positive(name, value)
         require(fraction <= 1, f"`fraction` is a share of the steps, so it must be at most 1, not {fraction}.")
-        self.start, self.end, self.fraction, self.layers, self.heads = start, end, fraction, layers, heads
+        self.start = start
+        self.end = end
+        self.fraction = fraction
+        self.layers = layers
+        self.heads = heads
 
     def _scale(self, state: TrainerState) -> float:
         progress = min(1.0, state.global_step / (state.max_steps * self.fraction))

@@ -31,7 +31,9 @@ class AnswerEncoder:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer, self.guard, self.renderer = tokenizer, TextGuard(tokenizer), Renderer(tokenizer)
+        self.tokenizer = tokenizer
+        self.guard = TextGuard(tokenizer)
+        self.renderer = Renderer(tokenizer)
         self.stops: set[int] = set()
 
     def __call__(self, conversation: Conversation) -> Encoded:
@@ -64,7 +66,8 @@ class AnswerEncoder:
             n for n, message in enumerate(messages) if message["role"] == "assistant" and "weight" not in message
         ]
         require(any(answers), "The chat has no assistant message to learn from after its first message.")
-        examples, remarks = [], []
+        examples = []
+        remarks = []
         if _calls_an_unknown_tool(conversation):
             remarks.append("a call to a tool that they do not define, which teaches the model to guess names")
         for index in answers:
@@ -103,7 +106,8 @@ class AnswerEncoder:
         return replace(conversation, messages=messages, tools=unlisted)
 
     def _tokens(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
-        before, whole = self.guard.encode(prompt), self.guard.encode(prompt + answer)
+        before = self.guard.encode(prompt)
+        whole = self.guard.encode(prompt + answer)
         if whole[: len(before)] != before:  # a token spans the boundary, which it cannot when generating
             return before, self.guard.encode(answer)
         return before, whole[len(before) :]

@@ -67,7 +67,10 @@ class DataCollatorForJRT:
                 self.limit is None or prefix_length <= self.limit,
                 f"`prefix_length` ({prefix_length}) exceeds the model's `encoder_length` ({self.limit}).",
             )
-        self.prefix_length, self.packing, self.seed, self.epoch = prefix_length, packing, seed, 0
+        self.prefix_length = prefix_length
+        self.packing = packing
+        self.seed = seed
+        self.epoch = 0
         self.prefix_share = prefix_share
 
     def __call__(self, features: Features) -> dict[str, Tensor]:
@@ -138,7 +141,9 @@ class DataCollatorForSFT:
             or None not in (getattr(left_pad_for, name, None) for name in ("encoder_length", "prefix_pad_token_id")),
             "Left padding needs a JRT config with `encoder_length` and `prefix_pad_token_id`.",
         )
-        self.tokenizer, self.packing, self.left_pad_for = tokenizer, packing, left_pad_for
+        self.tokenizer = tokenizer
+        self.packing = packing
+        self.left_pad_for = left_pad_for
         if chat_template is not None:
             set_chat_template(tokenizer, chat_template)
         self.encode = AnswerEncoder(tokenizer)

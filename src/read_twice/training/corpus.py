@@ -29,7 +29,9 @@ class TokenizedSet(Dataset[dict[str, Tensor]]):
     """Examples in one flat array. One with an unsupervised start carries its labels."""
 
     def __init__(self) -> None:
-        self.tokens, self.ends, self.starts = array("i"), array("q", [0]), array("q")
+        self.tokens = array("i")
+        self.ends = array("q", [0])
+        self.starts = array("q")
 
     def add(self, ids: list[int], supervised_from: int = 0) -> None:
         require(
@@ -90,7 +92,9 @@ def cut_into_blocks(
     documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, size: int, flag: str
 ) -> Iterator[list[int]]:
     """The documents joined by end-of-text tokens and cut into blocks, as in the paper. A shorter rest is dropped."""
-    end, waiting, is_empty = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], [], True
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    waiting = []
+    is_empty = True
     for ids in (ids for pieces in TextGuard(tokenizer).each(documents) for ids in itertools.chain(pieces, [end])):
         waiting += ids
         whole = len(waiting) // size * size

@@ -36,7 +36,8 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey
 
 
 def print_example(example: Mapping[str, Tensor], tokenizer: PreTrainedTokenizerBase) -> None:
-    ids, is_learned = example["input_ids"], example["labels"] != IGNORE
+    ids = example["input_ids"]
+    is_learned = example["labels"] != IGNORE
     prompt, answer = (
         _shortened(tokenizer.decode(part, clean_up_tokenization_spaces=False))
         for part in (ids[~is_learned], ids[is_learned])

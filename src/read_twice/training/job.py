@@ -38,7 +38,8 @@ class TrainingJob:
 
     def prepare_gates(self, model: PreTrainedModel) -> list[TrainerCallback]:
         """Applies `decay_scale`, and returns the callbacks of a model with gates. Other models have none."""
-        is_scaled, is_scheduled = self.decay_scale is not None, self.decay_schedule is not None
+        is_scaled = self.decay_scale is not None
+        is_scheduled = self.decay_schedule is not None
         if not has_gates(model):
             require(not (is_scaled or is_scheduled), f"--decay-scale and --decay-schedule need {SUPPORTED}.")
             return []

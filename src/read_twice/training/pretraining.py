@@ -53,7 +53,8 @@ class BlockFile(Dataset[dict[str, Tensor]]):
 def _write(path: Path, blocks: Iterable[list[int]], size: int) -> None:
     import pyarrow
 
-    schema, blocks = pyarrow.schema({"input_ids": pyarrow.list_(pyarrow.int32())}), iter(blocks)
+    schema = pyarrow.schema({"input_ids": pyarrow.list_(pyarrow.int32())})
+    blocks = iter(blocks)
     with staged(path) as draft, pyarrow.ipc.new_stream(str(draft), schema) as writer:
         while batch := list(itertools.islice(blocks, 1 + WRITTEN_TOGETHER // size)):
             writer.write_table(pyarrow.table({"input_ids": batch}, schema))
@@ -68,10 +69,13 @@ def _stamps(name: str) -> list[tuple[str, int, int]]:
 @contextmanager
 def stored_blocks(job: TrainingJob, tokenizer: PreTrainedTokenizerBase, column: str, size: int) -> Iterator[BlockFile]:
     """The main process tokenizes. The file is removed at the end, unless the run has stopped and can be resumed."""
-    output, is_finished = Path(job.training.output_dir), False
+    output = Path(job.training.output_dir)
+    is_finished = False
     made_of = [repr(job.data), [*map(_stamps, job.data.names)], tokenizer_digest(tokenizer), column, size]
     path = output / FOLDER / f"{hashlib.sha256(json.dumps(made_of).encode()).hexdigest()[:16]}.arrow"
-    was_there, had_output, earlier = path.exists(), output.exists(), last_whole_checkpoint(output)
+    was_there = path.exists()
+    had_output = output.exists()
+    earlier = last_whole_checkpoint(output)
     try:
         with job.training.main_process_first(local=False):
             if not path.exists():
@@ -147,7 +151,8 @@ def pretrain(
     if job.held_out is not None:
         # Every architecture is scored on the second half of each block, which no encoder has seen.
         held_out = blocks(documents_in(job.held_out, text_column), tokenizer, block_size, block_size // 2)
-    training, callbacks = job.training, [JRTCallback(collator), *job.prepare_gates(model)]
+    training = job.training
+    callbacks = [JRTCallback(collator), *job.prepare_gates(model)]
     optimizer = Muon(model.to(training.device), training.learning_rate, training.weight_decay) if uses_muon else None
 
     def for_a_transformer(features: Features) -> dict[str, Tensor]:

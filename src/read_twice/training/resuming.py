@@ -110,17 +110,20 @@ def examples_digest(examples: Any) -> str:
     return digest.hexdigest()[:DIGITS]
 
 
-NAME, VERSION = "training_run.json", 1
+NAME = "training_run.json"
+VERSION = 1
 SECTIONS = ("settings", "config", "content")
 MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "config.json", "adapter_config.json", "tokenizer*.json")
-STEPS, EPOCHS = "--max_steps", "--num_train_epochs"
+STEPS = "--max_steps"
+EPOCHS = "--num_train_epochs"
 
 Record = dict[str, Any]
 
 
 def checkpoint_to_resume(training: TrainingArguments, flags: Mapping[str, Any], resume: bool) -> str | None:
     """Also checks all that can be known before anything is loaded: the settings, and that no other work is lost."""
-    folder, checkpoint = Path(training.output_dir), training.resume_from_checkpoint or None
+    folder = Path(training.output_dir)
+    checkpoint = training.resume_from_checkpoint or None
     if checkpoint:
         require(
             is_whole(Path(checkpoint)),
@@ -162,7 +165,9 @@ class Recorder(TrainerCallback):
         tokenizer: PreTrainedTokenizerBase,
         examples: Any,
     ) -> None:
-        self.folder, self.tokenizer, self.speaks = Path(training.output_dir), tokenizer, training.should_log
+        self.folder = Path(training.output_dir)
+        self.tokenizer = tokenizer
+        self.speaks = training.should_log
         content = {
             "data": getattr(examples, "digest", None) or examples_digest(examples),
             "tokenizer": tokenizer_digest(tokenizer),
@@ -245,9 +250,11 @@ def _is_longer(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 def _require_same(path: Path, record: Record) -> None:
     """A setting that only one of two releases knows is not compared."""
-    recorded, changes = _read(path), []
+    recorded = _read(path)
+    changes = []
     for section in (section for section in SECTIONS if section in record):
-        before, now = recorded[section], record[section]
+        before = recorded[section]
+        now = record[section]
         names = [name for name in now if name in before]
         if section == "settings" and _is_longer(before, now):
             names = [name for name in names if name not in (STEPS, EPOCHS)]

@@ -13,7 +13,8 @@ class Tally:
     """With `skips`, a bad record is counted. Without, it is an error that ends in `cure`."""
 
     def __init__(self, skips: bool = False, cure: str = "") -> None:
-        self.skips, self.cure = skips, cure
+        self.skips = skips
+        self.cure = cure
         self.skipped = 0
         self.errors: list[str] = []
         self.unread_fields: Counter[str] = Counter()

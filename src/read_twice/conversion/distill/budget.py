@@ -29,7 +29,10 @@ class Meter:
     """Counts what a stage has spent, and shows it. Every process calls `add` equally often, and all stop together."""
 
     def __init__(self, budget: ComputeBudget, title: str, seconds: float = 0, tokens: float = 0) -> None:
-        self.budget, self.seconds, self.tokens, self.clock = budget, seconds, tokens, time.monotonic()
+        self.budget = budget
+        self.seconds = seconds
+        self.tokens = tokens
+        self.clock = time.monotonic()
         shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         hidden = not PartialState().is_main_process
         self.bar = tqdm(desc=title, total=1, initial=self.progress, bar_format=shape, disable=hidden, mininterval=5)
@@ -45,7 +48,9 @@ class Meter:
         return min(0.1 + self.progress / WARM_UP, 1.02 - self.progress)
 
     def add(self, tokens: int, loss: float) -> None:
-        state, before, self.clock = PartialState(), self.clock, time.monotonic()
+        state = PartialState()
+        before = self.clock
+        self.clock = time.monotonic()
         seconds, mean_tokens, loss = reduce(
             torch.tensor([self.clock - before, tokens, loss], device=state.device)
         ).tolist()

@@ -46,13 +46,15 @@ class Example(NamedTuple):
 
 def hold_out(documents: Iterable[str]) -> tuple[list[str], list[str]]:
     """The text for training, and its last twentieth, for the report."""
-    kept, total = [], 0
+    kept = []
+    total = 0
     for document in documents:
         kept.append(document)
         total += len(document)
         require(total <= MAX_CHARACTERS, f"The text has over {MAX_CHARACTERS:,} characters; give a part of it.")
     require(total >= MIN_CHARACTERS, f"The text has {total:,} characters; distillation needs {MIN_CHARACTERS:,}.")
-    held_out, wanted = [], total // 20
+    held_out = []
+    wanted = total // 20
     while wanted > 0:
         last = kept.pop()
         held_out.append(last[-wanted:])
@@ -65,17 +67,24 @@ class Examples:
     """Draws examples of about `length` tokens. The same seed gives the same example in every process."""
 
     def __init__(self, documents: list[str], tokenizer: PreTrainedTokenizerBase, length: int) -> None:
-        self.tokenizer, self.guard, self.length = tokenizer, TextGuard(tokenizer), length
-        self.documents, self.ends = documents, list(itertools.accumulate(map(len, documents)))
+        self.tokenizer = tokenizer
+        self.guard = TextGuard(tokenizer)
+        self.length = length
+        self.documents = documents
+        self.ends = list(itertools.accumulate(map(len, documents)))
 
     def _stretch(self, rng: random.Random, tokens: float) -> str:
         """Text from a random place on, running into the next documents if need be."""
-        place, wanted, parts = rng.randrange(self.ends[-1]), int(tokens * CHARACTERS_A_TOKEN), []
+        place = rng.randrange(self.ends[-1])
+        wanted = int(tokens * CHARACTERS_A_TOKEN)
+        parts = []
         index = bisect.bisect_right(self.ends, place)
         start = len(self.documents[index]) - (self.ends[index] - place)
         while wanted > 0:
             parts.append(self.documents[index][start : start + wanted])
-            wanted, start, index = wanted - len(parts[-1]), 0, (index + 1) % len(self.documents)
+            wanted = wanted - len(parts[-1])
+            start = 0
+            index = (index + 1) % len(self.documents)
         text = "\n\n".join(parts)
         breaks = [match.end() for match in SENTENCE_END.finditer(text)] or [0]
         is_mostly_whole = breaks[-1] - breaks[0] > len(text) / 2
@@ -134,7 +143,8 @@ class Examples:
             start = rng.randint(size, 2 * size)
             example = Example(self._tokens(rng, start + PIECES * size), rng.choice([0, start]), None)
             return [example.piece(start + index * size, start + (index + 1) * size) for index in range(PIECES)]
-        (first, turns), count = self._asked(rng), max(1, self.length // 200)
+        (first, turns) = self._asked(rng)
+        count = max(1, self.length // 200)
         opening = [first, *turns(count - 1)]
         example = self._conversation(opening)
         sequels = (self._conversation(opening + turns(count)) for _ in range(PIECES - 1))
@@ -142,7 +152,10 @@ class Examples:
 
     def _conversation(self, turns: list[tuple[str, str]]) -> Example:
         """The prefix is the first prompt but for its last token, which predicts the answer."""
-        ids, labels, messages, done = [], [], [], ""
+        ids = []
+        labels = []
+        messages = []
+        done = ""
         for question, answer in (map(self.guard.hide, turn) for turn in turns):
             messages.append({"role": "user", "content": question})
             if self.tokenizer.chat_template:
@@ -150,7 +163,8 @@ class Examples:
                 start: list[int] = []
             else:
                 text, start = (f"{done}\n\n{question}\n", []) if done else (f"{question}\n", self.guard.start_tokens)
-            asked, said = start + self.guard.encode(text[len(done) :]), self.guard.encode(answer)
+            asked = start + self.guard.encode(text[len(done) :])
+            said = self.guard.encode(answer)
             ids += asked + said
             labels += [IGNORE] * len(asked) + said
             messages.append({"role": "assistant", "content": answer})

@@ -37,7 +37,9 @@ def run_stages(
     recall_layers: Sequence[int] | None = None,
 ) -> Path:
     """Works in `training.output_dir`, and returns the file of trained branches. `digest` is the teacher's."""
-    folder, state, depth = Path(training.output_dir), training.distributed_state, teacher.config.num_hidden_layers
+    folder = Path(training.output_dir)
+    state = training.distributed_state
+    depth = teacher.config.num_hidden_layers
     ranked, fitted, tuned = (folder / name for name in ("layers.json", "fitted.safetensors", "branches.safetensors"))
     done = {path for path in (ranked, fitted, tuned) if path.exists()}
     state.wait_for_everyone()
@@ -67,7 +69,8 @@ def run_stages(
         finish("fitting", meter)
 
     if tuned not in done:
-        model, lanes = join(teacher, fitted, digest), training.world_size * training.per_device_train_batch_size
+        model = join(teacher, fitted, digest)
+        lanes = training.world_size * training.per_device_train_batch_size
         data = Episodes(examples, preset.recall_share, training.seed, lanes)
         meter = tune(model, teacher, data, budget.share(TUNE_SHARE), training)
         if state.is_main_process:
@@ -120,7 +123,9 @@ class Distillation:
         training: TrainingArguments,
         tokenizer: str | None = None,
     ) -> None:
-        self.recipe, self.preset, self.training = recipe, PRESETS[recipe.preset], training
+        self.recipe = recipe
+        self.preset = PRESETS[recipe.preset]
+        self.training = training
         self.teacher = load_teacher(teacher).to(training.device)
         self.tokenizer = load_tokenizer(teacher, self.teacher.config, tokenizer)
         depth = self.teacher.config.num_hidden_layers
@@ -132,7 +137,8 @@ class Distillation:
 
     def run(self, destination: Path, data_digest: str) -> JRTForCausalLM:
         """Trains, or resumes, and saves the model in `destination`. `data_digest` identifies `documents`."""
-        recipe, known = self.recipe, teacher_digest(self.teacher)
+        recipe = self.recipe
+        known = teacher_digest(self.teacher)
         self._claim_work_folder(known, data_digest)
         branches = run_stages(
             self.teacher, known, self.examples, self.preset, recipe.budget, self.training, recipe.recall_layers
@@ -144,7 +150,8 @@ class Distillation:
         return model
 
     def _claim_work_folder(self, teacher: str, data: str) -> None:
-        recipe, state = self.recipe, self.training.distributed_state
+        recipe = self.recipe
+        state = self.training.distributed_state
         settings = {name: getattr(recipe, name) for name in ("preset", "minutes", "tokens", "length", "recall_layers")}
         settings |= {"teacher": teacher, "data": data, "trainer_flags": recipe.trainer_flags}
         settings["tokenizer"] = tokenizer_digest(self.tokenizer)

@@ -34,7 +34,9 @@ Choice = Callable[[int, ProbedAttention], Tensor]
 class _ProbedMixer(nn.Module):
     def __init__(self, mixer: HybridAttention, index: int, choose: Choice) -> None:
         super().__init__()
-        self.mixer, self.index, self.choose = mixer, index, choose
+        self.mixer = mixer
+        self.index = index
+        self.choose = choose
 
     def forward(self, x: Tensor, layout: Layout, state: None) -> Mixed:
         heads = self.mixer.heads(x)
@@ -64,7 +66,8 @@ def rank_layers(model: JRTForCausalLM, examples: Examples, meter: Meter, seed: i
     maps would miss the early layers, which never look at the answer but tell later ones where it is.
     """
     gates = torch.full((model.config.num_hidden_layers,), 0.8, device=model.device, requires_grad=True)
-    optimizer, history = torch.optim.Adam([gates], LEARNING_RATE, betas=(0.7, 0.95)), torch.zeros_like(gates)
+    optimizer = torch.optim.Adam([gates], LEARNING_RATE, betas=(0.7, 0.95))
+    history = torch.zeros_like(gates)
     for step in itertools.count():
         ids, _, labels = examples.recall(f"layers {seed} {PartialState().process_index} {step}")
         assert labels is not None

@@ -117,7 +117,8 @@ def _pattern_loss(mixer: HybridAttention, weights: Tensor, sample: Sample) -> Te
 @torch.no_grad()
 def _distant_targets(mixer: HybridAttention, sample: Sample) -> Tensor:
     """[g, r, t, s], the teacher's attention to tokens that the window has lost. It is squared, to stress its peaks."""
-    places, distance = sample.places, sample.distance
+    places = sample.places
+    distance = sample.distance
     cos, sin = mixer.rotary.table(Layout(1, sample.x.shape[1], places.new_zeros(1)), places.device)
     logits = _scores(rotate(sample.q, (cos[:, places], sin[:, places])), rotate(sample.k, (cos, sin)))
     is_behind_the_window = distance >= mixer.window
@@ -141,7 +142,8 @@ def fit_branches(model: JRTForCausalLM, examples: Examples, meter: Meter, seed: 
         for index, mixer in mixers.items()
     }
     name = f"transfer {seed} {PartialState().process_index}"
-    rng, replay = random.Random(name), deque[dict[int, Sample]]()
+    rng = random.Random(name)
+    replay = deque[dict[int, Sample]]()
     for step in itertools.count(1):
         ids = (examples.recall if step % 2 else examples.text)(f"{name} {step}").input_ids
         replay.append(_record(model, ids, mixers, rng))
@@ -202,7 +204,8 @@ def _start_from_teacher(branch: LinearBranch, samples: list[Sample]) -> None:
     for group, k in enumerate(keys.unbind(1)):
         heads = slice(group * branch.per_group, (group + 1) * branch.per_group)
         centres = queries[:, heads].mean(0)
-        (q_root, q_inverse), (k_root, k_inverse) = _roots((queries[:, heads] - centres).flatten(0, 1)), _roots(k)
+        (q_root, q_inverse) = _roots((queries[:, heads] - centres).flatten(0, 1))
+        (k_root, k_inverse) = _roots(k)
         left, _, right = torch.linalg.svd(q_root @ k_root)
         for part, index, weight, centre in (
             (branch.queries, heads, q_inverse @ left, centres),

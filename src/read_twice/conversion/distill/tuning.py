@@ -55,7 +55,8 @@ class Context:
 
     def extend(self, student: JRTForCausalLM, ids: Tensor) -> "tuple[Tensor, Context]":
         """The last hidden states of the next tokens, and the context that includes them."""
-        cache, layout = self.cache.detach(), Layout(1, len(self.ids), ids.new_zeros(1))
+        cache = self.cache.detach()
+        layout = Layout(1, len(self.ids), ids.new_zeros(1))
         set_prefix(layout, ids.new_tensor([self.prefix]), student.config.encoder_length)
         for index, parts in self.written.items():
             state = cache.snapshot and cache.snapshot.states[index]
@@ -90,8 +91,11 @@ class Episodes(Dataset[dict[str, Any]]):
     """Read in order, it gives each of `lanes` (the rows of a batch, over all processes) one episode after another."""
 
     def __init__(self, examples: Examples, recall_share: float, seed: int, lanes: int) -> None:
-        self.recall_share, self.seed, self.lanes = recall_share, seed, lanes
-        self.examples, self.current = examples, dict[int, tuple[int, list[dict[str, Any]]]]()
+        self.recall_share = recall_share
+        self.seed = seed
+        self.lanes = lanes
+        self.examples = examples
+        self.current = dict[int, tuple[int, list[dict[str, Any]]]]()
 
     def __len__(self) -> int:
         return self.lanes * 2**24  # more than any budget reads
@@ -114,7 +118,9 @@ class Distiller(nn.Module):
 
     def __init__(self, student: PreTrainedModel, teacher: PreTrainedModel) -> None:
         super().__init__()
-        self.models, self.tokens, self.losses = (student, teacher), 0, list[Tensor]()
+        self.models = (student, teacher)
+        self.tokens = 0
+        self.losses = list[Tensor]()
         self.branches = nn.ModuleList(block.mixer.branch for block in student.model.layers if block.mixer.branch)
         self.contexts: dict[int, list[Context]] = {}  # for each row, the last step's start and end
         self.teacher_caches: dict[int, tuple[Tensor, Any]] = {}
@@ -141,7 +147,8 @@ class Distiller(nn.Module):
     @torch.no_grad()
     def _taught(self, row: int, before: Tensor, ids: Tensor) -> Tensor:
         read, cache = self.teacher_caches.get(row, (before[:0], None))
-        whole, is_known = torch.cat([before, ids]), torch.equal(read, before)
+        whole = torch.cat([before, ids])
+        is_known = torch.equal(read, before)
         output = self.models[1](
             (ids if is_known else whole)[None],
             cache=cache if is_known else None,
@@ -156,11 +163,14 @@ class Spending(TrainerCallback):
     """Ends training when the budget is spent, and keeps what was spent in every checkpoint."""
 
     def __init__(self, meter: Meter, distiller: Distiller) -> None:
-        self.meter, self.distiller, self.saved = meter, distiller, time.monotonic()
+        self.meter = meter
+        self.distiller = distiller
+        self.saved = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         self.meter.add(self.distiller.tokens, float(torch.stack(self.distiller.losses).mean()))
-        self.distiller.tokens, self.distiller.losses = 0, []
+        self.distiller.tokens = 0
+        self.distiller.losses = []
         control.should_training_stop = self.meter.progress == 1
         (is_due,) = broadcast_object_list([time.monotonic() - self.saved >= SECONDS_BETWEEN_CHECKPOINTS])
         if is_due and not control.should_training_stop:
@@ -179,7 +189,8 @@ def tune(
 ) -> Meter:
     checkpoint = last_whole_checkpoint(Path(training.output_dir))
     spent = json.loads((Path(checkpoint) / SPENT).read_bytes()) if checkpoint else {}
-    distiller, meter = Distiller(student, teacher), Meter(budget, "Tuning end to end", **spent)
+    distiller = Distiller(student, teacher)
+    meter = Meter(budget, "Tuning end to end", **spent)
     distiller.requires_grad_(True)
     groups = parameter_groups(distiller, training.learning_rate, 20)
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=training.weight_decay)

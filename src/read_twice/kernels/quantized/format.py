@@ -15,7 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-TILE_OUTPUTS, GROUP_INPUTS, RUN_INPUTS, ALIGNMENT = 16, 32, 4, 64
+TILE_OUTPUTS = 16
+GROUP_INPUTS = 32
+RUN_INPUTS = 4
+ALIGNMENT = 64
 TILES_AT_ONCE = 64  # when packing, so that temporaries stay small
 FOUR_BIT_PEAKS = (-7.0, -7.4, -7.7, -8.0, -8.3, -8.6, -9.0)  # where a group's largest weight may land
 
@@ -90,7 +93,8 @@ def four_bit_scales(groups: Tensor, importance: Tensor | float = 1.0) -> Tensor:
     The last axis is a group's inputs, and `importance` weighs their errors. A group with a NaN gets that as its scale.
     """
     peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    best, most_explained = peak * 0, torch.zeros_like(peak)
+    best = peak * 0
+    most_explained = torch.zeros_like(peak)
     for place in FOUR_BIT_PEAKS:
         integers = nearest_integers(groups, peak / place, -8, 7)
         overlap = (importance * integers * groups).sum(-1, keepdim=True)
@@ -110,7 +114,8 @@ def unpack_weight(stored: Tensor, packing: Packing) -> Tensor:
 def unpack_rows(stored: Tensor, packing: Packing, rows: Tensor) -> Tensor:
     """Some rows of it, [*rows.shape, inputs]."""
     scales, runs = _scales_and_runs(stored, packing)
-    tiles, places = rows // TILE_OUTPUTS, rows % TILE_OUTPUTS
+    tiles = rows // TILE_OUTPUTS
+    places = rows % TILE_OUTPUTS
     return _as_floats(scales[tiles, :, places], runs[tiles, :, :, places], packing)
 
 

@@ -37,7 +37,8 @@ def quantized_dense(stored: Tensor, bias: Tensor | None, packing: Packing) -> Na
 def _each_product(is_native: bool, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     products = []
     for bits in INTEGER_KINDS:
-        stored, packing = pack_weight(weight, bits), Packing(bits, weight.shape[1], weight.shape[0])
+        stored = pack_weight(weight, bits)
+        packing = Packing(bits, weight.shape[1], weight.shape[0])
         if is_native:
             products.append(dense_native(x, quantized_dense(stored, None, packing)))
         else:
@@ -79,7 +80,8 @@ class FloatCopy:
         return FloatCopy, ()
 
     def of(self, stored: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
-        stamp, kept = (stored.data_ptr(), stored.device, stored.is_inference() or stored._version, dtype), self.kept
+        stamp = (stored.data_ptr(), stored.device, stored.is_inference() or stored._version, dtype)
+        kept = self.kept
         if kept is None or kept[0] != stamp:
             self.kept = kept = stamp, unpack_weight(stored, packing).to(dtype).contiguous()
         return kept[1]

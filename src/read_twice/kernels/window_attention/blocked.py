@@ -28,10 +28,13 @@ def window_blocked(
         dtype = torch.float32 if q.is_cpu else q.dtype  # narrow types are very slow on most CPUs
         scale = q.shape[-1] ** -0.5
         return (fused_window(q.to(dtype), keys.to(dtype), values.to(dtype), positions, QUERY_BLOCK, scale).to(q.dtype),)
-    length, groups, memory = q.shape[1], keys.shape[2], keys.shape[1] - q.shape[1]
+    length = q.shape[1]
+    groups = keys.shape[2]
+    memory = keys.shape[1] - q.shape[1]
     q, sink_queries = (_scaled_in_groups(part, groups) for part in (q, sink_queries))  # b t g r d
     sink_scores = _score_sinks(sink_queries, sink_keys, documents, positions, memory)  # b g r t s
-    keys, values = keys.float(), values.float()
+    keys = keys.float()
+    values = values.float()
     exports_prefill = torch.compiler.is_exporting() and length != 1  # a named `Dim` cannot be cut into blocks
     if _fuses_sinks(q) and not exports_prefill:
         size = FUSED_SINK_BLOCK if torch.compiler.is_compiling() else min(length, FUSED_SINK_BLOCK)
@@ -76,8 +79,10 @@ def _beside_sinks(
     q: Tensor, keys: Tensor, values: Tensor, positions: Tensor, sink_scores: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The window's part of the output, [b, g, r, t, d], and the sinks' weights. Compiled code makes one block."""
-    length, memory = q.shape[3], keys.shape[2] - q.shape[3]
-    reach, size = positions.clamp(max=memory), QUERY_BLOCK
+    length = q.shape[3]
+    memory = keys.shape[2] - q.shape[3]
+    reach = positions.clamp(max=memory)
+    size = QUERY_BLOCK
     if torch.compiler.is_compiling():
         return _one_block(q, keys, values, reach, sink_scores, skipped=0)
     unfilled = memory - int(reach[:, 0].max())  # keys from before every row's start need no scores
@@ -102,9 +107,12 @@ def _one_block(
     q: Tensor, keys: Tensor, values: Tensor, reach: Tensor, sink_scores: Tensor, skipped: int
 ) -> tuple[Tensor, Tensor]:
     """One softmax over the sinks and the span."""
-    per_group, size, sinks = q.shape[2], q.shape[3], sink_scores.shape[-1]
+    per_group = q.shape[2]
+    size = q.shape[3]
+    sinks = sink_scores.shape[-1]
     memory = keys.shape[2] - size
-    keys, values = keys[:, :, skipped:], values[:, :, skipped:]
+    keys = keys[:, :, skipped:]
+    values = values[:, :, skipped:]
     scores = (q.flatten(2, 3) @ keys.mT).unflatten(2, (per_group, size))  # b g r t k
     scores = scores + torch.where(visible_keys(reach, memory, skipped), 0.0, -torch.inf)[:, None, None]
     weights = torch.cat([sink_scores, scores], dim=-1).softmax(-1)

@@ -31,7 +31,8 @@ def fused_window(
     but for a 1 in the last column.
     """
     batch, length, heads, width = q.shape
-    memory, groups = keys.shape[1] - length, keys.shape[2]
+    memory = keys.shape[1] - length
+    groups = keys.shape[2]
     if length == 1:
         size = 1
     else:
@@ -49,11 +50,13 @@ def fused_window(
     visible = visible_keys(positions.clamp(max=memory), memory)
     if has_extra_key:
         extra = F.pad(keys.new_ones(keys.shape[0], groups, 1, 1), (width - 1, 0))
-        keys, values = torch.cat([keys, extra], dim=2), torch.cat([values, extra], dim=2)
+        keys = torch.cat([keys, extra], dim=2)
+        values = torch.cat([values, extra], dim=2)
         visible = torch.cat([visible, positions[..., None] > memory], dim=2)
     if groups != heads:
         # A group's heads become more queries, because the GPU kernel that takes a mask in float32 takes no groups.
-        q, visible = q.unflatten(1, (groups, -1)).flatten(2, 3), visible.repeat(1, heads // groups, 1)
+        q = q.unflatten(1, (groups, -1)).flatten(2, 3)
+        visible = visible.repeat(1, heads // groups, 1)
     output = F.scaled_dot_product_attention(q, keys, values, visible[:, None], scale=scale)
     output = output.unflatten(2, (-1, size)).permute(0, 3, 1, 2, 4)  # b*n t g r d
     return output.reshape(batch, -1, heads, width)[:, :length]
@@ -68,7 +71,8 @@ def fused_beside_sinks(
     To the softmax, all sinks together are one extra key whose score is their log-sum-exp. Heads are widened to carry
     that score in the queries' last column, and the output's last column then holds the sinks' share.
     """
-    width, memory = q.shape[-1], keys.shape[1] - q.shape[1]
+    width = q.shape[-1]
+    memory = keys.shape[1] - q.shape[1]
     has_sinks = sink_scores.shape[-1] > 0
     sees_none = (positions <= memory)[..., None, None, None]
     sink_scores = sink_scores.masked_fill(sees_none, 0)  # any finite number: the mask gives them a share of zero
@@ -76,7 +80,8 @@ def fused_beside_sinks(
 
     added = HEAD_ALIGNMENT - width % HEAD_ALIGNMENT
     wide_q = torch.cat([q, F.pad(score, (added - 1, 0))], dim=-1).flatten(2, 3)
-    keys, values = F.pad(keys, (0, added)), F.pad(values, (0, added))
+    keys = F.pad(keys, (0, added))
+    values = F.pad(values, (0, added))
     output = fused_window(wide_q, keys, values, positions, size, scale=1.0, has_extra_key=has_sinks)
     output = output.unflatten(2, q.shape[2:4])
     return output[..., :width], output[..., -1:] * sink_scores.softmax(-1)

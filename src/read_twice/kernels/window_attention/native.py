@@ -25,7 +25,8 @@ def window_native(
         documents = documents.to("cpu", torch.int64).contiguous()
         if not bool(((documents >= 0) & (documents < len(sink_keys))).all()):
             raise ValueError(f"`documents` must name one of the {len(sink_keys)} sequences that have sinks.")
-    output, shares = new_floats(q.shape), None if sink_keys is None else new_floats(q.shape[:3])
+    output = new_floats(q.shape)
+    shares = None if sink_keys is None else new_floats(q.shape[:3])
     load().window_attention(
         **described(**tokens, out=output),
         **addresses(sink_shares=shares, positions=positions, documents=documents),

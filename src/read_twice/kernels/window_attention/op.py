@@ -69,7 +69,9 @@ def _window_sizes(q: Tensor, keys: Tensor, *_: Tensor | None) -> tuple[int, ...]
 def _window_example(
     device: torch.device, dtype: torch.dtype, length: int, per_group: int = 2, width: int = 64
 ) -> tuple[Tensor | None, ...]:
-    memory, queries, sinks = 70, ((1, length, per_group, width), dtype, False), ((1, 2, 1, width), torch.float32, False)
+    memory = 70
+    queries = ((1, length, per_group, width), dtype, False)
+    sinks = ((1, 2, 1, width), torch.float32, False)
     tokens = ((1, memory + length, 1, width), torch.float32, False)
     q, keys, values, *for_sinks = example_tensors(device, queries, tokens, tokens, queries, sinks, sinks)
     return q, keys, values, torch.arange(memory + 5, memory + 5 + length, device=device)[None], *for_sinks, None

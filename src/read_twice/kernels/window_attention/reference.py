@@ -22,12 +22,14 @@ def window_reference(
     def for_each_head(tokens: Tensor) -> Tensor:  # [tokens, groups, width] as [tokens, heads, width]
         return tokens.float().repeat_interleave(heads // keys.shape[2], dim=1)
 
-    outputs, shares = [], []
+    outputs = []
+    shares = []
     for row, t in itertools.product(range(batch), range(length)):
         position = int(positions[row, t])
         window = slice(memory + t - min(position, memory), memory + t + 1)
         scores = (q[row, t] * for_each_head(keys[row, window])).sum(-1)  # [tokens, heads]
-        seen, count = for_each_head(values[row, window]), 0
+        seen = for_each_head(values[row, window])
+        count = 0
         if sink_queries is not None and sink_keys is not None and sink_values is not None:
             sequence = row if documents is None else int(documents[row, t])
             count = min(sink_keys.shape[1], max(0, position - memory))  # of the sinks that have left the window

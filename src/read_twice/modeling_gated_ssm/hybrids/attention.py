@@ -18,7 +18,9 @@ class FastAttention(Fast):
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         if args or not self._is_a_plain_step(kwargs):
             return super().forward(*args, **kwargs)
-        hidden, this, dense = kwargs["hidden_states"], vars(self), HybridParts().dense
+        hidden = kwargs["hidden_states"]
+        this = vars(self)
+        dense = HybridParts().dense
         try:
             inputs = tuple(dense(self, name, hidden.shape[2]) for name in ("q_proj", "k_proj", "v_proj"))
             output = dense(self, "o_proj", inputs[0][-1], hidden.shape[2])
@@ -29,7 +31,8 @@ class FastAttention(Fast):
         return self._attend(queries, keys, values, kwargs.get("attention_mask"), output).to(hidden.dtype), None
 
     def _is_a_plain_step(self: Any, arguments: dict[str, Any]) -> bool:
-        hidden, mask = arguments["hidden_states"], arguments.get("attention_mask")
+        hidden = arguments["hidden_states"]
+        mask = arguments.get("attention_mask")
         return (
             hidden.shape[1] == 1
             and may_run(hidden)
@@ -44,7 +47,9 @@ class FastAttention(Fast):
         self, hidden: Tensor, projections: tuple[NativeDense, ...], rotation: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each [batch, heads, 1, width]: the queries in float32, and the keys and values in the model's type."""
-        rows, batch, width = packed(hidden), len(hidden), vars(self)["head_dim"]
+        rows = packed(hidden)
+        batch = len(hidden)
+        width = vars(self)["head_dim"]
         heads = [new_floats((batch, outputs // width, 1, width)) for *_, outputs in projections]
         tables = [] if rotation is None else [table.contiguous() for table in rotation]
         turned, is_shared = (tables[0].shape[-1], len(tables[0]) == 1) if tables else (0, True)
@@ -60,11 +65,14 @@ class FastAttention(Fast):
         return heads[0], heads[1].to(hidden.dtype), heads[2].to(hidden.dtype)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dense: NativeDense) -> Tensor:
-        (batch, heads, _, width), length = queries.shape, keys.shape[2]
+        (batch, heads, _, width) = queries.shape
+        length = keys.shape[2]
         groups = heads // vars(self)["num_key_value_groups"]
         shape = batch, groups, length, width
         check_shapes(keys=(keys, shape), values=(values, shape), attention_mask=(mask, (batch, 1, 1, length)))
-        keys, values, mask = keys.contiguous(), values.contiguous(), None if mask is None else mask.cpu().contiguous()
+        keys = keys.contiguous()
+        values = values.contiguous()
+        mask = None if mask is None else mask.cpu().contiguous()
         output = new_floats((batch, 1, dense[-1]))
         load().attention_step(
             **addresses(visible=mask, queries=queries, out=output), out_projection=dense,

@@ -98,7 +98,8 @@ def with_boundaries(arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments
     batch, length = tokens.shape[:2]
     cache = next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
-    mask, given = arguments.get("attention_mask"), arguments.get("position_ids")
+    mask = arguments.get("attention_mask")
+    given = arguments.get("position_ids")
     if given is None:
         arguments["position_ids"] = _positions(mask, cache, tokens)
     if length == 1 and torch.compiler.is_compiling():  # a look at the mask would break the step's graph
@@ -155,7 +156,8 @@ def _read_mask(mask: Any, cache: Any, tokens: Tensor) -> tuple[Tensor | None, Te
         starts = _changes(numbers.cummax(1).values) if length > 1 else None  # some collators number the documents
     else:
         seen = mask[:, 0] > _hidden_value(mask) / 2
-        seen, past = seen.to(tokens.device).expand(batch, -1, -1), 0 if cache is None else int(cache.get_seq_length())
+        seen = seen.to(tokens.device).expand(batch, -1, -1)
+        past = 0 if cache is None else int(cache.get_seq_length())
         real = seen.diagonal(past, 1, 2)
         starts = real & ~seen.tril(past - 1).any(2)  # a token that sees none before it
     return None if real.all() else real, starts
@@ -172,7 +174,8 @@ def _packed(arguments: dict[str, Any], layout: Layout, cache: Any) -> dict[str, 
         cache is None and not arguments.get("use_cache"),
         "A cache holds one sequence a row, but this call packs several documents into a row. Pass `use_cache=False`.",
     )
-    starts, real = layout.positions == 0, layout.mask
+    starts = layout.positions == 0
+    real = layout.mask
     if real is not None:
         starts = layout.restore(starts, starts[:, 0]) & real
         require(
@@ -180,8 +183,11 @@ def _packed(arguments: dict[str, Any], layout: Layout, cache: Any) -> dict[str, 
             "A packed row has padding inside a document. Pad only between documents, or at the ends.",
         )
         layout = Layout(layout.batch, layout.length, layout.past, starts=starts | _changes(real.long()))
-    positions, given, sizes = layout.positions, arguments["position_ids"], layout.document_spans[:, 2]
-    ends, longest = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int(), int(sizes.max())
+    positions = layout.positions
+    given = arguments["position_ids"]
+    sizes = layout.document_spans[:, 2]
+    ends = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
+    longest = int(sizes.max())
     mask: Any = arguments.get("attention_mask")
     if isinstance(mask, Tensor) and mask.dim() == 4:  # it may say more than where the documents lie
         documents: Any = layout.documents

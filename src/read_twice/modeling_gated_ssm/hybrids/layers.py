@@ -34,7 +34,8 @@ class FastNorm(Fast):
         weight = this.weight
         if hidden_states.dim() != 3 or not runs_natively(hidden_states, weight):
             return super().forward(hidden_states) if gate is None else super().forward(hidden_states, gate)
-        eps, groups = this.variance_epsilon, norm_groups(self)
+        eps = this.variance_epsilon
+        groups = norm_groups(self)
         if gate is not None and norms_before_gate(self):
             output = norm(hidden_states, None, weight, eps, groups) * F.silu(gate)
         elif not torch.is_grad_enabled():  # `norm` would make its checks again, which a decode step feels
@@ -126,7 +127,9 @@ class FastMLP(Fast):
     def _in_one_call(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
         gate, up, down = self._described(width)
-        rows, output, fields = packed(x), new_floats(x.shape), vars(self)
+        rows = packed(x)
+        output = new_floats(x.shape)
+        fields = vars(self)
         load().gated_mlp(
             **addresses(x=rows, out=output), gate=gate, up=up, down=down,
             gate_multiplier=fields.get("gate_multiplier", 1.0), down_multiplier=fields.get("down_multiplier", 1.0),
@@ -144,6 +147,8 @@ class FastMLP(Fast):
         (address, kind), bias, _, both = dense(self, "input_linear", width)
         if bias[0]:
             raise UnreadableError("input_linear has a bias.")
-        inner, second_half = both // 2, address + modules["input_linear"]._parameters["weight"].nbytes // 2
-        gate, up = ((address, kind), bias, width, inner), ((second_half, kind), bias, width, inner)
+        inner = both // 2
+        second_half = address + modules["input_linear"]._parameters["weight"].nbytes // 2
+        gate = ((address, kind), bias, width, inner)
+        up = ((second_half, kind), bias, width, inner)
         return gate, up, dense(self, "output_linear", inner, width)

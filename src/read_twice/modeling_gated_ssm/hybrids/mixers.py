@@ -35,7 +35,9 @@ from read_twice.support.checks import require
 
 def convolve(mixer: Any, x: Tensor, cache: Any, boundaries: Boundaries) -> Tensor:
     """silu of the mixer's convolution over x, [batch, length, channels], which continues the cache and updates it."""
-    (batch, _, channels), weight, bias = x.shape, mixer.conv1d.weight, mixer.conv1d.bias
+    (batch, _, channels) = x.shape
+    weight = mixer.conv1d.weight
+    bias = mixer.conv1d.bias
     kernel = weight.shape[-1]
     stored = None if cache is None else cache.get_conv_state(mixer.layer_idx)  # [batch, channels, earlier tokens]
     earlier = x[:, :0] if stored is None else stored.transpose(1, 2)
@@ -73,10 +75,12 @@ def recur(run: Callable[[slice, Tensor | None], tuple[Tensor, Tensor]], length: 
     """
     if cache is None:
         return run(slice(None), None)[0]
-    state, kept = cache.get_recurrent_state(layer), min(cache.get_recurrent_states_to_keep(layer), length)
+    state = cache.get_recurrent_state(layer)
+    kept = min(cache.get_recurrent_states_to_keep(layer), length)
     if state is not None and torch.is_grad_enabled():
         state = state.clone()  # the cache will overwrite it before the backward pass
-    outputs, states = [], []
+    outputs = []
+    states = []
     for start, stop in pairwise(sorted({0, *range(length - kept, length + 1)})):
         output, state = run(slice(start, stop), state)
         outputs.append(output)
@@ -87,10 +91,12 @@ def recur(run: Callable[[slice, Tensor | None], tuple[Tensor, Tensor]], length: 
 
 def mixer_step(mixer: Any, hidden: Tensor, cache: Any) -> Tensor | None:
     """A Mamba-2 mixer's output for one token a row, or None if the modules must run."""
-    (batch, length, width), layer = hidden.shape, mixer.layer_idx
+    (batch, length, width) = hidden.shape
+    layer = mixer.layer_idx
     if length != 1 or cache is None or batch > MAX_STREAMED_ROWS or not may_run(hidden):
         return None
-    inputs, state = cache.get_conv_state(layer), cache.get_recurrent_state(layer)
+    inputs = cache.get_conv_state(layer)
+    state = cache.get_recurrent_state(layer)
     if inputs is None or state is None or cache.is_recording_past(layer):
         return None
     fits = inputs.shape == (batch, mixer.conv_dim, mixer.conv_kernel_size) and inputs.is_cpu
@@ -101,7 +107,9 @@ def mixer_step(mixer: Any, hidden: Tensor, cache: Any) -> Tensor | None:
         described = _described_mixer(mixer, width)
     except UnreadableError:
         return None
-    rows, window, output = packed(hidden), packed(inputs), new_floats(hidden.shape)
+    rows = packed(hidden)
+    window = packed(inputs)
+    output = new_floats(hidden.shape)
     places = addresses(hidden=rows, out=output, inputs=window, state=state)
     load().mixer_step(**described, **places, batch=batch, threads=torch.get_num_threads())
     if window is not inputs:
@@ -111,13 +119,19 @@ def mixer_step(mixer: Any, hidden: Tensor, cache: Any) -> Tensor | None:
 
 
 def _described_mixer(mixer: Any, width: int) -> dict[str, Any]:
-    heads, groups, size, kernel = mixer.num_heads, mixer.n_groups, mixer.ssm_state_size, mixer.conv_kernel_size
-    inner, conv, norm = heads * mixer.head_dim, mixer._modules["conv1d"], mixer._modules["norm"]
+    heads = mixer.num_heads
+    groups = mixer.n_groups
+    size = mixer.ssm_state_size
+    kernel = mixer.conv_kernel_size
+    inner = heads * mixer.head_dim
+    conv = mixer._modules["conv1d"]
+    norm = mixer._modules["norm"]
     channels = inner + 2 * groups * size
     has_norm = vars(mixer).get("mamba_rms_norm", True)
     if has_norm and not (isinstance(norm, FastNorm) and is_stock(norm, type(norm))):
         raise UnreadableError("norm has an adapter, a hook or another class.")
-    parts, (min_step, max_step) = HybridParts(), mixer.time_step_limit or (0.0, math.inf)
+    parts = HybridParts()
+    (min_step, max_step) = mixer.time_step_limit or (0.0, math.inf)
     return dict(
         in_=parts.dense(mixer, "in_proj", width, inner + channels + heads),
         out_projection=parts.dense(mixer, "out_proj", inner, width),
@@ -172,15 +186,20 @@ class FastMamba2(FastMixer):
         return self.out_proj(output.to(hidden.dtype))
 
     def _scan(self: Any, mixed: Tensor, dt: Tensor, cache: Any, boundaries: Boundaries) -> Tensor:
-        heads, groups, size = self.num_heads, self.n_groups, self.ssm_state_size
+        heads = self.num_heads
+        groups = self.n_groups
+        size = self.ssm_state_size
         x, b, c = mixed.split([self.intermediate_size, groups * size, groups * size], dim=-1)
-        x, b, c = x.unflatten(-1, (heads, -1)), b.unflatten(-1, (groups, -1)), c.unflatten(-1, (groups, -1))
+        x = x.unflatten(-1, (heads, -1))
+        b = b.unflatten(-1, (groups, -1))
+        c = c.unflatten(-1, (groups, -1))
         steps = F.softplus(dt.float() + self.dt_bias)
         if self.time_step_limit is not None:
             steps = steps.clamp(*self.time_step_limit)
         if (skipped := boundaries.skipped(x)) is not None:
             steps = steps.masked_fill(skipped[..., None], 0)
-        rate, skip = self.A_log.float().exp(), self.D.float()
+        rate = self.A_log.float().exp()
+        skip = self.D.float()
         spans = None if boundaries.spans is None else boundaries.spans.to(x.device)
 
         def run(part: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -199,14 +218,14 @@ class FastDeltaNet(FastMixer):
     def mix(self: Any, hidden: Tensor, cache: Any, boundaries: Boundaries) -> Tensor:
         inputs, gate, strength, dt = self._project(hidden)
         query, key, value = convolve(self, inputs, cache, boundaries).split([self.key_dim] * 2 + [self.value_dim], -1)
-        query, key, value = (
-            query.unflatten(-1, (-1, self.head_k_dim)),
-            key.unflatten(-1, (-1, self.head_k_dim)),
-            value.unflatten(-1, (-1, self.head_v_dim)),
-        )
-        log_decay, beta = -self.A_log.float().exp() * F.softplus(dt.float() + self.dt_bias), strength.sigmoid()
+        query = query.unflatten(-1, (-1, self.head_k_dim))
+        key = key.unflatten(-1, (-1, self.head_k_dim))
+        value = value.unflatten(-1, (-1, self.head_v_dim))
+        log_decay = -self.A_log.float().exp() * F.softplus(dt.float() + self.dt_bias)
+        beta = strength.sigmoid()
         if (skipped := boundaries.skipped(hidden)) is not None:
-            log_decay, beta = log_decay.masked_fill(skipped[..., None], 0), beta.masked_fill(skipped[..., None], 0)
+            log_decay = log_decay.masked_fill(skipped[..., None], 0)
+            beta = beta.masked_fill(skipped[..., None], 0)
         terms = query, key, value, log_decay, beta
 
         def run(part: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -53,7 +53,8 @@ def record_calls(backbone: PreTrainedModel, in_prompt: list[nn.Module], in_step:
     """Each module's first call while the backbone reads a short prompt, or else takes the step after it."""
     ids = torch.arange(1, PROMPT_TOKENS + 2)[None] % backbone.config.vocab_size
     ids = ids.to("cpu" if backbone.device.type == "meta" else backbone.device)
-    cache, last = DynamicCache(config=backbone.config), ids[:, -1:]
+    cache = DynamicCache(config=backbone.config)
+    last = ids[:, -1:]
     with _in_inference(backbone):
         of_prompt = _record(backbone, in_prompt + in_step, {"input_ids": ids[:, :-1], "cache": cache})
         step = {"input_ids": last, "position_ids": torch.full_like(last, PROMPT_TOKENS), "cache": cache}
@@ -90,7 +91,8 @@ def _first_tensor(output: Any) -> Tensor:
 def gives_the_same(call: RecordedCall) -> bool:
     """Whether the module, as it is now, repeats its recorded output."""
     with _in_inference(call.module):
-        found, expected = _first_tensor(call.module(*call.args, **call.kwargs)).float(), call.output.float()
+        found = _first_tensor(call.module(*call.args, **call.kwargs)).float()
+        expected = call.output.float()
     is_narrow = any(tensor.element_size() < 4 for tensor in (call.output, *call.module.parameters()))
     tolerance = NARROW_TOLERANCE if is_narrow or torch.is_autocast_enabled(found.device.type) else FLOAT32_TOLERANCE
     return found.shape == expected.shape and not bool((found - expected).norm() > tolerance * expected.norm())
@@ -150,7 +152,8 @@ def use_fast_kernels(model: Model) -> Model:
     for module, mixin in changes:
         _require_replaceable(module, mixin)
     changes = [change for change in changes if has_stock_forward(change[0])]  # a norm may run another library's kernel
-    calls, before = _stock_calls(changes), [(module, type(module), dict(vars(module))) for module, _ in changes]
+    calls = _stock_calls(changes)
+    before = [(module, type(module), dict(vars(module))) for module, _ in changes]
     for module, mixin in changes:
         make_fast(module, mixin)
     if differing := [type(call.module).__name__ for call in calls if not gives_the_same(call)]:

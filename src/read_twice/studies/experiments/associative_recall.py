@@ -63,7 +63,8 @@ def _geometric_mean(logs: list[float]) -> Estimate:
     return Estimate(*map(math.exp, pooled_mean([value] for value in logs)))
 
 
-GATED_SSM, ATTENTION = "gated-ssm", "attention"
+GATED_SSM = "gated-ssm"
+ATTENTION = "attention"
 NAMES = bottleneck.NAMES | {GATED_SSM: "GatedSSM", ATTENTION: "Attention"}
 ORDERS = ("after", "before")  # where the queries stand
 DEPTH = 3
@@ -86,9 +87,11 @@ class Task:
         keys = torch.rand(rows, self.keys, generator=rng).topk(pair_count).indices  # (rows, pairs)
         values = torch.randint(self.values, keys.shape, generator=rng) + 2 * self.keys
         asked = torch.rand(keys.shape, generator=rng).topk(query_count).indices  # (rows, queries)
-        asked_keys, asked_values = keys.gather(1, asked), values.gather(1, asked)
+        asked_keys = keys.gather(1, asked)
+        asked_values = values.gather(1, asked)
 
-        pairs, queries = _interleaved(keys, values), asked_keys + self.keys
+        pairs = _interleaved(keys, values)
+        queries = asked_keys + self.keys
         prompt = [queries, pairs] if are_queries_first else [pairs, queries]
         mark = torch.full((rows, 1), self.vocab_size - 1)
         ids = torch.cat([*prompt * repeats, mark, _interleaved(asked_keys, asked_values)], dim=1)
@@ -139,7 +142,8 @@ class AssociativeRecall(Experiment):
         return [{"model": model, "head": head, "features": f, "seed": s} for s, (model, (head, f)) in grid]
 
     def new_model(self, run: Row) -> Any:
-        seed, vocab_size = run["seed"], self.task.vocab_size
+        seed = run["seed"]
+        vocab_size = self.task.vocab_size
         if run["model"] == GATED_SSM:
             return untied_model(
                 "gated-ssm", seed, self.width, vocab_size=vocab_size, num_hidden_layers=2, expand=1,
@@ -171,7 +175,8 @@ class AssociativeRecall(Experiment):
         return {"bytes": bottleneck.state_bytes(model)} | scores
 
     def report(self, rows: list[Row], figure: Path) -> str:
-        accuracies, states = [], []
+        accuracies = []
+        states = []
         tests = itertools.product(ORDERS, enumerate(self.queries))
         with panels(figure, len(ORDERS), len(self.queries)) as axes:
             for panel, (order, (test, queries)) in zip(axes, tests, strict=True):
@@ -191,7 +196,8 @@ class AssociativeRecall(Experiment):
     def _compared(self, curves: dict[str, list[Curve]]) -> list[tuple[str, str, str]]:
         """For each recurrent model, the state that it needs and its ratio to Based's."""
         needs = {model: state_needed(seeds, self.level) for model, seeds in curves.items() if model != ATTENTION}
-        lines, based = [], needs[BASED]
+        lines = []
+        based = needs[BASED]
         for model, needed in needs.items():
             ratio = needed.times_less_than(based) if needed and based and model != BASED else ""
             lines.append((NAMES[model], needed.bytes() if needed else "not reached", ratio))

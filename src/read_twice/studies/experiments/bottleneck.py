@@ -8,7 +8,9 @@ from transformers import PreTrainedModel
 from read_twice.runtime.layer_states import flatten_state
 from read_twice.studies.small_models import new_model
 
-BASED, TWICE, JRT = "based", "based-twice", "jrt"
+BASED = "based"
+TWICE = "based-twice"
+JRT = "jrt"
 NAMES = {BASED: "Based", TWICE: "Based, twice", JRT: "JRT"}
 
 

@@ -80,7 +80,9 @@ class Fitting:
         optimizer = (
             Muon(model, self.rate) if self.muon else torch.optim.AdamW(model.parameters(), self.rate, weight_decay=0)
         )
-        done, history, saved = 0, [], time.monotonic()
+        done = 0
+        history = []
+        saved = time.monotonic()
         if checkpoint.exists():
             state = torch.load(checkpoint, "cpu", weights_only=True)
             model.load_state_dict(state["model"])

@@ -50,9 +50,11 @@ class GateSchedule(Experiment):
         return [{"order": order, "schedule": schedule, "seed": s} for s, order, schedule in grid]
 
     def measure(self, run: Row, checkpoint: Path) -> Row:
-        pairs, back = self.pairs, range(self.near if run["order"] == "best_last" else self.shown)
+        pairs = self.pairs
+        back = range(self.near if run["order"] == "best_last" else self.shown)
         model = new_model("gated-ssm", run["seed"], **self.shape, vocab_size=pairs.vocab_size)
-        test, ones = pairs.draw(generator("test"), self.questions, self.shown, back), recorded_scales(model.config)
+        test = pairs.draw(generator("test"), self.questions, self.shown, back)
+        ones = recorded_scales(model.config)
         history = self.fitting.run(
             model,
             lambda rng, rows: pairs.draw(rng, rows, self.shown, back),
@@ -70,7 +72,9 @@ class GateSchedule(Experiment):
         return {"history": history, "escape": escape_step(history), "grid": grid}
 
     def report(self, rows: list[Row], figure: Path) -> str:
-        lines, largest, nearest = [], max(self.pools), min(self.distances)
+        lines = []
+        largest = max(self.pools)
+        nearest = min(self.distances)
         with panels(figure, len(ORDERS), 3) as plots:
             for index, order in enumerate(ORDERS):
                 a, b, c = plots[3 * index : 3 * index + 3]

@@ -51,7 +51,8 @@ class World:
 
     @cached_property
     def rules(self) -> list[tuple[int, int]]:
-        rng, size = random.Random("rules"), self.size
+        rng = random.Random("rules")
+        size = self.size
         ends = ((a, rng.sample(range(size), self.degree)) for a in range(2 * size))
         rules = [(a, (a // size + 1) * size + b) for a, chosen in ends for b in chosen]
         return rng.sample(rules, len(rules))
@@ -72,7 +73,8 @@ class World:
         return path[turn], path[2]
 
     def _named(self, rng: random.Random, numbers: list[int], renamed: set[int]) -> dict[int, int]:
-        pool, kept = dict[int, int](), set(numbers) - renamed
+        pool = dict[int, int]()
+        kept = set(numbers) - renamed
         for number in numbers:
             name = number
             while number in renamed and (name == number or name in kept or name in pool):
@@ -94,7 +96,8 @@ class World:
         """
         state, goal = self._question(rng, turn)
         useful = self.useful(state, goal)
-        wanted, drawn = rng.choice(useful), rng.sample(range(len(self.rules)), shown + len(useful))
+        wanted = rng.choice(useful)
+        drawn = rng.sample(range(len(self.rules)), shown + len(useful))
         numbers = [number for number in drawn if number not in useful][:shown]
         if oracle != "absent":
             numbers[-1 - rng.randrange(min(near or shown, shown))] = wanted
@@ -121,7 +124,8 @@ class World:
 
     def batch(self, problems: list[Problem]) -> Batch:
         """Each rule is its two propositions and its name; then come the mark, the goal and the state."""
-        first, prompts = BASE + 1, []
+        first = BASE + 1
+        prompts = []
         for state, goal, pool, _ in problems:
             rules = (
                 [first + self.rules[n][1], first + self.rules[n][0], *self._spelled(name)] for name, n in pool.items()
@@ -131,7 +135,8 @@ class World:
 
 
 RENAMED, TRAINED, NEAR = 0.1, 8, 3  # share of rules in the probes; most rules, and the useful one's place, otherwise
-TESTED, BETAS = (8, 16, 32, 64, 128), (0, 1)
+TESTED = (8, 16, 32, 64, 128)
+BETAS = (0, 1)
 
 
 @dataclass(frozen=True)
@@ -151,7 +156,8 @@ class HornRules(Experiment):
         return [{"task": task, "offset": offset, "seed": seed} for offset, task in grid]
 
     def _score(self, model: PreTrainedModel, problems: list[Problem]) -> float:
-        digits, names = self.world.digits, torch.zeros(len(problems), dtype=torch.long)
+        digits = self.world.digits
+        names = torch.zeros(len(problems), dtype=torch.long)
         ids = self.world.batch(problems).ids
         ids = ids[:, : ids.shape[1] + 1 - digits]
         for _ in range(digits):
@@ -162,7 +168,10 @@ class HornRules(Experiment):
         return fmean(is_whole and self.world.is_right(problem, name) for problem, name, is_whole in answers)
 
     def measure(self, run: Row, checkpoint: Path) -> Row:
-        world, is_probed, offset, tests = self.world, run["task"] == "probes", run["offset"], random.Random("test")
+        world = self.world
+        is_probed = run["task"] == "probes"
+        offset = run["offset"]
+        tests = random.Random("test")
         architecture, gate = ("transformer", {}) if offset is None else ("gated-ssm", {"gate_offset": offset})
         model = new_model(architecture, run["seed"], **self.shapes[architecture], **gate, vocab_size=world.vocab_size)
         most, renamed, near = (self.shown, RENAMED, None) if is_probed else (TRAINED, 1.0, NEAR)
@@ -200,7 +209,8 @@ class HornRules(Experiment):
         with panels(figure, 2, 3) as (absent, renamed, length, *imperfect, memory):
             for offset in (*self.offsets, None):
                 (probed,), (row,) = (having(rows, task=task, offset=offset) for task in ("probes", "length"))
-                label, history = "Transformer" if offset is None else f"offset {offset:g}", probed["history"]
+                label = "Transformer" if offset is None else f"offset {offset:g}"
+                history = probed["history"]
                 for axes, key in ((absent, "absent"), (renamed, "renamed")):
                     axes.plot(
                         [point["step"] for point in history], [100 * point[key] for point in history], label=label

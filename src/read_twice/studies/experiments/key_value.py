@@ -47,7 +47,8 @@ class Pairs:
 
     @cached_property
     def table(self) -> tuple[Tensor, Tensor]:
-        rng, keys = generator("pairs"), dict[tuple[int, ...], None]()
+        rng = generator("pairs")
+        keys = dict[tuple[int, ...], None]()
         assert self.count <= self.symbols**self.key_length
         while len(keys) < self.count:
             keys[tuple(torch.randint(self.symbols, (self.key_length,), generator=rng).tolist())] = None
@@ -100,7 +101,8 @@ class KeyValue(Experiment):
         return [{"task": task, "offset": offset, "seed": s} for s, task, offset in grid]
 
     def measure(self, run: Row, checkpoint: Path) -> Row:
-        (pairs, most, fitting), seed = getattr(self, run["task"]), run["seed"]
+        (pairs, most, fitting) = getattr(self, run["task"])
+        seed = run["seed"]
         model = new_model("gated-ssm", seed, **self.shape, vocab_size=pairs.vocab_size, gate_offset=run["offset"])
         if run["task"] == "escape":
             test = pairs.draw(generator("test"), self.questions, most)
@@ -125,7 +127,8 @@ class KeyValue(Experiment):
         lines = []
         with panels(figure, 1, 3) as (a, b, c):
             for offset in self.offsets:
-                runs, label = having(rows, task="escape", offset=offset), f"offset {offset:g}"
+                runs = having(rows, task="escape", offset=offset)
+                label = f"offset {offset:g}"
                 runs.sort(key=lambda row: (row["escape"] or math.inf, -row["history"][-1]["accuracy"]))
                 history = (median := runs[len(runs) // 2])["history"]
                 (line,) = a.plot([p["step"] for p in history], [100 * p["accuracy"] for p in history], label=label)

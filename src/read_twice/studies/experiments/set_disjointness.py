@@ -59,7 +59,8 @@ class SetDisjointness(Experiment):
             feature_dim=run["features"], use_encoder=run["reading"] == "prefix", encoder_length=None,
             use_official_mask=False, initializer_range=run["width"] ** -0.5,
         )  # fmt: skip
-        repeats, both_orders = 1 + (run["reading"] == "repeated"), [*self.trained, *(s[::-1] for s in self.trained)]
+        repeats = 1 + (run["reading"] == "repeated")
+        both_orders = [*self.trained, *(s[::-1] for s in self.trained)]
 
         def draw(rng: torch.Generator, count: int) -> Batch:
             first, second = both_orders[int(torch.randint(len(both_orders), (), generator=rng))]

@@ -26,7 +26,8 @@ def retention(log_rate: Tensor, length: int) -> Tensor:
 
 def hidden(keys: Tensor, labels: Tensor, queries: Tensor, log_rate: Tensor) -> Tensor:
     """[batch, queries, d + 1], from keys [batch, length, d], their labels, and queries [batch, queries, d]."""
-    tokens, asked = torch.cat([keys, labels[..., None]], dim=-1), F.pad(queries, (0, 1))
+    tokens = torch.cat([keys, labels[..., None]], dim=-1)
+    asked = F.pad(queries, (0, 1))
     return asked + (asked @ tokens.mT * retention(log_rate, keys.shape[1])) @ tokens
 
 
@@ -56,20 +57,24 @@ class Learner:
     """Trains the readout and the decay from zero and from the retention `alpha`. Keys are the coordinate axes."""
 
     def __init__(self, task: Memorising, alpha: float, rng: torch.Generator) -> None:
-        self.task, self.rng = task, rng
+        self.task = task
+        self.rng = rng
         self.base = torch.randint(2, (task.keys,), generator=rng).double() * 2 - 1
         self.readout = torch.zeros(task.keys + 1, dtype=torch.float64, requires_grad=True)
         self.log_rate = torch.tensor(-math.log(alpha) / task.distance, dtype=torch.float64).log().requires_grad_(True)
 
     def _margins(self, asked: Tensor, is_flipped: Tensor) -> Tensor:
-        task, place = self.task, self.task.length - self.task.distance
+        task = self.task
+        place = self.task.length - self.task.distance
         shown = (asked[:, None] + torch.arange(task.length) - place) % task.keys
-        keys, labels = F.one_hot(shown, task.keys).double(), self.base[shown] * (1 - 2 * is_flipped.double())
+        keys = F.one_hot(shown, task.keys).double()
+        labels = self.base[shown] * (1 - 2 * is_flipped.double())
         return labels[:, place] * (hidden(keys, labels, keys[:, place, None], self.log_rate)[:, 0] @ self.readout)
 
     def _population(self) -> tuple[Tensor, Tensor]:
         """The margin and the probability of every key, unflipped and flipped."""
-        count, flips = self.task.keys, self.task.flips
+        count = self.task.keys
+        flips = self.task.flips
         is_flipped = torch.arange(2 * count) >= count
         margins = self._margins(torch.arange(count).repeat(2), is_flipped[:, None])
         return margins, (1 - flips + (2 * flips - 1) * is_flipped.double()) / count
@@ -81,7 +86,8 @@ class Learner:
         else:
             asked = torch.randint(self.task.keys, (batch_size,), generator=self.rng)
             is_flipped = torch.rand(batch_size, self.task.length, generator=self.rng) < self.task.flips
-            margins, weights = self._margins(asked, is_flipped), torch.tensor(1 / batch_size)
+            margins = self._margins(asked, is_flipped)
+            weights = torch.tensor(1 / batch_size)
         return torch.autograd.grad((F.softplus(-margins) * weights).sum(), (self.readout, self.log_rate))
 
     @torch.no_grad()
@@ -111,7 +117,8 @@ class Learner:
 
 def simulated_accuracy(size: int, length: int, tau: float, contexts: int, rng: torch.Generator) -> Tensor:
     """Of the sign of the label coordinate at each distance from 1, with fresh Gaussian keys and random labels."""
-    right, weights = torch.zeros(length), retention(torch.tensor(-math.log(tau)), length)
+    right = torch.zeros(length)
+    weights = retention(torch.tensor(-math.log(tau)), length)
     for count in map(len, torch.arange(contexts).split(max(1, 2**22 // (length * size)))):
         keys = torch.randn(count, length, size, generator=rng) / math.sqrt(size)
         labels = torch.randint(2, (count, length), generator=rng) * 2.0 - 1
@@ -153,9 +160,12 @@ class ToyGating(Experiment):
         return [{"panel": panel, "at": at, "seed": seed} for panel, values in kinds.items() for at in values]
 
     def measure(self, run: Row, checkpoint: Path) -> Row:
-        rng, at = generator(run), run["at"]
+        rng = generator(run)
+        at = run["at"]
         if run["panel"] == "plateau":
-            learner, history, due = Learner(TASK, at, rng), [], 1.0
+            learner = Learner(TASK, at, rng)
+            history = []
+            due = 1.0
             for step in range(1, self.steps + 1):
                 learner.descend(learner.gradients(128), 0.1)
                 if step >= due:

@@ -47,7 +47,8 @@ class Evaluator:
     batch_size: int
 
     def check(self, name: str, task: Task) -> None:
-        way, config = WAYS[name], self.model.config
+        way = WAYS[name]
+        config = self.model.config
         is_ours = isinstance(config, RecurrentConfig)
         require(is_ours or not way.strategy, f"`{name}` needs a JRT or GatedSSM model.")
         require(is_ours or has_hybrid_state(self.model) or not way.saved, f"`{name}` needs one of these: {SUPPORTED}.")
@@ -63,7 +64,8 @@ class Evaluator:
         return self.runner.collect(f"{title}, {name}", jobs, work, self.batch_size)
 
     def _answer(self, framer: Framer | None, way: Way, labels: Row, batch: list[tuple[Item, str]]) -> list[Row]:
-        model, tokenizer = self.model, self.tokenizer
+        model = self.model
+        tokenizer = self.tokenizer
         options: dict[str, Any] = {"prefix_strategy": way.strategy} if way.strategy else {}
         states: Sequence[State] = ()
         if framer and way.saved:
@@ -99,7 +101,8 @@ class Evaluator:
         config = self.model.config
         if way.saved or not isinstance(config, RecurrentConfig):
             return length + written
-        plan, limit = plan_reading(self.model, strategy=way.strategy), config.encoder_length
+        plan = plan_reading(self.model, strategy=way.strategy)
+        limit = config.encoder_length
         length = max(length * plan.repeats, limit or 0 if plan.left_pad else 0)
         again = [length + i for i in range(written) if plan.iterative and (limit is None or length + i < limit)]
         return length + written + sum(again)

@@ -99,7 +99,8 @@ def slices(
     """The tokens and the perplexity of each bin, and with None of the whole slice. `losses` end with their sequence."""
     found: defaultdict[tuple[str, int | None], defaultdict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for number, (ids, scored) in enumerate(zip(sequences, losses, strict=True)):
-        last_seen, first_scored = dict[Bigram, int](), len(ids) - len(scored)
+        last_seen = dict[Bigram, int]()
+        first_scored = len(ids) - len(scored)
         for place, bigram in enumerate(itertools.pairwise(ids), 1):
             if place >= first_scored:
                 bins: list[tuple[str, int | None]] = [("other", None), ("other", _bin(counts[bigram], 10))]

@@ -69,11 +69,13 @@ def _strangers(item: Item, others: Sequence[Item]) -> Iterator[Item]:
 
 def prompt(item: Item, way: Way, others: Sequence[Item], tokenizer: PreTrainedTokenizerBase) -> str:
     """Filler has as many tokens as the copy that it stands for. It and the examples come from `others`."""
-    earlier, strangers = item.document, _strangers(item, others)
+    earlier = item.document
+    strangers = _strangers(item, others)
     if way.saved:
         return item.plain + f"\n\n{item.plain}" * (way.passes - 1)
     if way.filler:
-        ids, wanted = list[int](), len(plain_ids(tokenizer, earlier))
+        ids = list[int]()
+        wanted = len(plain_ids(tokenizer, earlier))
         while len(ids) < wanted:
             ids += plain_ids(tokenizer, f"{next(strangers).document}\n")
         earlier = tokenizer.decode(ids[:wanted], clean_up_tokenization_spaces=False)
@@ -97,7 +99,8 @@ def at_distance(questions: Sequence[Question], tokenizer: PreTrainedTokenizerBas
         end = max((match.end() for match in re.finditer(pattern, question.context, re.IGNORECASE)), default=0)
         if not end or contains(question.question, question.answers):
             continue
-        rng, ids = random.Random(question.id), plain_ids(tokenizer, question.context[end:])
+        rng = random.Random(question.id)
+        ids = plain_ids(tokenizer, question.context[end:])
         for _ in range(distance + 100):
             if len(ids) >= distance:
                 yield question._replace(context=question.context[:end] + tokenizer.decode(ids[:distance]))

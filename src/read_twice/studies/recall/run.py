@@ -71,7 +71,9 @@ COSTS = {"tokens": "tokens a question", "seconds": "seconds a question"}
 
 def write_report(folder: Path, results: Results) -> str:
     """Writes report.md, which it returns, and report.png. Leads are over the first prompt."""
-    lines, (first, *_) = [], (ways := list(next(iter(results.values()))))
+    lines = []
+    ways = list(next(iter(results.values())))
+    first = ways[0]
     for task, cells in results.items():
         for way, rows in cells.items():
             correct = [row["correct"] for row in rows]
@@ -132,7 +134,8 @@ class RecallRun:
         """Asks what `folder` does not hold yet. The main process returns the report."""
         if self.window_only:
             model = window_control(model)
-        tasks, ways = self._tasks(tokenizer), list(dict.fromkeys(self.ways))
+        tasks = self._tasks(tokenizer)
+        ways = list(dict.fromkeys(self.ways))
         settings = {"context_length": self.context_length, "distance": self.distance, "no_chat": self.no_chat}
         runner = Runner(folder, identity(model, tokenizer) | settings)
         evaluator = Evaluator(model, tokenizer, runner, self.batch_size)
@@ -142,7 +145,8 @@ class RecallRun:
         return write_report(folder, results) if runner.state.is_main_process else None
 
     def _tasks(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, Task]:
-        length, limit = self.context_length, self.limit
+        length = self.context_length
+        limit = self.limit
         if not self.own_questions:
             return suite_tasks(self.columns or AVERAGED, tokenizer, context_length=length, limit=limit)
         is_chat = bool(tokenizer.chat_template) and not self.no_chat

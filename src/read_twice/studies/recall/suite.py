@@ -63,7 +63,8 @@ def build_item(
 
 def around_answer(question: Question, tokenizer: PreTrainedTokenizerBase, context_length: int) -> Question:
     """Cuts a user's document as the paper cuts NQ's, unless it fits."""
-    budget, row = context_length - ANSWER_LENGTH, {"alt_answers": question.answers[1:]}
+    budget = context_length - ANSWER_LENGTH
+    row = {"alt_answers": question.answers[1:]}
     if len(plain_ids(tokenizer, question.context)) <= budget:
         return question
     return question._replace(context=_cut(question.context, question.answers[:1], row, tokenizer, budget).strip())
@@ -75,7 +76,8 @@ def _cut(text: str, anchors: list[str], row: dict[str, Any], tokenizer: PreTrain
     def places(strings: list[str]) -> list[int]:
         return [match.start() for string in strings if (match := re.search(re.escape(string), text, re.IGNORECASE))]
 
-    ids, before = plain_ids(tokenizer, text), 0
+    ids = plain_ids(tokenizer, text)
+    before = 0
     if anchors:
         found = places(anchors) or places(row.get("alt_answers") or [])[:1]
         before = len(plain_ids(tokenizer, text[: min(found, default=-1)]))
@@ -98,12 +100,15 @@ def _extraction(task: str, text: str, key: str) -> tuple[str, str, str, str]:
         once = twice = _without_ending(text, f"{key}:").strip("\n").strip(".") + "."
     else:
         text = _without_ending(text.partition("Summary of information above...")[0], f"{key}:")
-        once, twice = text.strip().strip(".") + ".", text.strip("\n").strip(".").strip().removesuffix(".") + "."
+        once = text.strip().strip(".") + "."
+        twice = text.strip("\n").strip(".").strip().removesuffix(".") + "."
     return f"Information about {shown}.", once, twice, f"{shown}:"
 
 
 def _completion(task: str, text: str, row: dict[str, Any]) -> tuple[str, str, str, str]:
-    text, stem, question = text.strip(), row["question"].strip(), row["orig_question"]
+    text = text.strip()
+    stem = row["question"].strip()
+    question = row["orig_question"]
     if task == "triviaqa":
         text = re.sub(r"\[(DOC|TLE|PAR)\]", "", text)
     else:

@@ -24,7 +24,8 @@ from read_twice.support.dependencies import needs
 from read_twice.text.prompt import jrt_prompt, rows_of
 from read_twice.text.questions import contains
 
-EMBEDDERS_METHODS, TEACHERS_METHODS = ("embedder",), ("passage", "everything")
+EMBEDDERS_METHODS = ("embedder",)
+TEACHERS_METHODS = ("passage", "everything")
 FILLING_METHODS = ("bm25_filled", "truncation", "before_question")
 METHODS = ("selection", *EMBEDDERS_METHODS, "bm25", *FILLING_METHODS, *TEACHERS_METHODS)
 LATEST_TOKENS = 32  # stand in for a question that is not yet known
@@ -43,12 +44,14 @@ class StemmedBM25(Scorer):
     """The library bm25s, as its own guide has it: English stop words and the Snowball stemmer."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> None:
-        self.tokenizer, self.index = tokenizer, needs("bm25s").BM25()
+        self.tokenizer = tokenizer
+        self.index = needs("bm25s").BM25()
         rows = [corpus.ids_of(range(unit.start, unit.end)) for unit in corpus.units]
         self.index.index(self._stems(rows), show_progress=False)
 
     def _stems(self, rows: Queries) -> list[list[str]]:
-        texts, stemmer = [self.tokenizer.decode(ids) for ids in rows], needs("Stemmer").Stemmer("english")
+        texts = [self.tokenizer.decode(ids) for ids in rows]
+        stemmer = needs("Stemmer").Stemmer("english")
         return needs("bm25s").tokenize(texts, stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False)
 
     def score(self, queries: Queries, corpus: Corpus) -> Tensor:
@@ -89,7 +92,10 @@ class Comparison:
         teacher: PreTrainedModel | None,
         batch_size: int,
     ) -> None:
-        self.task, self.model, self.tokenizer, self.selector = task, model, tokenizer, selector
+        self.task = task
+        self.model = model
+        self.tokenizer = tokenizer
+        self.selector = selector
         self.teacher = teacher
         self.batch_size = batch_size
         self.outputs: dict[tuple[int, ...], str] = {}  # methods often make the same prompt
@@ -105,8 +111,10 @@ class Comparison:
         if method in TEACHERS_METHODS:
             answers = self._from_the_passages(cases) if method == "passage" else map(self._from_everything, cases)
             return [self._row(case, *answer, kept=True) for case, answer in zip(cases, answers, strict=True)]
-        scorer, floor = self._scorer(method), -math.inf if method in FILLING_METHODS else None
-        costs, start = self._costs(scorer), time.perf_counter()
+        scorer = self._scorer(method)
+        floor = -math.inf if method in FILLING_METHODS else None
+        costs = self._costs(scorer)
+        start = time.perf_counter()
         prompts = [self._read[0].prepare(Request(case.question, scorer=scorer, floor=floor)) for case in cases]
         costs["selecting_seconds"] = (time.perf_counter() - start) / len(cases)
         return [
@@ -134,7 +142,8 @@ class Comparison:
 
     def _costs(self, scorer: Scorer) -> Row:
         """Of making and of keeping its keys, for each token of the document."""
-        (reader, corpus), names = self._read, [encoder.name for encoder in scorer.encoders]
+        (reader, corpus) = self._read
+        names = [encoder.name for encoder in scorer.encoders]
         for encoder in scorer.encoders:
             if encoder.name not in corpus.stored:
                 start = time.perf_counter()
@@ -160,7 +169,8 @@ class Comparison:
         answers: dict[int, tuple[str, int]] = {}
         for start in range(0, len(cases), self.batch_size):
             batch = by_length[start : start + self.batch_size]
-            passages, questions = [cases[i].passage for i in batch], [cases[i].question for i in batch]
+            passages = [cases[i].passage for i in batch]
+            questions = [cases[i].question for i in batch]
             rows = rows_of(jrt_prompt(self.tokenizer, passages, questions, repeats=1))
             outputs = first_lines(self.teacher, self.tokenizer, rows, ANSWER_TOKENS)
             answers |= zip(batch, zip(outputs, map(len, rows), strict=True), strict=True)

@@ -51,7 +51,8 @@ def _least_overlap(task: LongTask) -> list[int]:
 def _lines(title: str, tokens: int, cells: Cells) -> list[list[object]]:
     lines: list[list[object]] = []
     for method, rows in cells.items():
-        first, rates = next(iter(cells.values())), []
+        first = next(iter(cells.values()))
+        rates = []
         for measure in MEASURES:
             own, leader = ([row[measure] for row in part] for part in (rows, first))
             rates += [proportion(own).percent(), "" if rows is first else paired_difference(leader, own).percent("+")]
@@ -126,8 +127,10 @@ class SelectionRun:
         if selector is None:
             raise ValueError("--joined, --facts and --chains need a model that selects. Give --slots, such as 512.")
         possible = self._possible(selector.embedder is not None, teacher is not None)
-        tasks, runner = self._tasks(tokenizer), Runner(folder, identity(model, tokenizer))
-        results, remarks = [], ""
+        tasks = self._tasks(tokenizer)
+        runner = Runner(folder, identity(model, tokenizer))
+        results = []
+        remarks = ""
         for task in tasks:
             methods = list(dict.fromkeys(self.methods or possible))
             limit = teacher.config.max_position_embeddings if teacher is not None else 0
@@ -159,7 +162,8 @@ class SelectionRun:
 
     def _ask(self, runner: Runner, comparison: Comparison, methods: list[str]) -> Cells:
         """Jobs are named by their content, so changed data, or another teacher or embedder, is asked again."""
-        task, cells = comparison.task, {}
+        task = comparison.task
+        cells = {}
         for method in methods:
             by_teacher = method in TEACHERS_METHODS
             depends_on: list[object] = [task.document, fingerprint(comparison.teacher) if by_teacher else None]

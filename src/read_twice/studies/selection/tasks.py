@@ -52,7 +52,8 @@ class LongTask(NamedTuple):
 
 
 def _passages_within(questions: Sequence[Question], tokenizer: PreTrainedTokenizerBase, tokens: float) -> list[str]:
-    passages, total = [], 0
+    passages = []
+    total = 0
     for passage in dict.fromkeys(question.context for question in questions):
         total += len(plain_ids(tokenizer, passage)) + 2
         if total > tokens:
@@ -79,7 +80,8 @@ def joined_task(
 ) -> LongTask:
     """All the passages as one document, or as many of the first as make `length` tokens."""
     passages = _passages_within(questions, tokenizer, length or float("inf"))
-    lines, document = _lines_of(passages), "\n\n".join(passages)
+    lines = _lines_of(passages)
+    document = "\n\n".join(passages)
     cases = [
         Case(
             q.id,
@@ -104,10 +106,8 @@ def facts_task(
 
     With `is_chained`, a question names only someone's office mate, so that one fact leads to the other.
     """
-    rng, names = (
-        random.Random(f"facts {length}"),
-        list(map(" ".join, itertools.product(GIVEN_NAMES.split(), FAMILY_NAMES.split()))),
-    )
+    rng = random.Random(f"facts {length}")
+    names = list(map(" ".join, itertools.product(GIVEN_NAMES.split(), FAMILY_NAMES.split())))
     count = min(max(2, length // TOKENS_A_FACT), len(names)) // 2 * 2
     people = rng.sample(names, count)
     owners, mates = (people[::2], people[1::2]) if is_chained else (people, [])
@@ -126,7 +126,8 @@ def facts_task(
     )
     for fact in invented:
         paragraphs.insert(rng.randint(0, len(paragraphs)), fact)
-    lines, cases = _lines_of(paragraphs), []
+    lines = _lines_of(paragraphs)
+    cases = []
     for index, (owner, fact) in enumerate(facts.items()):
         needed = [fact, links[owner]] if is_chained else [fact]
         subject = f"the person who shares an office with {mates[index]}" if is_chained else owner

@@ -72,7 +72,8 @@ def _match(calls: list[Call], expected: list[Call], schemas: dict[str, Any]) -> 
 
 
 def _check_call(call: Call, wanted: Call, schema: dict[str, Any]) -> str | None:
-    key, properties = wanted.arguments, schema["properties"]
+    key = wanted.arguments
+    properties = schema["properties"]
     if call.name != wanted.name:
         return "wrong_func_name"
     if not call.arguments.keys() >= set(schema.get("required", ())):
@@ -94,7 +95,8 @@ def _own_type(acceptable: Sequence[Any]) -> type | None:
 
 
 def _check_argument(value: Any, described: dict[str, Any], acceptable: list[Any]) -> str | None:
-    declared, own = declared_type(described) or str, _own_type(acceptable)
+    declared = declared_type(described) or str
+    own = _own_type(acceptable)
     item_type = declared_type(described.get("items"))
     if described.get("type") == "tuple" and type(value) is tuple:
         value = list(value)

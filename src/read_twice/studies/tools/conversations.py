@@ -46,7 +46,9 @@ def read_turns(
 
     `tally` counts what is not used, and says whether a bad record is an error, as it is by default.
     """
-    turns, listed, tally = list[Turn](), list[Tool](), tally or Tally()
+    turns = list[Turn]()
+    listed = list[Tool]()
+    tally = tally or Tally()
     for place, record in records:
         with tally.reading(f"{place}: not a tool-calling record"):
             if is_tool_record(record):
@@ -80,11 +82,14 @@ def _in_bfcl_form(tool: Tool) -> Tool:
 def _turns(conversation: Conversation) -> tuple[list[Turn], list[str]]:
     """The turns, and what the record has that they do not use."""
     tools = [_in_bfcl_form(tool) for tool in conversation.tools]
-    turns, said, messages = list[Turn](), list[tuple[str, str]](), list[Message]()
+    turns = list[Turn]()
+    said = list[tuple[str, str]]()
+    messages = list[Message]()
     unused = [f"`{name}`" for name in conversation.options]
     remarks = []
     for message in conversation.messages:
-        role, text = message["role"], message["content"].strip()
+        role = message["role"]
+        text = message["content"].strip()
         calls = [Call(**call["function"]) for call in message.get("tool_calls", ())]
         asked = [words for speaker, words in said if speaker == "user"]
         has_replied = any(speaker == "assistant" for speaker, _ in said)
@@ -108,7 +113,8 @@ def _turns(conversation: Conversation) -> tuple[list[Turn], list[str]]:
 
 def _bare(message: Message) -> Message:
     """Without reasoning, and without text beside a call."""
-    role, text = message["role"], message["content"]
+    role = message["role"]
+    text = message["content"]
     if "tool_calls" in message:
         return {"role": role, "content": "", "tool_calls": message["tool_calls"]}
     answers = {key: message[key] for key in ("name", "tool_call_id") if role == "tool" and key in message}
@@ -134,7 +140,8 @@ def _unused(message: Message) -> list[str]:
 def held_out_entries(sources: Sources, reports: bool) -> list[Entry]:
     """One for each turn that `tools sft` would train on. With `reports`, it says which records were not used."""
     turns, listed = usable_turns(sources, None, reports)
-    known, entries = {tool["name"]: tool for tool in listed}, []
+    known = {tool["name"]: tool for tool in listed}
+    entries = []
     for number, turn in enumerate(turns, 1):
         tools = {tool["name"]: tool for tool in turn.tools}
         for name, _ in turn.calls:
@@ -149,7 +156,8 @@ def _answer_key(call: Call, tool: Tool) -> Call:
     """A parameter at its default may be written or left out."""
     key = {}
     for name, described in tool["parameters"]["properties"].items():
-        is_given, has_default = name in call.arguments, "default" in described
+        is_given = name in call.arguments
+        has_default = "default" in described
         if is_given or has_default:
             value = call.arguments[name] if is_given else described["default"]
             is_default = has_default and value == described["default"]

@@ -77,9 +77,11 @@ class Evaluation:
         asker = Asker(self, model, tokenizer)  # refuses what cannot run, before the folder is tied to these settings
         data = digest({category: contents(entries) for category, entries in splits.items()})
         settings = {name: value for name, value in asdict(self).items() if value is not None}
-        runner, results = Runner(folder, identity(model, tokenizer) | {"data": data} | settings), Results()
+        runner = Runner(folder, identity(model, tokenizer) | {"data": data} | settings)
+        results = Results()
         for category, entries in splits.items():
-            pools, results[category] = Pools(entries), {}
+            pools = Pools(entries)
+            results[category] = {}
             asked = evenly_spaced([*entries[offset:], *entries[:offset]], limit)
             for size in sorted(set(sizes)):
                 jobs = [(e, e.tools if size == OWN_TOOLS else pools.pool(e, size, self.retrieval)) for e in asked]
@@ -94,8 +96,11 @@ class Asker:
     """Puts an evaluation's questions to one model."""
 
     def __init__(self, evaluation: Evaluation, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.evaluation, self.model, self.tokenizer = evaluation, model, tokenizer
-        self.serving, self.prompter = evaluation.serving or Serving(), ToolPrompter(tokenizer, evaluation.prompting)
+        self.evaluation = evaluation
+        self.model = model
+        self.tokenizer = tokenizer
+        self.serving = evaluation.serving or Serving()
+        self.prompter = ToolPrompter(tokenizer, evaluation.prompting)
         selector = None
         if self.serving.select:
             selector = selector_for(model, tokenizer, self.serving.slots, self.serving.embedder)
@@ -111,7 +116,8 @@ class Asker:
             self._answers |= dict(zip(new, answer(list(new.values())), strict=True))
         rows = []
         for (entry, pool), prompt, key in zip(batch, prompts, keys, strict=True):
-            names, is_retrieved = [tool["name"] for tool in pool], all(tool in prompt.shown for tool in entry.needed)
+            names = [tool["name"] for tool in pool]
+            is_retrieved = all(tool in prompt.shown for tool in entry.needed)
             row: Row = {"id": entry.id} | self._answers[key] | {"pool": names, "retrieved": is_retrieved}
             row |= {"shown": [tool["name"] for tool in prompt.shown]} if self.serving.select else {}
             rows.append(row | score(entry, row["output"], names))
@@ -141,12 +147,15 @@ class Asker:
         return rows
 
     def _freely(self, prompts: list[ToolPrompt]) -> list[Row]:
-        asked, template = [prompt for prompt in prompts if prompt.ids], self.prompter.template
-        processors, outputs = LogitsProcessorList(), list[str]()
+        asked = [prompt for prompt in prompts if prompt.ids]
+        template = self.prompter.template
+        processors = LogitsProcessorList()
+        outputs = list[str]()
         if asked:
             if self.evaluation.constrained:
                 processors.append(self._holding_names(asked))
-            rows, longest = [prompt.ids for prompt in asked], self.evaluation.max_new_tokens
+            rows = [prompt.ids for prompt in asked]
+            longest = self.evaluation.max_new_tokens
             outputs = continuations(self.model, self.tokenizer, rows, longest, logits_processor=processors)
         # Without its opening, a thought that was cut short would pass for the answer.
         opening = self.prompter.open_reasoning if template is None else template.opened_thought

@@ -41,7 +41,8 @@ class Pools:
 
     def __init__(self, entries: Sequence[Entry], others: Sequence[Tool] = ()) -> None:
         distinct = {_key(tool): tool for tool in (*(tool for entry in entries for tool in entry.tools), *others)}
-        self.tools, self.places = list(distinct.values()), {key: place for place, key in enumerate(distinct)}
+        self.tools = list(distinct.values())
+        self.places = {key: place for place, key in enumerate(distinct)}
         texts = [[t["name"], t.get("description", ""), *t["parameters"]["properties"]] for t in self.tools]
         self.index = needs("bm25s").BM25()
         self.index.index([words(" ".join(text)) for text in texts], show_progress=False)

@@ -22,7 +22,8 @@ Results = dict[str, dict[int, list[Row]]]  # by the label of a curve, then by po
 def _rates(rows: list[Row]) -> dict[str, Estimate | None]:
     rates: dict[str, Estimate | None] = {title: proportion([row[key] for row in rows]) for key, title in RATES.items()}
     retrieved = [row["correct"] for row in rows if row["retrieved"]]
-    recall, given = proportion([row["retrieved"] for row in rows]), proportion(retrieved) if retrieved else None
+    recall = proportion([row["retrieved"] for row in rows])
+    given = proportion(retrieved) if retrieved else None
     return rates | dict(zip(RETRIEVAL_RATES, (recall, given), strict=True))
 
 

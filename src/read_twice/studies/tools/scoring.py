@@ -64,7 +64,9 @@ def _question(fields: Mapping[str, Any], place: str, entries: Callable[[str], di
 
 
 def _verdict(fields: Mapping[str, Any], place: str, entry: Entry, underscore_names: bool, strict: bool) -> Verdict:
-    output, pool, said = fields.get("output"), fields.get("pool"), fields.get("underscore_names")
+    output = fields.get("output")
+    pool = fields.get("pool")
+    said = fields.get("underscore_names")
     require(isinstance(output, str), f"{place}: `output` must be the model's text, not {output!r:.40}.")
     if pool in (None, ""):
         pool = [tool["name"] for tool in entry.tools]

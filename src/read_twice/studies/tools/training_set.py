@@ -95,12 +95,14 @@ class TrainingData:
     """The turns that can be trained on, and distractors. No tool of either is named like one of the evaluation."""
 
     def __init__(self, turns: Sequence[Turn], listed: Sequence[Tool], overlap: Overlap) -> None:
-        self.overlap, self.known = overlap, {tool["name"]: tool for tool in listed}
+        self.overlap = overlap
+        self.known = {tool["name"]: tool for tool in listed}
         self.tools = {tool["name"]: tool for turn in turns for tool in turn.tools} | self.known
         self.distractors = [tool for name, tool in self.tools.items() if name not in overlap]
         flaws = [_flaw(turn, self.known, overlap) for turn in turns]
         self.turns = [turn for turn, flaw in zip(turns, flaws, strict=True) if flaw is None]
-        self.total, self.dropped = len(turns), Counter(filter(None, flaws))
+        self.total = len(turns)
+        self.dropped = Counter(filter(None, flaws))
 
     def examples(
         self, tokenizer: PreTrainedTokenizerBase, sampling: Sampling, seed: int, slots: int | None = None
@@ -110,7 +112,9 @@ class TrainingData:
         For a model with `slots`, a pool loses tools that are not called until its prompt fits, as in `Toolbox`.
         """
         require(tokenizer.eos_token_id is not None, "The tokenizer has no `eos_token` to end an answer with; add one.")
-        examples, dropped, rng = TokenizedSet(), self.dropped.copy(), random.Random(seed)
+        examples = TokenizedSet()
+        dropped = self.dropped.copy()
+        rng = random.Random(seed)
         turns = []
         for turn in self.turns:
             if len({call.name for call in turn.calls}) > sampling.max_tools:
@@ -119,9 +123,13 @@ class TrainingData:
                 dropped["not making exactly one call"] += 1
             else:
                 turns.append(turn)
-        too_long, over_slots, refused, prompter = set(), set(), set(), ToolPrompter(tokenizer, sampling.prompting)
+        too_long = set()
+        over_slots = set()
+        refused = set()
+        prompter = ToolPrompter(tokenizer, sampling.prompting)
         for number, shown in self._pools(turns, sampling, rng):
-            turn, names = turns[number], {tool["name"]: tool["name"] for tool in shown}
+            turn = turns[number]
+            names = {tool["name"]: tool["name"] for tool in shown}
             for tool in shown if sampling.renamed and rng.random() < sampling.renamed else ():
                 name = new_name(tool, rng, self.overlap)
                 names[tool["name"]] = tool["name"] if name in (*names, *names.values()) else name
