@@ -185,7 +185,7 @@ def run(args: argparse.Namespace) -> None:
     documents = _gathered(args, args.context)
     model, tokenizer = open_model(args)
     start = time.perf_counter()
-    (reader, is_fresh) = _open_reader(args, model, tokenizer, documents)
+    reader, is_fresh = _open_reader(args, model, tokenizer, documents)
     if args.save_state:
         reader.save(args.save_state)
         print(f"Wrote the state after {reader.tokens:,} tokens to {args.save_state}", file=sys.stderr)

@@ -113,7 +113,7 @@ def stretches(corpus: Corpus, indices: Iterable[int]) -> list[tuple[int, range]]
     joined: list[tuple[int, range]] = []
     for index in sorted(indices):
         unit = corpus.units[index]
-        (first, span) = joined[-1] if joined else (index, range(0))
+        first, span = joined[-1] if joined else (index, range(0))
         if joined and span.stop == unit.start:
             joined[-1] = first, range(span.start, unit.end)
         else:

@@ -89,7 +89,7 @@ class SSMMixer(nn.Module):
 
     def __init__(self, config: GatedSSMConfig) -> None:
         super().__init__()
-        (self.heads, width) = config.head_shape
+        self.heads, width = config.head_shape
         self.groups = config.n_groups
         inner = config.expand * config.hidden_size
         group_size = config.n_groups * config.state_size

@@ -268,7 +268,7 @@ class NativeHybridAttention(NativeAttention):
             self.fixed["branch"] = self._branch(parts.child(mixer, "branch", LinearBranch), parts, width)
 
     def _branch(self, branch: Any, parts: NativeParts, width: int) -> Arguments:
-        (_, groups, size) = self.mixer.state_shapes[0]
+        _, groups, size = self.mixer.state_shapes[0]
         dim = branch.feature_dim
         writer = parts.child(branch, "decoder", Writer)
 

@@ -66,7 +66,7 @@ class RecurrentCache(Cache):
     @classmethod
     def _from_leaves(cls: type[CacheT], leaves: Any, structure: Any) -> CacheT:
         cache = cls()
-        (names, layers) = structure
+        names, layers = structure
         if names:
             cache._snapshot = Snapshot.from_named(dict(zip(names, leaves, strict=True)), layers)
         return cache

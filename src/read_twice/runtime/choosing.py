@@ -70,7 +70,7 @@ class Chooser:
             return self._plainly(ids, _through(self.processors, ids, logits), None)
         masks_last = self.grammar is not None and self.grammar is self.processors[-1]
         scores = _through(self.processors[: -1 if masks_last else None], ids, logits).float().contiguous()
-        (rows, size) = scores.shape
+        rows, size = scores.shape
         noise = self._noise(scores.shape)
         allowed = self.processors[-1]._allowed_tokens(ids, size) if masks_last else None
         tokens = torch.empty(rows, dtype=torch.int64, device="cpu")

@@ -37,7 +37,7 @@ def _with(old: Any, path: list[str], value: Any, whole: str) -> Any:
     if not path:
         return _in_place_of(old, value, whole)
     fields = _fields_of(old) or {}
-    (name, *rest) = path
+    name, *rest = path
     is_open = isinstance(old, Mapping) and not rest  # a config's or Trainer's fields, which those check
     require(
         name in fields or is_open,

@@ -74,10 +74,10 @@ def split_tools(text: str) -> tuple[str, list[Tool]]:
     """A system message without the definitions that it lists, and those."""
     if opening := TOOLS_OPENING.search(text):
         start = opening.start()
-        (listed, end) = _enclosed(text, opening.end(), "tools")
+        listed, end = _enclosed(text, opening.end(), "tools")
     elif lead := GLAIVE_LEAD.search(text):
         start = lead.end()
-        (listed, end) = _json_values(text, lead.end())
+        listed, end = _json_values(text, lead.end())
         require(not text.startswith("{", end), "A function in the system message is not valid JSON.")
     else:
         return text, []

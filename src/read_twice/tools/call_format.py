@@ -169,7 +169,7 @@ class CallFormat:
             return f'("True" | "False") {end}'
         if form.quote == ('"', '"') or not _is_text(parameter):
             return f"{as_json} {end}"
-        (opening, closing) = form.quote
+        opening, closing = form.quote
         rules = parameter.keys() - WITHOUT_EFFECT - {"type"}
         if form.quote == ("'", "'"):  # Python takes JSON's strings too, which can say all that a schema asks
             choices = [repr(choice) for choice in parameter.get("enum", ())] if rules == {"enum"} else []
@@ -287,7 +287,7 @@ def learn_format(write: Callable[[list[Call]], str]) -> CallFormat | None:
         for separators in ((", ", ": "), (",", ":")):
             as_json = json.dumps(dict(zip(keys, (7531, 8642), strict=True)), separators=separators)
             if as_json in after_name:
-                (before_arguments, closing) = after_name.split(as_json)
+                before_arguments, closing = after_name.split(as_json)
                 last = as_json
                 arguments: Keywords | str = before_arguments
                 break

@@ -99,7 +99,7 @@ class Catalogues:
             fits = WORD_FITS * torch.stack([self._shared_words(query, corpus) for query in queries])
         else:
             similarities = self.embedder.score(queries, corpus)
-            (unrelated, matching) = self._similarities
+            unrelated, matching = self._similarities
             scores = standardised(lexical) + standardised(similarities)
             fits = (similarities - unrelated) / (matching - unrelated)
         mean = scores.mean(1, keepdim=True)

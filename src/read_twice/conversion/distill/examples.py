@@ -143,7 +143,7 @@ class Examples:
             start = rng.randint(size, 2 * size)
             example = Example(self._tokens(rng, start + PIECES * size), rng.choice([0, start]), None)
             return [example.piece(start + index * size, start + (index + 1) * size) for index in range(PIECES)]
-        (first, turns) = self._asked(rng)
+        first, turns = self._asked(rng)
         count = max(1, self.length // 200)
         opening = [first, *turns(count - 1)]
         example = self._conversation(opening)

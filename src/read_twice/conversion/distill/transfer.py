@@ -204,8 +204,8 @@ def _start_from_teacher(branch: LinearBranch, samples: list[Sample]) -> None:
     for group, k in enumerate(keys.unbind(1)):
         heads = slice(group * branch.per_group, (group + 1) * branch.per_group)
         centres = queries[:, heads].mean(0)
-        (q_root, q_inverse) = _roots((queries[:, heads] - centres).flatten(0, 1))
-        (k_root, k_inverse) = _roots(k)
+        q_root, q_inverse = _roots((queries[:, heads] - centres).flatten(0, 1))
+        k_root, k_inverse = _roots(k)
         left, _, right = torch.linalg.svd(q_root @ k_root)
         for part, index, weight, centre in (
             (branch.queries, heads, q_inverse @ left, centres),

@@ -65,7 +65,7 @@ class FastAttention(Fast):
         return heads[0], heads[1].to(hidden.dtype), heads[2].to(hidden.dtype)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dense: NativeDense) -> Tensor:
-        (batch, heads, _, width) = queries.shape
+        batch, heads, _, width = queries.shape
         length = keys.shape[2]
         groups = heads // vars(self)["num_key_value_groups"]
         shape = batch, groups, length, width

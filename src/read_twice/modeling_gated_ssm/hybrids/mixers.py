@@ -35,7 +35,7 @@ from read_twice.support.checks import require
 
 def convolve(mixer: Any, x: Tensor, cache: Any, boundaries: Boundaries) -> Tensor:
     """silu of the mixer's convolution over x, [batch, length, channels], which continues the cache and updates it."""
-    (batch, _, channels) = x.shape
+    batch, _, channels = x.shape
     weight = mixer.conv1d.weight
     bias = mixer.conv1d.bias
     kernel = weight.shape[-1]
@@ -91,7 +91,7 @@ def recur(run: Callable[[slice, Tensor | None], tuple[Tensor, Tensor]], length: 
 
 def mixer_step(mixer: Any, hidden: Tensor, cache: Any) -> Tensor | None:
     """A Mamba-2 mixer's output for one token a row, or None if the modules must run."""
-    (batch, length, width) = hidden.shape
+    batch, length, width = hidden.shape
     layer = mixer.layer_idx
     if length != 1 or cache is None or batch > MAX_STREAMED_ROWS or not may_run(hidden):
         return None
@@ -131,7 +131,7 @@ def _described_mixer(mixer: Any, width: int) -> dict[str, Any]:
     if has_norm and not (isinstance(norm, FastNorm) and is_stock(norm, type(norm))):
         raise UnreadableError("norm has an adapter, a hook or another class.")
     parts = HybridParts()
-    (min_step, max_step) = mixer.time_step_limit or (0.0, math.inf)
+    min_step, max_step = mixer.time_step_limit or (0.0, math.inf)
     return dict(
         in_=parts.dense(mixer, "in_proj", width, inner + channels + heads),
         out_projection=parts.dense(mixer, "out_proj", inner, width),

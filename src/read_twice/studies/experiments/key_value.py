@@ -101,7 +101,7 @@ class KeyValue(Experiment):
         return [{"task": task, "offset": offset, "seed": s} for s, task, offset in grid]
 
     def measure(self, run: Row, checkpoint: Path) -> Row:
-        (pairs, most, fitting) = getattr(self, run["task"])
+        pairs, most, fitting = getattr(self, run["task"])
         seed = run["seed"]
         model = new_model("gated-ssm", seed, **self.shape, vocab_size=pairs.vocab_size, gate_offset=run["offset"])
         if run["task"] == "escape":

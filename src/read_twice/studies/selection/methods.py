@@ -142,7 +142,7 @@ class Comparison:
 
     def _costs(self, scorer: Scorer) -> Row:
         """Of making and of keeping its keys, for each token of the document."""
-        (reader, corpus) = self._read
+        reader, corpus = self._read
         names = [encoder.name for encoder in scorer.encoders]
         for encoder in scorer.encoders:
             if encoder.name not in corpus.stored:
