@@ -92,7 +92,9 @@ def test_tools_eval_predicts_what_one_process_does(launched):
 def test_tools_study_sweeps_a_given_model_with_lora(launched):
     folder = launched / "study" / "out" / "gates"
     assert "| baseline-other | 2 | 2 |" in (folder / "report.md").read_text()
-    assert load_model(str(folder / "gated-s2" / "model")).config.decay_scales[0][0] == 2
+    base = load_model(str(launched / "study" / "mamba")).model.layers[0].mixer.gate_bias
+    tuned = load_model(str(folder / "gated-s2" / "model")).model.layers[0].mixer.gate_bias
+    close(tuned.A_log.exp(), 2 * base.A_log.exp())
 
 
 def test_distill_does_each_job_once_and_saves_the_model(launched):

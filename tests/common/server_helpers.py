@@ -22,9 +22,9 @@ def _free_port():
 def start(*arguments):
     """Runs the command up to where it would listen. Gives its engine, or else the command's exit status."""
     pytest.importorskip("uvicorn")
-    from read_twice.server import app as listening
+    from read_twice.server import app
 
-    with mock.patch.object(listening, "Server") as server, mock.patch.object(listening.Engine, "stop"):
+    with mock.patch.object(app, "Server") as server, mock.patch.object(app.Engine, "stop"):
         status = main(["serve", *map(str, arguments), "--device", "cpu", "--port", str(_free_port())])
     return status or server.call_args.args[0]
 

@@ -21,7 +21,7 @@ from read_twice.conversion.distill.examples import Examples, hold_out
 from read_twice.conversion.distill.probe import probe, rank_layers
 from read_twice.conversion.distill.tuning import Context
 from read_twice.conversion.teacher import Preset, build_hybrid, hybrid_config
-from read_twice.studies import distillation as conversion_report
+from read_twice.studies import distillation
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -131,8 +131,8 @@ def command(tmp_path):
 
 def test_the_command_resumes_to_the_same_model_and_reports(command, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuning, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(conversion_report, "ANSWER_TOKENS", 3)
-    monkeypatch.setattr(conversion_report, "TIMED_TOKENS", 3)
+    monkeypatch.setattr(distillation, "ANSWER_TOKENS", 3)
+    monkeypatch.setattr(distillation, "TIMED_TOKENS", 3)
     assert main(command("whole")) == 0
     report = (tmp_path / "whole" / "report" / "report.md").read_text()
     assert report in capsys.readouterr().out

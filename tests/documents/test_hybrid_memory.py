@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from read_twice import Reader, jrt_prompt, scale_decay, use_fast_kernels
-from read_twice.documents import answers as continuing
+from read_twice.documents import answers
 from read_twice.support.tensor_files import read_metadata, write_tensors
 
 TOKENIZER, SHORT = byte_tokenizer(chat=True), {"max_new_tokens": 2, "min_new_tokens": 2}
@@ -40,7 +40,7 @@ def asked(reader, questions, **options):
 @pytest.mark.filterwarnings("ignore:Our kernels need transformers")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_documents_batches_history_and_files_give_the_logits_of_a_fresh_prompt(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(continuing, "CPU_PIECE", 24)
+    monkeypatch.setattr(answers, "CPU_PIECE", 24)
     model, questions = text_hybrid(family), ["Hm?", "What is grey?"]
     Reader(model, TOKENIZER, TEXTS[0], system="Hi").save(tmp_path / "state")
     model.save_pretrained(tmp_path / "model")

@@ -14,7 +14,7 @@ from read_twice import Answer, Passage, Reader, jrt_prompt
 from read_twice.documents import corpus, index, states
 from read_twice.documents import reader as reader_module
 from read_twice.documents.memory import Request
-from read_twice.text import encoding as seams
+from read_twice.text import encoding as encoding_module
 from read_twice.text import prompt as prompt_module
 
 TOKENIZER, DOCUMENT, SHORT = byte_tokenizer(chat=True), document(), {"max_new_tokens": 4}
@@ -88,7 +88,11 @@ def test_a_state_is_the_same_when_it_is_read_in_instalments(kind, fields, repeat
     model, texts = text_model(kind, **fields), [DOCUMENT[:900], f"<|end|>{DOCUMENT[:400]}"]
     model.generation_config.prompt_repeats = repeats
     whole = Reader(model, TOKENIZER, texts)._memory.cache
-    for module, name, value in ((seams, "PIECE", 200), (seams, "OVERLAP", 40), (states, "INSTALMENT", 100)):
+    for module, name, value in (
+        (encoding_module, "PIECE", 200),
+        (encoding_module, "OVERLAP", 40),
+        (states, "INSTALMENT", 100),
+    ):
         monkeypatch.setattr(module, name, value)
     parts = Reader(model, TOKENIZER, texts)._memory.cache
     assert parts.snapshot.history == whole.snapshot.history

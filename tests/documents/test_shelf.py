@@ -20,7 +20,7 @@ from selection_helpers import (
 
 from read_twice import Reader
 from read_twice.cli.main import main
-from read_twice.documents import corpus as revision
+from read_twice.documents import corpus
 from read_twice.documents.embedder import Embedder
 from read_twice.documents.memory import Request
 
@@ -102,7 +102,7 @@ def test_ask_keeps_what_was_finished_and_changes_a_saved_file(capsys, monkeypatc
         assert main([*ask, "--state", "index", *flags, "--documents"]) == 0
         return [Path(name).stem for name in capsys.readouterr().out.split()]
 
-    monkeypatch.setattr(revision, "BATCH_TOKENS", 1)
+    monkeypatch.setattr(corpus, "BATCH_TOKENS", 1)
     with mock.patch.object(Embedder, "encode", interrupted):
         assert main([*ask, "--context", "f", "--save-state", "index"]) == 130
     assert names() == ["Abel", "Hana"]

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from read_twice import memory_lengths, use_fast_kernels
 from read_twice.kernels import extension
-from read_twice.modeling_gated_ssm.hybrids import layers as mlp
+from read_twice.modeling_gated_ssm.hybrids import layers as layers_module
 from read_twice.modeling_gated_ssm.hybrids import switch
 from read_twice.modeling_gated_ssm.hybrids.backbone import Fast
 
@@ -99,7 +99,7 @@ def test_each_build_steps_whole_modules(family, build, monkeypatch):
 
 
 def test_an_mlp_reads_a_prompt_in_blocks(monkeypatch):
-    monkeypatch.setattr(mlp, "_keeps_pace", lambda dtype: True)
+    monkeypatch.setattr(layers_module, "_keeps_pace", lambda dtype: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     x, (ours, theirs) = torch.randn(3, 131, 16), (each("falcon_h1").model.layers[0] for each in (fast, stock))
     with torch.no_grad():

@@ -102,6 +102,6 @@ def test_every_layers_state_has_its_name_and_its_declared_shapes(model):
 
 def test_only_the_cache_touches_its_private_fields():
     private = "|".join(name for name in vars(JRTCache()) if name.startswith("_"))
-    sources = [path for path in (ROOT / "src").rglob("*.py") if path.parts[-2:] != ("state", "cache.py")]
+    sources = [path for path in (ROOT / "src").rglob("*.py") if path.parts[-2:] != ("runtime", "cache.py")]
     assert "_snapshot" in private
     assert not [path for path in sources if re.search(rf"\.({private})\b", path.read_text())]

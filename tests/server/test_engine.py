@@ -18,7 +18,7 @@ from read_twice.runtime.decoding import Decoder
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("uvicorn")
-from read_twice.server import engine, listening  # noqa: E402
+from read_twice.server import app, engine  # noqa: E402
 from read_twice.server.job import Channel, Refusal  # noqa: E402
 from read_twice.server.settings import MAX_BODY  # noqa: E402
 
@@ -160,5 +160,5 @@ def test_a_key_is_asked_for_and_an_open_address_is_warned_of(tmp_path):
     with pytest.raises(Refusal, match="stopping"):
         client.engine.submit([])
     with pytest.warns(UserWarning, match="--api-key") as caught:
-        [listening.warn_if_open(*given) for given in (("0.0.0.0", None), ("0.0.0.0", "k"), ("::1", None))]
+        [app.warn_if_open(*given) for given in (("0.0.0.0", None), ("0.0.0.0", "k"), ("::1", None))]
     assert len(caught) == 1

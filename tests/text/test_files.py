@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from document_helpers import docx, docx_of, pdf
 
-from read_twice.text import files as documents
+from read_twice.text import files as files_module
 from read_twice.text.extraction import MAX_NESTING
 from read_twice.text.files import Document, gather
 from read_twice.text.questions import read_question_list
@@ -167,6 +167,6 @@ def test_a_string_stays_text_even_if_it_names_a_file():
 @pytest.mark.filterwarnings("ignore:Skipped.*larger than 0 MiB")
 def test_limits(limit, value, message, monkeypatch):
     written("f/a.txt", "One."), written("f/b.txt", "Two.")
-    monkeypatch.setattr(documents, limit, value)
+    monkeypatch.setattr(files_module, limit, value)
     with pytest.raises(ValueError, match=message):
         gather([Path("f")], "utf-8")

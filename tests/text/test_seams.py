@@ -6,7 +6,7 @@ import pytest
 from helpers import hub_tokenizer, shared_file
 from tokenizer_helpers import ATOMS, STYLES, awkward_text, styled_tokenizer
 
-from read_twice.text import encoding as seams
+from read_twice.text import encoding
 from read_twice.text.encoding import TextGuard
 
 UNBROKEN = [atom for atom in ATOMS if not any(map(str.isspace, atom))]
@@ -15,8 +15,8 @@ RUNS = ["a" * 1500, "x" + "7" * 1500, "中" * 1500, "-" * 1500, "a\n" + " " * 15
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(seams, "PIECE", 300)
-    monkeypatch.setattr(seams, "OVERLAP", 100)
+    monkeypatch.setattr(encoding, "PIECE", 300)
+    monkeypatch.setattr(encoding, "OVERLAP", 100)
 
 
 def in_one_call(tokenizer, text):
@@ -42,7 +42,7 @@ def test_a_template_and_a_text_are_cut_as_one(style, small_pieces):
 
 
 def test_a_word_that_cannot_be_cut_has_a_limit(small_pieces, monkeypatch):
-    monkeypatch.setattr(seams, "LONGEST_PIECE", 1000)
+    monkeypatch.setattr(encoding, "LONGEST_PIECE", 1000)
     with pytest.raises(ValueError, match="cannot read in pieces"):
         TextGuard(styled_tokenizer("unigram")).plain("ab" * 2000)
 
