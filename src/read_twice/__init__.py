@@ -8,41 +8,41 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
-from read_twice.chat.calls import Call
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
-from read_twice.conversion import peft_hooks
 from read_twice.conversion.convert import convert, to_mamba2
 from read_twice.conversion.foreign import read_foreign, translate_config
-from read_twice.conversion.migrate import upgrade_state
-from read_twice.core.pretrained import RecurrentPreTrainedModel
-from read_twice.core.quantization import register_quantization
-from read_twice.gates.memory import memory_lengths
-from read_twice.gates.scaling import scale_decay
-from read_twice.hybrids.switch import use_fast_kernels
-from read_twice.modeling_gated_ssm.cache import GatedSSMCache
+from read_twice.conversion.migrate import upgrade_adapter, upgrade_state
+from read_twice.conversion.upload import Publisher
+from read_twice.documents.memory import Passage
+from read_twice.documents.reader import Answer, Reader
+from read_twice.modeling_gated_ssm.hybrids.switch import use_fast_kernels
+from read_twice.modeling_gated_ssm.memory import memory_lengths
 from read_twice.modeling_gated_ssm.model import (
+    GatedSSMCache,
     GatedSSMForCausalLM,
     GatedSSMForSequenceClassification,
     GatedSSMForTokenClassification,
     GatedSSMModel,
 )
-from read_twice.modeling_jrt.cache import JRTCache
+from read_twice.modeling_gated_ssm.scaling import scale_decay
 from read_twice.modeling_jrt.model import (
+    JRTCache,
     JRTForCausalLM,
     JRTForSequenceClassification,
     JRTForTokenClassification,
     JRTModel,
 )
-from read_twice.prompting.prompt import jrt_prompt
-from read_twice.reader.memory import Passage
-from read_twice.reader.reader import Answer, Reader
-from read_twice.reader.schema_processor import SchemaLogitsProcessor
-from read_twice.reader.tool_caller import ToolReply
-from read_twice.reader.toolbox import Toolbox
-from read_twice.state.cache import RecurrentCache
+from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.pretrained import RecurrentPreTrainedModel
+from read_twice.runtime.quantization import register_quantization
 from read_twice.support.example_models import example_model
+from read_twice.text.prompt import jrt_prompt
+from read_twice.tools.caller import ToolReply
+from read_twice.tools.calls import Call
+from read_twice.tools.schema_processor import SchemaLogitsProcessor
+from read_twice.tools.toolbox import Toolbox
 from read_twice.training.callbacks import DecayScheduleCallback, JRTCallback, MemoryLengthCallback
 from read_twice.training.collators import DataCollatorForJRT, DataCollatorForSFT
 
@@ -83,9 +83,10 @@ __all__ = [
 
 RecurrentConfig.foreign_translator = staticmethod(translate_config)
 RecurrentPreTrainedModel.foreign_reader = staticmethod(read_foreign)
+RecurrentPreTrainedModel.adapter_upgrader = staticmethod(upgrade_adapter)
+RecurrentPreTrainedModel.publisher = Publisher()
 RecurrentCache.upgrade_file = staticmethod(upgrade_state)
 register_quantization()  # for programs, such as lm-eval, that read a config before they load its model
-peft_hooks.install()
 _AUTO = (AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification)
 for _config, *_models in (
     (JRTConfig, JRTModel, JRTForCausalLM, JRTForSequenceClassification, JRTForTokenClassification),
@@ -98,7 +99,7 @@ for _config, *_models in (
     ),
 ):
     AutoConfig.register(_config.model_type, _config, exist_ok=True)
-    _family = RecurrentPreTrainedModel.families.setdefault(_config.model_type, {"AutoConfig": _config})
+    _family = Publisher.families.setdefault(_config.model_type, {"AutoConfig": _config})
     for _auto, _model in zip(_AUTO, _models, strict=True):
         _auto.register(_config, _model, exist_ok=True)
         _family[_auto.__name__] = _model

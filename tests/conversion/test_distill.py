@@ -17,12 +17,11 @@ from read_twice.conversion import branch_file
 from read_twice.conversion.distill import examples as example_module
 from read_twice.conversion.distill import transfer, tuning
 from read_twice.conversion.distill.budget import ComputeBudget, Meter
-from read_twice.conversion.distill.context import Context
 from read_twice.conversion.distill.examples import Examples, hold_out
-from read_twice.conversion.distill.layers import rank_layers
-from read_twice.conversion.distill.probe import probe
+from read_twice.conversion.distill.probe import probe, rank_layers
+from read_twice.conversion.distill.tuning import Context
 from read_twice.conversion.teacher import Preset, build_hybrid, hybrid_config
-from read_twice.studies import conversion_report
+from read_twice.studies import distillation
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -132,8 +131,8 @@ def command(tmp_path):
 
 def test_the_command_resumes_to_the_same_model_and_reports(command, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuning, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(conversion_report, "ANSWER_TOKENS", 3)
-    monkeypatch.setattr(conversion_report, "TIMED_TOKENS", 3)
+    monkeypatch.setattr(distillation, "ANSWER_TOKENS", 3)
+    monkeypatch.setattr(distillation, "TIMED_TOKENS", 3)
     assert main(command("whole")) == 0
     report = (tmp_path / "whole" / "report" / "report.md").read_text()
     assert report in capsys.readouterr().out
@@ -168,7 +167,7 @@ def test_the_command_resumes_to_the_same_model_and_reports(command, tmp_path, mo
     monkeypatch.setattr(
         "read_twice.conversion.convert.ready_branches", lambda _: tmp_path / "whole/distillation/branches.safetensors"
     )
-    assert main(["convert", str(tmp_path / "teacher"), str(tmp_path / "joined")]) == 0
+    assert main(["convert", str(tmp_path / "teacher"), str(tmp_path / "joined"), "--preset", "faithful"]) == 0
     joined = AutoModelForCausalLM.from_pretrained(tmp_path / "joined")
     assert all(torch.equal(joined.state_dict()[name], tensor) for name, tensor in whole.items())
     text_teacher(seed=1).save_pretrained(tmp_path / "teacher")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.core.pretrained import name_some
+from read_twice.runtime.pretrained import name_some
 from read_twice.support.checks import require, require_integer
 
 # For each foreign tensor, the names of ours that it holds, stacked along its first axis.
@@ -67,7 +67,8 @@ def translate_tensors(
     tensors: dict[str, Tensor], names: NameMap, shapes: dict[str, torch.Size], tied: bool, source: str
 ) -> dict[str, Tensor]:
     """Renames and splits the tensors, or raises an error that names, in the file's terms, those that do not fit."""
-    tensors, names = dict(tensors), dict(names)
+    tensors = dict(tensors)
+    names = dict(names)
     if tied:
         embedding = next(name for name, ours in names.items() if ours == ("model.embed_tokens.weight",))
         del names["lm_head.weight"]

@@ -1,15 +1,20 @@
-"""An answer while it is written: its tokens, and the reasoning, words and calls that they hold."""
+"""An answer while it is written: its tokens, the reasoning, words and calls that they hold, and what steers them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, PreTrainedTokenizerBase, StoppingCriteria
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.chat.reasoning import REASONING, may_open_reasoning, split_reasoning
-from read_twice.selection.vocabulary import REPLACEMENT
+from read_twice.documents.vocabulary import REPLACEMENT
+from read_twice.runtime.limits import Limits
 from read_twice.server.job import Channel, Delta, Job, Result
 from read_twice.server.prompts import Prepared
 from read_twice.server.settings import say
+from read_twice.support.checks import require
+from read_twice.text.encoding import TextGuard
+from read_twice.text.reasoning import REASONING, may_open_reasoning, split_reasoning
 
 LONGEST_CHARACTER = 4  # tokens
 
@@ -18,7 +23,8 @@ class Detokenizer:
     """Decodes only the latest tokens, each time beside the one before, on which a leading space may depend."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer, self.text = tokenizer, ""
+        self.tokenizer = tokenizer
+        self.text = ""
         self._context: list[int] = []
         self._waiting: list[int] = []
 
@@ -31,7 +37,8 @@ class Detokenizer:
         is_inside_a_character = after.endswith(REPLACEMENT) and len(self._waiting) < 4 * LONGEST_CHARACTER
         if is_last or not is_inside_a_character:
             self.text += after[len(before) :]
-            self._context, self._waiting = self._waiting, []
+            self._context = self._waiting
+            self._waiting = []
 
 
 def without_start_of(marks: Iterable[str], text: str) -> str:
@@ -40,14 +47,19 @@ def without_start_of(marks: Iterable[str], text: str) -> str:
     return text[: len(text) - max(sizes, default=0)]
 
 
-class Answer:
+class PartialAnswer:
     """Sends on whatever later tokens cannot change, so that a stream adds up to the whole reply."""
 
     def __init__(self, job: Job, prepared: Prepared, result: Result, guard: TextGuard, channel: Channel) -> None:
-        self.job, self.prepared, self.result, self.guard, self.channel = job, prepared, result, guard, channel
+        self.job = job
+        self.prepared = prepared
+        self.result = result
+        self.guard = guard
+        self.channel = channel
         self.form = prepared.prompter.format if prepared.prompter and prepared.tools.shown else None
         self.ends: list[int] = []  # tokens
         self.has_ended = False  # by one of those, or by a stop text
+        self.limits: Limits | None = None  # of one of our models
         self._decoded = Detokenizer(guard.tokenizer)
 
     def add(self, token: int) -> None:
@@ -63,15 +75,21 @@ class Answer:
         self._send(is_last=True)
         result = self.result
         result.is_cut = not self.has_ended and result.new_tokens >= self.job.options["max_new_tokens"]
+        outrun = self.limits and self.limits.warning_after(result.prompt_tokens + result.new_tokens - 1)
+        if outrun and outrun not in result.warnings:
+            result.warnings.append(outrun)
         reused = f"Reused {result.cached_tokens:,} of {result.prompt_tokens:,} prompt tokens"
         say(f"{reused}, and wrote {result.new_tokens:,}.")
         self.channel.finish(result)
 
     def _send(self, is_last: bool) -> None:
         reasoning, words = self._split(is_last)
-        reasoning, words, sent = self.guard.special.sub("", reasoning), self.guard.special.sub("", words), self.result
+        reasoning = self.guard.special.sub("", reasoning)
+        words = self.guard.special.sub("", words)
+        sent = self.result
         if places := [words.index(stop) for stop in self.job.stop if stop in words]:
-            words, self.has_ended = words[: min(places)], True
+            words = words[: min(places)]
+            self.has_ended = True
         elif not is_last:
             words = without_start_of(self.job.stop, words)
         delta = Delta(reasoning[len(sent.reasoning) :], words[len(sent.text) :])
@@ -87,7 +105,8 @@ class Answer:
         reasoning, words = split_reasoning(text)
         if reasoning is not None:
             is_open = not is_last and not words
-            reasoning, words = without_start_of(REASONING.values() if is_open else (), reasoning), words.lstrip()
+            reasoning = without_start_of(REASONING.values() if is_open else (), reasoning)
+            words = words.lstrip()
         elif not is_last and may_open_reasoning(text):
             return "", ""
         if self.form is not None and is_last:
@@ -96,3 +115,44 @@ class Answer:
         elif self.form is not None:
             words = words[: self.form.start_of_calls(words)].rstrip()
         return (reasoning or "").strip(), words
+
+
+class Penalties(LogitsProcessor):
+    """`logit_bias` and the two penalties, as OpenAI defines them."""
+
+    def __init__(self, job: Job, prompt_width: int) -> None:
+        self.job = job
+        self.prompt_width = prompt_width
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        answer = input_ids[:, self.prompt_width :]
+        counts = torch.zeros_like(scores).scatter_add_(1, answer, torch.ones_like(answer, dtype=scores.dtype))
+        scores = scores - self.job.frequency_penalty * counts - self.job.presence_penalty * (counts > 0)
+        if self.job.biases:
+            tokens, biases = zip(*self.job.biases.items(), strict=True)
+            require(max(tokens) < scores.shape[1], f"`logit_bias` names token {max(tokens)}, which the model lacks.")
+            scores[:, list(tokens)] += scores.new_tensor(biases)
+        return scores
+
+
+class Streaming(StoppingCriteria):
+    """Stops `generate` when an answer has ended, and is also its streamer. `pause` is called at each step."""
+
+    def __init__(self, answer: PartialAnswer, prompt_width: int, pause: Callable[[], None]) -> None:
+        self.answer = answer
+        self.prompt_width = prompt_width
+        self.pause = pause
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        self.pause()
+        return torch.full((len(input_ids),), self.answer.has_ended, device=input_ids.device)
+
+    def put(self, ids: Tensor) -> None:
+        """As a streamer, which is first given the prompt."""
+        tokens = ids.flatten().tolist()[self.prompt_width :]
+        self.prompt_width = 0
+        for token in tokens:
+            self.answer.add(token)
+
+    def end(self) -> None:
+        pass

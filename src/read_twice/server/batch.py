@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList
 
-from read_twice.generation.choosing import Chooser
-from read_twice.generation.crowding import yielding_to_neighbours
-from read_twice.generation.decoder import Decoder
-from read_twice.server.answer import Answer
-from read_twice.server.failures import failing_alone
-from read_twice.state.cache import RecurrentCache
-from read_twice.state.snapshot import Snapshot, stacked
+from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.choosing import Chooser
+from read_twice.runtime.decoding import Decoder, adaptive_threads
+from read_twice.runtime.snapshot import Snapshot, stacked
+from read_twice.server.answer import PartialAnswer
+from read_twice.server.job import failing_alone
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Row:
         vocabulary: the width of its logits, once it has seen some.
     """
 
-    answer: Answer
+    answer: PartialAnswer
     ids: Tensor
     chooser: Chooser
     criteria: StoppingCriteriaList
@@ -58,10 +57,11 @@ class Row:
 
 
 class Batch:
-    """For a JRT or GatedSSM, whose states have one size and so need no padding."""
+    """For our models, whose rows need no mask to share a batch, however much each has read."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.cache = model, model.cache_class()
+        self.model = model
+        self.cache = model.cache_class()
         self._rows: list[Row] = []  # those of the cache
         self._joining: list[tuple[Row, Snapshot]] = []
         self._running = ExitStack()
@@ -87,7 +87,7 @@ class Batch:
         unread = 1 + (self._rows[0].write_forced() if len(self._rows) == 1 else 0)
         if not self.rows:
             return
-        with yielding_to_neighbours():
+        with adaptive_threads():
             ids = torch.cat([row.ids[:, -unread:] for row in self._rows])
             logits = self._decoder.read(ids)
             for row, own in zip(self._rows, logits, strict=True):
@@ -100,7 +100,8 @@ class Batch:
 
     def _regroup(self) -> None:
         joining = [pair for pair in self._joining if not pair[0].is_done]  # asked once: a client may leave at any time
-        rows, parts = [row for row, _ in joining], [snapshot for _, snapshot in joining]
+        rows = [row for row, _ in joining]
+        parts = [snapshot for _, snapshot in joining]
         if self._decoder is not None and (places := [n for n, row in enumerate(self._rows) if not row.is_done]):
             self._decoder.commit()
             held = self.cache.snapshot

@@ -8,21 +8,19 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.chat.frame import Exchange
-from read_twice.chat.messages import Message
-from read_twice.chat.reasoning import open_block
-from read_twice.chat.renderer import Renderer, UnfitTemplateError
-from read_twice.generation.plan import copies_of_prompt
-from read_twice.prompting.tool_prompts import BRIEF, PRIMED, Prompting, ToolPrompter, usual_style
-from read_twice.reader.index import composed
-from read_twice.reader.memory import Prompt, Request
-from read_twice.reader.reader import Reader
-from read_twice.reader.tool_caller import NONE, ToolCaller, ToolPrompt, ToolRequest, has_used_tools
-from read_twice.selection.budget import Budget
-from read_twice.selection.select import Selector
+from read_twice.documents.memory import Prompt, Request
+from read_twice.documents.reader import Reader
+from read_twice.documents.select import Selector
+from read_twice.runtime.plan import copies_of_prompt
 from read_twice.server.job import Job
 from read_twice.support.checks import require
+from read_twice.text.encoding import TextGuard
+from read_twice.text.frame import Exchange
+from read_twice.text.messages import Message
+from read_twice.text.reasoning import open_block
+from read_twice.text.templates import Renderer, UnfitTemplateError
+from read_twice.tools.caller import NONE, ToolCaller, ToolPrompt, ToolRequest, has_used_tools
+from read_twice.tools.prompts import BRIEF, PRIMED, Prompting, ToolPrompter, usual_style
 
 SYSTEM_ROLES = ("system", "developer")
 NO_TEMPLATE = "This model has no chat template. Use /v1/completions, or start the server with --chat-template plain."
@@ -33,7 +31,7 @@ class Prepared:
     """A job's prompt, and how to read the reply.
 
     Attributes:
-        ids: what the model is to read, which may still be too long for the slots.
+        ids: what the model is to read.
         opening: the mark of a block of reasoning that those leave open, if any.
         prompter: that of the tools, if the job has any or a schema.
         tools: which of them are shown, and the grammar.
@@ -57,8 +55,11 @@ class Prompter:
         selector: Selector | None,
         defaults: dict[str, Any],
     ) -> None:
-        self.model, self.tokenizer, self.selector, self.defaults = model, tokenizer, selector, defaults
-        self.guard, self.renderer = TextGuard(tokenizer), Renderer(tokenizer)
+        self.model = model
+        self.tokenizer = tokenizer
+        self.defaults = defaults
+        self.guard = TextGuard(tokenizer)
+        self.renderer = Renderer(tokenizer)
         self.caller = ToolCaller(model, tokenizer, selector)
         self._prompters = functools.lru_cache(maxsize=8)(self._new_prompter)
 
@@ -75,7 +76,7 @@ class Prompter:
     def prepare(self, job: Job, reader: Reader | None) -> Prepared:
         try:
             if job.prompt is not None:
-                return Prepared(self.guard.start_tokens + self._matchable_ids(job.prompt, job))
+                return Prepared(self.guard.start_tokens + self.guard.encode(job.prompt))
             if reader is not None and reader.slots is None:
                 return self._continuing(job, reader)
             return self._chat(job, reader)
@@ -88,8 +89,10 @@ class Prompter:
 
     def _chat(self, job: Job, reader: Reader | None) -> Prepared:
         """A step with tools is `Toolbox`'s. Any other chat reads as it would if none had been offered."""
-        is_step, messages = bool(job.tools and job.choice != NONE) or has_used_tools(job.messages), job.messages
-        prompter, document = self._tool_prompter(job) if is_step or job.schema else None, None
+        is_step = bool(job.tools and job.choice != NONE) or has_used_tools(job.messages)
+        messages = job.messages
+        prompter = self._tool_prompter(job) if is_step or job.schema else None
+        document = None
         if is_step and prompter is not None:
             step = self._request(job, list(map(_with_name_in_text, messages)))
             if reader is not None:
@@ -123,7 +126,7 @@ class Prompter:
         if "a speaker's `name`" in self.renderer.check(messages, [], variables):
             messages = list(map(_with_name_in_text, messages))
         text = self.renderer.render(messages, [], variables, is_prompt=True)
-        return Prepared(self._matchable_ids(text, job), open_block(text))
+        return Prepared(self.guard.encode(text), open_block(text))
 
     def _about(self, reader: Reader, job: Job, messages: Sequence[Message]) -> Prepared:
         require(not job.variables, "A saved document has its own `chat_template_kwargs`. Leave them out.")
@@ -138,16 +141,6 @@ class Prompter:
         copies = copies_of_prompt(self.model, job.options)
         prompt = reader.prepare(Request(_last_question(turns), history, copies=copies, system=system or None))
         return Prepared(list(prompt.ids), reader.framer.open_reasoning, document=prompt)
-
-    def budget(self, job: Job) -> Budget | None:
-        return None if self.selector is None else Budget(self.selector.slots, copies_of_prompt(self.model, job.options))
-
-    def _matchable_ids(self, rendered: str, job: Job) -> list[int]:
-        """With composed accents, as `Reader` has them, if passages will be picked from them."""
-        ids, budget = self.guard.encode(rendered), self.budget(job)
-        if budget is None or budget.fits(len(ids)) or (normal := composed(rendered)) == rendered:
-            return ids
-        return self.guard.encode(normal)
 
 
 def _last_question(messages: Sequence[Message]) -> str:

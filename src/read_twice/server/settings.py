@@ -4,13 +4,17 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from read_twice.documents.embedder import AUTO_EMBEDDER, DEFAULT_EMBEDDER
+
 DEFAULT_CACHE_MIB = 1024
 DEFAULT_MAX_TOKENS = 1024  # of an answer
 MAX_BODY = 2**25  # bytes
 MAX_PROMPT = 2**22  # characters
 MAX_UNBROKEN = 2**16  # tokens that the model must read in one go, while no other request is served
 MAX_NEW_TOKENS = 2**17
-MAX_BEAMS, MAX_STOPS, MAX_STOP_LENGTH = 8, 64, 1024
+MAX_BEAMS = 8
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 MAX_WAITING = 128  # requests that have not begun
 MAX_BATCH = 8  # that are decoded together
 
@@ -33,7 +37,7 @@ class ServerSettings:
     model: str
     loading: dict[str, Any] = field(default_factory=dict)
     slots: int | None = None
-    embedder: str | None = None
+    embedder: str | None = AUTO_EMBEDDER
     documents: dict[str, str] = field(default_factory=dict)
     cache_mib: int = DEFAULT_CACHE_MIB
     chat_template: str | None = None
@@ -42,6 +46,10 @@ class ServerSettings:
     seed: int | None = None
     api_key: str | None = None
     allows_any_origin: bool = False
+
+    @property
+    def embedder_name(self) -> str:
+        return DEFAULT_EMBEDDER if self.embedder == AUTO_EMBEDDER else str(self.embedder)
 
     @property
     def names(self) -> list[str]:

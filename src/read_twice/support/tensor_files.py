@@ -1,5 +1,6 @@
 """Safetensors files that say what they are, and notice when they have been damaged."""
 
+import itertools
 import json
 import os
 import zlib
@@ -32,7 +33,8 @@ def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
 
 def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory. Only those are copied, since the others may take gigabytes."""
-    result, seen = {}, set()
+    result = {}
+    seen = set()
     for name, given in tensors.items():
         tensor = given.detach().cpu()
         memory = tensor.untyped_storage()
@@ -78,3 +80,9 @@ def read_tensors(path: FilePath, metadata: dict[str, str], needs_checksum: bool 
     if is_checked and metadata.get("checksum") != _checksum(tensors, metadata):
         raise damaged_file(path, "its contents do not match its checksum")
     return tensors
+
+
+def numbered_tensors(tensors: dict[str, Tensor], pattern: str) -> list[Tensor]:
+    """The tensors whose names are the pattern with 0, 1, 2 and so on, as far as they go."""
+    names = itertools.takewhile(tensors.__contains__, map(pattern.format, itertools.count()))
+    return [tensors[name] for name in names]

@@ -1,23 +1,34 @@
-"""Checks and tokenizes every conversation before fine-tuning starts."""
+"""Checks and tokenizes every conversation or question before fine-tuning starts."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from read_twice.chat.conversations import (
+from read_twice.support.checks import require
+from read_twice.text.conversations import (
     QUESTION_FIELDS,
     Conversation,
     is_question_record,
     is_tool_record,
     read_conversation,
 )
-from read_twice.chat.tools import Tool, read_tool
-from read_twice.data.cells import require_writable
-from read_twice.data.questions import Question, read_question
-from read_twice.support.checks import require
+from read_twice.text.questions import Question, read_question
+from read_twice.text.tables import require_writable
+from read_twice.text.tool_definitions import Tool, read_tool
 from read_twice.training.chats import AnswerEncoder
 from read_twice.training.corpus import Records, TokenizedSet
-from read_twice.training.reading import LOST, Reading
 from read_twice.training.tally import Tally
+
+LOST = "an answer that selection did not keep, which teaches the model to invent"
+# For some questions, each one's prompt and those of its answers that the prompt still holds.
+QuestionPrompts = Callable[[Sequence[Question]], Sequence[tuple[list[int], list[str]]]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`questions` puts the records that have a `context`. With `keeps_lost`, no example is left out."""
+
+    questions: QuestionPrompts
+    keeps_lost: bool = False
 
 
 def answers(
@@ -29,18 +40,20 @@ def answers(
     reading: Reading | None = None,
 ) -> TokenizedSet:
     """The examples that fit in `max_length`. An answer that holds none of `base_stops` gets the first of them."""
-    result, questions = TokenizedSet(), list[tuple[str, Question]]()
+    result = TokenizedSet()
+    questions = list[tuple[str, Question]]()
     too_long = f"an answer that --max-length {max_length} would cut off; those answers are left out"
 
     def add(prompt: list[int], answer: list[int], is_lost: bool) -> list[str]:
         """Returns the remarks."""
-        answer = answer + [*base_stops[:1]] * set(base_stops).isdisjoint(answer)
+        if base_stops and set(base_stops).isdisjoint(answer):
+            answer = [*answer, base_stops[0]]
         if is_lost and reading is not None and not reading.keeps_lost:
             return [f"{LOST}; they are left out, unless you pass --keep-lost"]
         if len(prompt) + len(answer) > max_length:
             return [too_long]
         result.add(prompt + answer, len(prompt))
-        return [LOST] * is_lost
+        return [LOST] if is_lost else []
 
     def without_questions() -> Records:
         for place, record in records:
@@ -57,8 +70,7 @@ def answers(
             examples, remarks = encode(conversation)
             for example in examples:
                 prompt, answer = (part.tolist() for part in example.input_ids.tensor_split([example.prefix]))
-                prompt, is_lost = (prompt, False) if reading is None else reading.selected(prompt, answer)
-                remarks += add(prompt, answer, is_lost)
+                remarks += add(prompt, answer, is_lost=False)
         tally.count(place, remarks, conversation.unread)
     if reading is not None:
         prompts = reading.questions([question for _, question in questions])
@@ -75,7 +87,8 @@ def answers(
 
 def _conversations(records: Records, tally: Tally) -> Iterator[tuple[str, Conversation]]:
     """Seal-Tools' requests come last, since the file of their tools may follow them."""
-    defined, waiting = dict[str, Tool](), list[tuple[str, Conversation]]()
+    defined = dict[str, Tool]()
+    waiting = list[tuple[str, Conversation]]()
     for place, record in records:
         with tally.reading(place):
             if is_tool_record(record):

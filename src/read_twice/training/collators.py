@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.conversations import NO_COLUMNS, read_conversation
-from read_twice.chat.templates import set_chat_template
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.jrt import JRTConfig
-from read_twice.core.labels import IGNORE
-from read_twice.data.cells import from_arrow
-from read_twice.data.records import with_plain_keys
+from read_twice.runtime.labels import IGNORE
 from read_twice.support.checks import is_number, require, require_integer
+from read_twice.text.conversations import NO_COLUMNS, read_conversation
+from read_twice.text.records import with_plain_keys
+from read_twice.text.tables import from_arrow
+from read_twice.text.templates import set_chat_template
 from read_twice.training.chats import AnswerEncoder
 from read_twice.training.examples import Example, collate, documents
 
@@ -67,7 +67,10 @@ class DataCollatorForJRT:
                 self.limit is None or prefix_length <= self.limit,
                 f"`prefix_length` ({prefix_length}) exceeds the model's `encoder_length` ({self.limit}).",
             )
-        self.prefix_length, self.packing, self.seed, self.epoch = prefix_length, packing, seed, 0
+        self.prefix_length = prefix_length
+        self.packing = packing
+        self.seed = seed
+        self.epoch = 0
         self.prefix_share = prefix_share
 
     def __call__(self, features: Features) -> dict[str, Tensor]:
@@ -138,7 +141,9 @@ class DataCollatorForSFT:
             or None not in (getattr(left_pad_for, name, None) for name in ("encoder_length", "prefix_pad_token_id")),
             "Left padding needs a JRT config with `encoder_length` and `prefix_pad_token_id`.",
         )
-        self.tokenizer, self.packing, self.left_pad_for = tokenizer, packing, left_pad_for
+        self.tokenizer = tokenizer
+        self.packing = packing
+        self.left_pad_for = left_pad_for
         if chat_template is not None:
             set_chat_template(tokenizer, chat_template)
         self.encode = AnswerEncoder(tokenizer)

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from read_twice.chat.encoding import TextGuard
-from read_twice.chat.seams import PIECE
-from read_twice.data.decoding import require_encodable
-from read_twice.data.records import Sources
 from read_twice.support.checks import require
+from read_twice.text.decoding import require_encodable
+from read_twice.text.encoding import PIECE, TextGuard
+from read_twice.text.records import Sources
 from read_twice.training.examples import Example
 
 END_OF_TEXT = "<|endoftext|>"
@@ -30,7 +29,9 @@ class TokenizedSet(Dataset[dict[str, Tensor]]):
     """Examples in one flat array. One with an unsupervised start carries its labels."""
 
     def __init__(self) -> None:
-        self.tokens, self.ends, self.starts = array("i"), array("q", [0]), array("q")
+        self.tokens = array("i")
+        self.ends = array("q", [0])
+        self.starts = array("q")
 
     def add(self, ids: list[int], supervised_from: int = 0) -> None:
         require(
@@ -91,7 +92,9 @@ def cut_into_blocks(
     documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, size: int, flag: str
 ) -> Iterator[list[int]]:
     """The documents joined by end-of-text tokens and cut into blocks, as in the paper. A shorter rest is dropped."""
-    end, waiting, is_empty = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], [], True
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    waiting = []
+    is_empty = True
     for ids in (ids for pieces in TextGuard(tokenizer).each(documents) for ids in itertools.chain(pieces, [end])):
         waiting += ids
         whole = len(waiting) // size * size

@@ -6,15 +6,14 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 
-from read_twice.data.records import Sources
-from read_twice.gates.finder import SUPPORTED, has_gates
-from read_twice.gates.scaling import scale_decay
+from read_twice.modeling_gated_ssm.scaling import SUPPORTED, has_gates, scale_decay
 from read_twice.support.checks import require
+from read_twice.text.records import Sources
 from read_twice.training.callbacks import DecayScheduleCallback, MemoryLengthCallback
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """The settings that pretraining and fine-tuning share.
 
     Args:
@@ -39,7 +38,8 @@ class Job:
 
     def prepare_gates(self, model: PreTrainedModel) -> list[TrainerCallback]:
         """Applies `decay_scale`, and returns the callbacks of a model with gates. Other models have none."""
-        is_scaled, is_scheduled = self.decay_scale is not None, self.decay_schedule is not None
+        is_scaled = self.decay_scale is not None
+        is_scheduled = self.decay_schedule is not None
         if not has_gates(model):
             require(not (is_scaled or is_scheduled), f"--decay-scale and --decay-schedule need {SUPPORTED}.")
             return []

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from read_twice.state.layers import flatten_state
+from read_twice.runtime.layer_states import flatten_state
 from read_twice.studies.small_models import new_model
 
-BASED, TWICE, JRT = "based", "based-twice", "jrt"
+BASED = "based"
+TWICE = "based-twice"
+JRT = "jrt"
 NAMES = {BASED: "Based", TWICE: "Based, twice", JRT: "JRT"}
 
 

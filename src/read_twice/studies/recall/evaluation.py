@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.encoding import plain_ids, shared_start
-from read_twice.chat.frame import Framer
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.data.questions import contains
-from read_twice.generation.plan import plan_reading
-from read_twice.generation.prefill import prefill
-from read_twice.prompting.prompt import left_padded
-from read_twice.reader.answers import first_lines, require_room
-from read_twice.reader.continuing import SUPPORTED, State, has_hybrid_state, read_on
-from read_twice.state.hybrid_state import HybridSnapshot
+from read_twice.documents.answers import SUPPORTED, State, first_lines, has_hybrid_state, read_on, require_room
+from read_twice.modeling_gated_ssm.hybrids.state import HybridSnapshot
+from read_twice.runtime.generate import prefill
+from read_twice.runtime.plan import plan_reading
 from read_twice.studies.recall.prompts import ANSWER_TOKENS, WAYS, Item, Way, prompt
 from read_twice.studies.runner import Row, Runner, digest
 from read_twice.support.checks import require
+from read_twice.text.encoding import plain_ids, shared_start
+from read_twice.text.frame import Framer
+from read_twice.text.prompt import left_padded
+from read_twice.text.questions import contains
 
 ECHO_WORDS = 5  # an output repeats the prompt if it starts with this many words that stand there in a row
 
@@ -48,7 +47,8 @@ class Evaluator:
     batch_size: int
 
     def check(self, name: str, task: Task) -> None:
-        way, config = WAYS[name], self.model.config
+        way = WAYS[name]
+        config = self.model.config
         is_ours = isinstance(config, RecurrentConfig)
         require(is_ours or not way.strategy, f"`{name}` needs a JRT or GatedSSM model.")
         require(is_ours or has_hybrid_state(self.model) or not way.saved, f"`{name}` needs one of these: {SUPPORTED}.")
@@ -64,7 +64,8 @@ class Evaluator:
         return self.runner.collect(f"{title}, {name}", jobs, work, self.batch_size)
 
     def _answer(self, framer: Framer | None, way: Way, labels: Row, batch: list[tuple[Item, str]]) -> list[Row]:
-        model, tokenizer = self.model, self.tokenizer
+        model = self.model
+        tokenizer = self.tokenizer
         options: dict[str, Any] = {"prefix_strategy": way.strategy} if way.strategy else {}
         states: Sequence[State] = ()
         if framer and way.saved:
@@ -100,7 +101,8 @@ class Evaluator:
         config = self.model.config
         if way.saved or not isinstance(config, RecurrentConfig):
             return length + written
-        plan, limit = plan_reading(self.model, strategy=way.strategy), config.encoder_length
+        plan = plan_reading(self.model, strategy=way.strategy)
+        limit = config.encoder_length
         length = max(length * plan.repeats, limit or 0 if plan.left_pad else 0)
         again = [length + i for i in range(written) if plan.iterative and (limit is None or length + i < limit)]
         return length + written + sum(again)

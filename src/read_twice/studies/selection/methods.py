@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.data.questions import contains
-from read_twice.prompting.prompt import jrt_prompt, rows_of
-from read_twice.reader.answers import first_lines
-from read_twice.reader.index import IndexMemory
-from read_twice.reader.memory import Passage, Prompt, Request
-from read_twice.reader.reader import Reader, with_memory
-from read_twice.selection.corpus import Corpus
-from read_twice.selection.embedder import Embedder, with_embedder
-from read_twice.selection.scorers import BM25, Fused, Queries, Scorer
-from read_twice.selection.select import Selector
+from read_twice.documents.answers import first_lines
+from read_twice.documents.corpus import Corpus, Encoder
+from read_twice.documents.index import IndexMemory
+from read_twice.documents.memory import Passage, Prompt, Request
+from read_twice.documents.reader import Reader, with_memory
+from read_twice.documents.scorers import Queries, Scorer
+from read_twice.documents.select import Selector
 from read_twice.studies.recall.prompts import ANSWER_TOKENS
 from read_twice.studies.runner import Row
 from read_twice.studies.selection.tasks import Case, LongTask, Need
-from read_twice.support.optional import needs
+from read_twice.support.dependencies import needs
+from read_twice.text.prompt import jrt_prompt, rows_of
+from read_twice.text.questions import contains
 
-EMBEDDERS_METHODS, TEACHERS_METHODS = ("fused", "embedder"), ("passage", "everything")
+EMBEDDERS_METHODS = ("embedder",)
+TEACHERS_METHODS = ("passage", "everything")
 FILLING_METHODS = ("bm25_filled", "truncation", "before_question")
-METHODS = ("selection", *EMBEDDERS_METHODS, "attention", "bm25", *FILLING_METHODS, *TEACHERS_METHODS)
+METHODS = ("selection", *EMBEDDERS_METHODS, "bm25", *FILLING_METHODS, *TEACHERS_METHODS)
 LATEST_TOKENS = 32  # stand in for a question that is not yet known
 
 
@@ -44,12 +44,14 @@ class StemmedBM25(Scorer):
     """The library bm25s, as its own guide has it: English stop words and the Snowball stemmer."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> None:
-        self.tokenizer, self.index = tokenizer, needs("bm25s").BM25()
+        self.tokenizer = tokenizer
+        self.index = needs("bm25s").BM25()
         rows = [corpus.ids_of(range(unit.start, unit.end)) for unit in corpus.units]
         self.index.index(self._stems(rows), show_progress=False)
 
     def _stems(self, rows: Queries) -> list[list[str]]:
-        texts, stemmer = [self.tokenizer.decode(ids) for ids in rows], needs("Stemmer").Stemmer("english")
+        texts = [self.tokenizer.decode(ids) for ids in rows]
+        stemmer = needs("Stemmer").Stemmer("english")
         return needs("bm25s").tokenize(texts, stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False)
 
     def score(self, queries: Queries, corpus: Corpus) -> Tensor:
@@ -64,18 +66,22 @@ class Recency(Scorer):
         return torch.arange(len(corpus.units)).float().expand(len(queries), -1)
 
 
-class BeforeTheQuestion(Fused):
+class BeforeTheQuestion(Scorer):
     """Scores against the document's last tokens, as if the question were not yet known."""
 
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer = scorer
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return self.scorer.encoders
+
     def score(self, queries: Queries, corpus: Corpus) -> Tensor:
-        return super().score([corpus.texts[-1].ids[-LATEST_TOKENS:]], corpus).expand(len(queries), -1)
+        return self.scorer.score([corpus.texts[-1].ids[-LATEST_TOKENS:]], corpus).expand(len(queries), -1)
 
 
 class Comparison:
-    """Answers one task's questions by each method. Each encoder reads the document when it is first needed.
-
-    `selector` is the model's without an embedder.
-    """
+    """Answers one task's questions by each method. Each encoder reads the document when it is first needed."""
 
     def __init__(
         self,
@@ -83,27 +89,32 @@ class Comparison:
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         selector: Selector,
-        embedder: Embedder | None,
         teacher: PreTrainedModel | None,
         batch_size: int,
     ) -> None:
-        self.task, self.model, self.tokenizer, self.selector = task, model, tokenizer, selector
-        self.embedder, self.teacher, self.batch_size = embedder, teacher, batch_size
+        self.task = task
+        self.model = model
+        self.tokenizer = tokenizer
+        self.selector = selector
+        self.teacher = teacher
+        self.batch_size = batch_size
         self.outputs: dict[tuple[int, ...], str] = {}  # methods often make the same prompt
         self.encoding_seconds: dict[str, float] = {}  # by the encoder's name
 
     @cached_property
     def _read(self) -> tuple[Reader, Corpus]:
         reader = Reader(self.model, self.tokenizer)
-        memory = IndexMemory(reader.framer, self.selector._replace(scorer=BM25()))
+        memory = IndexMemory(reader.framer, self.selector._replace(embedder=None))
         return with_memory(reader, memory).read(self.task.document), memory.corpus
 
     def answer(self, method: str, cases: list[Case]) -> list[Row]:
         if method in TEACHERS_METHODS:
             answers = self._from_the_passages(cases) if method == "passage" else map(self._from_everything, cases)
             return [self._row(case, *answer, kept=True) for case, answer in zip(cases, answers, strict=True)]
-        scorer, floor = self._scorer(method), -math.inf if method in FILLING_METHODS else None
-        costs, start = self._costs(scorer), time.perf_counter()
+        scorer = self._scorer(method)
+        floor = -math.inf if method in FILLING_METHODS else None
+        costs = self._costs(scorer)
+        start = time.perf_counter()
         prompts = [self._read[0].prepare(Request(case.question, scorer=scorer, floor=floor)) for case in cases]
         costs["selecting_seconds"] = (time.perf_counter() - start) / len(cases)
         return [
@@ -117,17 +128,13 @@ class Comparison:
         return {"id": case.id, "output": output, "answers": case.answers, "tokens": tokens} | verdicts
 
     def _scorer(self, method: str) -> Scorer:
-        own = self.selector.scorer
-        if method in EMBEDDERS_METHODS:
-            assert self.embedder is not None
-            return with_embedder(own, self.embedder) if method == "fused" else self.embedder
+        if method == "embedder":
+            assert self.selector.embedder is not None
+            return self.selector.embedder
         if method in ("bm25", "bm25_filled"):
             return self._stemmed_bm25
-        if method == "attention":
-            (heads,) = own.encoders
-            assert isinstance(heads, Scorer)
-            return heads
-        return {"selection": own, "truncation": Recency(), "before_question": BeforeTheQuestion((own, 1.0))}[method]
+        own = self.selector.scorer
+        return {"selection": own, "truncation": Recency(), "before_question": BeforeTheQuestion(own)}[method]
 
     @cached_property
     def _stemmed_bm25(self) -> Scorer:
@@ -135,7 +142,8 @@ class Comparison:
 
     def _costs(self, scorer: Scorer) -> Row:
         """Of making and of keeping its keys, for each token of the document."""
-        (reader, corpus), names = self._read, [encoder.name for encoder in scorer.encoders]
+        reader, corpus = self._read
+        names = [encoder.name for encoder in scorer.encoders]
         for encoder in scorer.encoders:
             if encoder.name not in corpus.stored:
                 start = time.perf_counter()
@@ -161,7 +169,8 @@ class Comparison:
         answers: dict[int, tuple[str, int]] = {}
         for start in range(0, len(cases), self.batch_size):
             batch = by_length[start : start + self.batch_size]
-            passages, questions = [cases[i].passage for i in batch], [cases[i].question for i in batch]
+            passages = [cases[i].passage for i in batch]
+            questions = [cases[i].question for i in batch]
             rows = rows_of(jrt_prompt(self.tokenizer, passages, questions, repeats=1))
             outputs = first_lines(self.teacher, self.tokenizer, rows, ANSWER_TOKENS)
             answers |= zip(batch, zip(outputs, map(len, rows), strict=True), strict=True)

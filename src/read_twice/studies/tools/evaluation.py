@@ -8,16 +8,9 @@ from pathlib import Path
 
 from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.chat.call_format import PYTHON_LIST
-from read_twice.chat.grammar import ANY_TEXT, SPACE, Grammar, GrammarLogitsProcessor, lexicon_of
-from read_twice.configuration.base import slots_of
-from read_twice.generation.plan import copies_of_prompt
-from read_twice.prompting.tool_prompts import Prompting, ToolPrompter
-from read_twice.reader.answers import continuations, require_room
-from read_twice.reader.index import selector_for
-from read_twice.reader.tool_caller import AUTO, ToolCaller, ToolPrompt, ToolReply, ToolRequest
-from read_twice.reader.tool_fitting import NoRoom
-from read_twice.selection.budget import Budget
+from read_twice.documents.answers import continuations, require_room
+from read_twice.documents.index import selector_for
+from read_twice.runtime.plan import copies_of_prompt
 from read_twice.studies.measures import identity
 from read_twice.studies.runner import Row, Runner, digest, evenly_spaced
 from read_twice.studies.tools.bfcl import Entry, Tool, contents
@@ -25,6 +18,11 @@ from read_twice.studies.tools.checker import score
 from read_twice.studies.tools.pools import Pools, Retrieval
 from read_twice.studies.tools.report import OWN_TOOLS, Results
 from read_twice.support.checks import require
+from read_twice.tools.call_format import PYTHON_LIST
+from read_twice.tools.caller import AUTO, ToolCaller, ToolPrompt, ToolReply, ToolRequest
+from read_twice.tools.fitting import NoRoom
+from read_twice.tools.grammar import ANY_TEXT, SPACE, Grammar, GrammarLogitsProcessor, lexicon_of
+from read_twice.tools.prompts import Prompting, ToolPrompter
 
 
 def _judged_again(entries: Sequence[Entry], rows: Sequence[Row], path: Path) -> list[Row]:
@@ -79,9 +77,11 @@ class Evaluation:
         asker = Asker(self, model, tokenizer)  # refuses what cannot run, before the folder is tied to these settings
         data = digest({category: contents(entries) for category, entries in splits.items()})
         settings = {name: value for name, value in asdict(self).items() if value is not None}
-        runner, results = Runner(folder, identity(model, tokenizer) | {"data": data} | settings), Results()
+        runner = Runner(folder, identity(model, tokenizer) | {"data": data} | settings)
+        results = Results()
         for category, entries in splits.items():
-            pools, results[category] = Pools(entries), {}
+            pools = Pools(entries)
+            results[category] = {}
             asked = evenly_spaced([*entries[offset:], *entries[:offset]], limit)
             for size in sorted(set(sizes)):
                 jobs = [(e, e.tools if size == OWN_TOOLS else pools.pool(e, size, self.retrieval)) for e in asked]
@@ -96,8 +96,11 @@ class Asker:
     """Puts an evaluation's questions to one model."""
 
     def __init__(self, evaluation: Evaluation, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.evaluation, self.model, self.tokenizer = evaluation, model, tokenizer
-        self.serving, self.prompter = evaluation.serving or Serving(), ToolPrompter(tokenizer, evaluation.prompting)
+        self.evaluation = evaluation
+        self.model = model
+        self.tokenizer = tokenizer
+        self.serving = evaluation.serving or Serving()
+        self.prompter = ToolPrompter(tokenizer, evaluation.prompting)
         selector = None
         if self.serving.select:
             selector = selector_for(model, tokenizer, self.serving.slots, self.serving.embedder)
@@ -113,7 +116,8 @@ class Asker:
             self._answers |= dict(zip(new, answer(list(new.values())), strict=True))
         rows = []
         for (entry, pool), prompt, key in zip(batch, prompts, keys, strict=True):
-            names, is_retrieved = [tool["name"] for tool in pool], all(tool in prompt.shown for tool in entry.needed)
+            names = [tool["name"] for tool in pool]
+            is_retrieved = all(tool in prompt.shown for tool in entry.needed)
             row: Row = {"id": entry.id} | self._answers[key] | {"pool": names, "retrieved": is_retrieved}
             row |= {"shown": [tool["name"] for tool in prompt.shown]} if self.serving.select else {}
             rows.append(row | score(entry, row["output"], names))
@@ -128,12 +132,6 @@ class Asker:
         except NoRoom as error:  # as a user would get no call
             warnings.warn(f"{entry.id} counts as unanswered. {error}", stacklevel=2)
             return ToolPrompt([], [], None)
-        slots = slots_of(self.model.config)
-        require(
-            slots is None or Budget(slots, request.copies).fits(len(prompt.ids)),
-            f"A pool of {len(pool)} takes {len(prompt.ids):,} tokens, and this model holds {slots}. Pass --select, "
-            "or use smaller pools.",
-        )
         cure = "Use smaller pools, --style compact or fewer --max-new-tokens."
         require_room(self.model, len(prompt.ids) + self.evaluation.max_new_tokens, cure, may_extrapolate=True)
         return prompt
@@ -149,12 +147,15 @@ class Asker:
         return rows
 
     def _freely(self, prompts: list[ToolPrompt]) -> list[Row]:
-        asked, template = [prompt for prompt in prompts if prompt.ids], self.prompter.template
-        processors, outputs = LogitsProcessorList(), list[str]()
+        asked = [prompt for prompt in prompts if prompt.ids]
+        template = self.prompter.template
+        processors = LogitsProcessorList()
+        outputs = list[str]()
         if asked:
             if self.evaluation.constrained:
                 processors.append(self._holding_names(asked))
-            rows, longest = [prompt.ids for prompt in asked], self.evaluation.max_new_tokens
+            rows = [prompt.ids for prompt in asked]
+            longest = self.evaluation.max_new_tokens
             outputs = continuations(self.model, self.tokenizer, rows, longest, logits_processor=processors)
         # Without its opening, a thought that was cut short would pass for the answer.
         opening = self.prompter.open_reasoning if template is None else template.opened_thought

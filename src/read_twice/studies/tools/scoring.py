@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from read_twice.data.records import read_records, with_plain_keys
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, read_entries
 from read_twice.studies.tools.checker import score
 from read_twice.studies.tools.report import RATES
 from read_twice.support.checks import require
 from read_twice.support.files import staged
 from read_twice.support.statistics import proportion, table
+from read_twice.text.records import read_records, with_plain_keys
 
 Verdict = dict[str, Any]
 TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -64,7 +64,9 @@ def _question(fields: Mapping[str, Any], place: str, entries: Callable[[str], di
 
 
 def _verdict(fields: Mapping[str, Any], place: str, entry: Entry, underscore_names: bool, strict: bool) -> Verdict:
-    output, pool, said = fields.get("output"), fields.get("pool"), fields.get("underscore_names")
+    output = fields.get("output")
+    pool = fields.get("pool")
+    said = fields.get("underscore_names")
     require(isinstance(output, str), f"{place}: `output` must be the model's text, not {output!r:.40}.")
     if pool in (None, ""):
         pool = [tool["name"] for tool in entry.tools]

@@ -7,19 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelerate import PartialState
-from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
-from read_twice.chat.own_template import own_template
 from read_twice.configuration.base import slots_of
-from read_twice.conversion.adapters import is_adapter
 from read_twice.conversion.convert import convert
-from read_twice.conversion.loading import load_model, load_tokenizer
-from read_twice.data.records import Sources
-from read_twice.gates.finder import SUPPORTED, has_gates
-from read_twice.gates.scaling import scale_decay
-from read_twice.prompting.tool_prompts import TEMPLATE, Prompting, record_style
-from read_twice.state.fingerprint import fingerprint
+from read_twice.conversion.loading import is_adapter, load_model, load_tokenizer
+from read_twice.modeling_gated_ssm.scaling import SUPPORTED, has_gates, scale_decay
+from read_twice.runtime.fingerprint import fingerprint
 from read_twice.studies.runner import digest, processes
 from read_twice.studies.tools.bfcl import CATEGORIES, Entry, Tool, contents, read_entries
 from read_twice.studies.tools.comparison import write_comparison
@@ -31,11 +25,16 @@ from read_twice.studies.tools.recipes import Arm, Part
 from read_twice.studies.tools.report import Results, write_report
 from read_twice.studies.tools.seeds import write_seed_report
 from read_twice.studies.tools.styles import default_style, recorded_style
-from read_twice.studies.tools.training_set import Sampling, TrainingData, answer_collator
+from read_twice.studies.tools.training_set import Sampling, TrainingData
 from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require
+from read_twice.text.records import Sources
+from read_twice.tools.own_template import own_template
+from read_twice.tools.prompts import TEMPLATE, Prompting, record_style
+from read_twice.training.adapting import with_lora_on_projections
 from read_twice.training.callbacks import MemoryLengthCallback
-from read_twice.training.run import train, with_lora_on_projections
+from read_twice.training.fine_tuning import answer_collator
+from read_twice.training.run import train
 
 VERSION = 1  # of the folder
 CATEGORY = "simple_python"
@@ -156,7 +155,10 @@ class Study:
             record_style(tokenizer, sampling.prompting)
             if training.should_log:
                 print(f"Fine-tuning {arm.name}.\n{dropped}", end="")
-            parts = {"processing_class": tokenizer, "data_collator": answer_collator(model, tokenizer)}
+            parts = {
+                "processing_class": tokenizer,
+                "data_collator": answer_collator(model, tokenizer, has_adapter=bool(part.lora)),
+            }
             adapted = with_lora_on_projections(model, part.lora)
             callbacks = [MemoryLengthCallback()] * is_gated
             train(training, checkpoint, callbacks, model=adapted, train_dataset=examples, **parts)
@@ -165,9 +167,7 @@ class Study:
         # Read back, so that a resumed study measures the same weights as an unbroken one.
         device = PartialState().device
         dtype = "bfloat16" if part.training.get("bf16") and device.type != "cpu" else "float32"
-        tuned = load_model(base if part.lora else str(folder / "model"), dtype=dtype)
-        if part.lora:
-            tuned = PeftModel.from_pretrained(tuned, folder / "model").merge_and_unload()
+        tuned = load_model(str(folder / "model"), dtype=dtype)
         return tuned.to(device), tokenizer, sampling.prompting
 
     def _measure(

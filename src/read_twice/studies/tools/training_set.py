@@ -1,31 +1,26 @@
 """Turns conversations into examples: drops what overlaps the evaluation, and pads each pool with distractors."""
 
-import inspect
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from read_twice.chat.calls import Call, is_writable, write_calls
-from read_twice.chat.messages import Message
-from read_twice.chat.renderer import Renderer
-from read_twice.chat.schemas import type_name
-from read_twice.configuration.base import RecurrentConfig
-from read_twice.core.labels import IGNORE
-from read_twice.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
-from read_twice.prompting.tool_prompts import Prompting, ToolPrompter, calls_of
-from read_twice.selection.budget import Budget
+from read_twice.documents.select import Budget
 from read_twice.studies.tools.bfcl import Entry, Tool
 from read_twice.studies.tools.conversations import Turn
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import Pools, Retrieval, words
 from read_twice.support.checks import require
+from read_twice.text.messages import Message
+from read_twice.text.templates import Renderer
+from read_twice.text.tool_definitions import type_name
+from read_twice.tools.calls import Call, is_writable, write_calls
+from read_twice.tools.prompts import Prompting, ToolPrompter, calls_of
 from read_twice.training.chats import SEAL_RESULT
-from read_twice.training.collators import DataCollatorForSFT, Features
 from read_twice.training.corpus import TokenizedSet
 
 
@@ -100,12 +95,14 @@ class TrainingData:
     """The turns that can be trained on, and distractors. No tool of either is named like one of the evaluation."""
 
     def __init__(self, turns: Sequence[Turn], listed: Sequence[Tool], overlap: Overlap) -> None:
-        self.overlap, self.known = overlap, {tool["name"]: tool for tool in listed}
+        self.overlap = overlap
+        self.known = {tool["name"]: tool for tool in listed}
         self.tools = {tool["name"]: tool for turn in turns for tool in turn.tools} | self.known
         self.distractors = [tool for name, tool in self.tools.items() if name not in overlap]
         flaws = [_flaw(turn, self.known, overlap) for turn in turns]
         self.turns = [turn for turn, flaw in zip(turns, flaws, strict=True) if flaw is None]
-        self.total, self.dropped = len(turns), Counter(filter(None, flaws))
+        self.total = len(turns)
+        self.dropped = Counter(filter(None, flaws))
 
     def examples(
         self, tokenizer: PreTrainedTokenizerBase, sampling: Sampling, seed: int, slots: int | None = None
@@ -115,7 +112,9 @@ class TrainingData:
         For a model with `slots`, a pool loses tools that are not called until its prompt fits, as in `Toolbox`.
         """
         require(tokenizer.eos_token_id is not None, "The tokenizer has no `eos_token` to end an answer with; add one.")
-        examples, dropped, rng = TokenizedSet(), self.dropped.copy(), random.Random(seed)
+        examples = TokenizedSet()
+        dropped = self.dropped.copy()
+        rng = random.Random(seed)
         turns = []
         for turn in self.turns:
             if len({call.name for call in turn.calls}) > sampling.max_tools:
@@ -124,9 +123,13 @@ class TrainingData:
                 dropped["not making exactly one call"] += 1
             else:
                 turns.append(turn)
-        too_long, over_slots, refused, prompter = set(), set(), set(), ToolPrompter(tokenizer, sampling.prompting)
+        too_long = set()
+        over_slots = set()
+        refused = set()
+        prompter = ToolPrompter(tokenizer, sampling.prompting)
         for number, shown in self._pools(turns, sampling, rng):
-            turn, names = turns[number], {tool["name"]: tool["name"] for tool in shown}
+            turn = turns[number]
+            names = {tool["name"]: tool["name"] for tool in shown}
             for tool in shown if sampling.renamed and rng.random() < sampling.renamed else ():
                 name = new_name(tool, rng, self.overlap)
                 names[tool["name"]] = tool["name"] if name in (*names, *names.values()) else name
@@ -184,25 +187,6 @@ def _example_within(
         pool.remove(spare.pop())
         prompt, answer = prompter.example(pool, messages)
     return prompt, answer
-
-
-def answer_collator(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, packing: bool = False
-) -> Callable[[Features], dict[str, Any]]:
-    """Batches for any causal LM. Prompts are most of the tokens, so their logits are not computed if it can help it."""
-    is_ours, collator = isinstance(model.config, RecurrentConfig), DataCollatorForSFT(tokenizer, packing)
-    require(keeps_documents_apart(model) or not packing, PACKING_NEEDS)
-    can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
-
-    def collate(features: Features) -> dict[str, Any]:
-        batch: dict[str, Any] = collator(features)
-        kept = int((batch["labels"] != IGNORE).any(0).cummax(0).values.sum()) + 1
-        if not is_ours:
-            batch.pop("prefix_mask", None)
-            batch["labels"] = batch["labels"][:, -kept:] if can_skip else batch["labels"]
-        return batch | ({"logits_to_keep": kept} if can_skip else {})
-
-    return collate
 
 
 def new_name(tool: Tool, rng: random.Random, taken: Container[str] = ()) -> str:
