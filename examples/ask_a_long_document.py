@@ -20,8 +20,6 @@ from read_twice import JRTForCausalLM, Reader
 QUESTIONS = [
     "What is the range of the code points in a string?",
     "what does scheduler.cancel raise if the event isn't queued",
-    "What are sinks?",
-    "Which version of the Apache License is this?",
     "How much does shipping to Germany cost?",
 ]
 

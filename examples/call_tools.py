@@ -11,7 +11,6 @@ from read_twice import Toolbox
 REQUESTS = [
     "Archive invoice 731, please.",
     "What's the weather in Lisbon and in Oslo?",
-    "Export contract 58 as a PDF, and then set a timer for 15 minutes.",
     "Good morning!",
 ]
 

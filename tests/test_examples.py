@@ -1,5 +1,6 @@
 """The scripts in examples/."""
 
+import re
 import runpy
 import sys
 
@@ -10,6 +11,8 @@ from selection_helpers import document, fact, question, saved_selecting
 from server_helpers import serving, writing
 from training_helpers import PAIRS, saved_text_model, write_jsonl
 from transformers import AutoModelForCausalLM
+
+from read_twice.studies.records.real import KINDS
 
 
 def run_example(name, *arguments):
@@ -42,6 +45,17 @@ def test_the_examples_of_tools_run(tmp_path, capsys):
     with serving(model) as client, writing(byte_tokenizer(chat=True), call):
         run_example("agent_loop.py", model, client.base_url)
     assert '-> {"customer_id": 4821}' in capsys.readouterr().out
+
+
+def test_the_example_models_show_both_effects(capsys, monkeypatch):
+    monkeypatch.setattr("read_twice.studies.records.real.KINDS", {"Python packages": KINDS["Python packages"]})
+    run_example("read_records.py")
+    once, twice, jrt = map(int, re.findall(r"(\d+)% exact", capsys.readouterr().out))
+    assert once < min(twice, jrt)
+    run_example("gated_calls.py")
+    as_trained, _, forgetful = capsys.readouterr().out.partition("scale_decay")
+    assert "get_weather(city='Lisbon', days=3)" in as_trained
+    assert "Lisbon'" not in forgetful
 
 
 @pytest.mark.slow

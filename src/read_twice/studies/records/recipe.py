@@ -67,6 +67,7 @@ class Recipe:
         compared: each is trained once for every seed.
         shipped: by the names that `example_model` takes.
         seeds: how many.
+        single_seeded: those of `compared` that get only the first.
         vocab_size: of the tokenizer that all share.
         questions: at most so many are asked about each kind of real record.
         field_counts: the lengths of the invented records that are asked about.
@@ -76,6 +77,7 @@ class Recipe:
     compared: dict[str, Course]
     shipped: dict[str, Sequel]
     seeds: int = 3
+    single_seeded: tuple[str, ...] = ()
     vocab_size: int = 4096
     questions: int = 200
     field_counts: tuple[int, ...] = (4, 8, 16, 32, 64)
@@ -86,6 +88,10 @@ class Recipe:
         require(min(counts) >= 1, "`seeds`, `questions`, `questions_per_length` and `field_counts` must be at least 1.")
         for name, sequel in self.shipped.items():
             require(sequel.start in self.compared, f"`shipped.{name}.start` must be one of {', '.join(self.compared)}.")
+        require(set(self.single_seeded) <= set(self.compared), f"`single_seeded` takes {', '.join(self.compared)}.")
+
+    def seeds_of(self, name: str) -> range:
+        return range(1 if name in self.single_seeded else self.seeds)
 
 
 # The three recurrent shapes have states of 71 to 75 kB. All four have 0.57 to 0.62 million parameters.
@@ -143,6 +149,7 @@ RECIPE = Recipe(
         "jrt-hint": Course("jrt", JRT, second_loss=HINT),
         "transformer": Course("transformer", TRANSFORMER, READS_ONCE),
     },
+    single_seeded=("transformer",),  # its padded batches cost twice as much
     shipped={
         "jrt": Sequel("jrt-hint", replace(FULL_GROWN, steps=4000, tokens_per_step=2048), 3e-3),
         "based": Sequel("based", replace(FULL_GROWN, steps=4000, tokens_per_step=2048), 6e-3),

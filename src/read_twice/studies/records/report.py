@@ -41,6 +41,11 @@ def length_title(field_count: int) -> str:
     return f"{field_count} invented fields"
 
 
+def _overall(totals: Sequence[float]) -> str:
+    """The mean over seeds, with Student's interval if there are several."""
+    return over_seeds(totals).percent() if len(totals) > 1 else f"{100 * totals[0]:.0f}"
+
+
 def _compared_table(compared: Compared, kinds: Sequence[str]) -> str:
     lines = []
     for name, seeds in compared.items():
@@ -50,13 +55,13 @@ def _compared_table(compared: Compared, kinds: Sequence[str]) -> str:
             totals = [fmean(seed.pooled(repeats)) for seed in seeds]
             each = ", ".join(f"{100 * total:.0f}" for total in totals)
             described = name, READS[repeats], f"{seeds[0].parameters:,}", size
-            lines.append((*described, *by_kind, over_seeds(totals).percent(), each))
+            lines.append((*described, *by_kind, _overall(totals), each))
     return table(["Model", "Reads", "Parameters", "State, kB", *kinds, "All, %", "Each seed"], lines)
 
 
 def _lead(ahead: Sequence[Outcome], repeats: int, behind: Sequence[Outcome]) -> str:
-    """The mean lead over models that read once, with Student's interval over the seeds."""
-    leads = [fmean(one.pooled(repeats)) - fmean(other.pooled(1)) for one, other in zip(ahead, behind, strict=True)]
+    """The mean lead over models that read once, with Student's interval over the seeds that both have."""
+    leads = [fmean(one.pooled(repeats)) - fmean(other.pooled(1)) for one, other in zip(ahead, behind, strict=False)]
     return pooled_mean([lead] for lead in leads).percent("+")
 
 

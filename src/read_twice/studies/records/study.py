@@ -37,7 +37,7 @@ VERSION = 1  # of the folder
 
 def run_names(recipe: Recipe) -> list[str]:
     """Returns the subfolder of each model that the recipe trains."""
-    compared = [f"compared/{name}/seed-{seed}" for name in recipe.compared for seed in range(recipe.seeds)]
+    compared = [f"compared/{name}/seed-{seed}" for name in recipe.compared for seed in recipe.seeds_of(name)]
     return compared + [f"shipped/{name}" for name in recipe.shipped]
 
 
@@ -59,7 +59,7 @@ class RecordStudy:
         compared: dict[str, list[Outcome]] = {}
         shipped: dict[str, Outcome] = {}
         for name, course in self.recipe.compared.items():
-            for seed in range(self.recipe.seeds):
+            for seed in self.recipe.seeds_of(name):
                 if only is None or f"compared/{name}/seed-{seed}" in only:
                     compared.setdefault(name, []).append(self._outcome(self._compared(name, seed), course))
         for name in self.recipe.shipped:

@@ -111,11 +111,12 @@ RECIPES = {
             reads_twice=False,  # it never saw its tools twice
             seeds=3,
             baselines=(),
-            sampling=Sampling(Prompting(BRIEF), 4, 1024, "best_first", single_calls=True, draws=3),
+            sampling=Sampling(Prompting(BRIEF), 4, 1024, "best_first", single_calls=True, draws=2),
             training=SCHEDULE
             | {"learning_rate": 5e-4, "per_device_train_batch_size": 8, "train_sampling_strategy": "group_by_length"},
             pool_sizes=(1, 2, 4, 8),
             constrained_sizes=(),
+            limit=200,
             batch_size=32,
             max_new_tokens=80,
         ),
