@@ -46,7 +46,7 @@ KEY = "transformer.layers.1.mixer.proj_q.weight"
         ("mamba2-tiny", {"attn_layer_idx": [1]}, None, "attn_layer_idx"),
         ("mamba2-tiny", {"n_layer": 3}, None, "missing: backbone.layers.2"),
         ("mamba2-tiny", {"model_type": "gpt2"}, None, "gpt2 architecture"),
-        ("mamba2-tiny", {"model_type": "llama"}, None, "lacks the weights"),
+        ("mamba2-tiny", {"model_type": "llama", "hidden_size": 64, "intermediate_size": 8}, None, "lacks the weights"),
     ],
 )
 def test_a_bad_checkpoint_is_named_and_nothing_is_written(name, fields, change, message, tmp_path, capsys):
