@@ -75,10 +75,10 @@ def test_a_resumed_run_has_the_weights_of_an_unbroken_one(command, tmp_path, mon
     [
         (["--only", "nobody"], "--only takes: compared/transformer/seed-0,"),
         (["--set", "seeds=0"], "at least 1"),
-        (["--set", "shipped.gated-ssm.start=nobody"], "must be one of transformer, gated-ssm"),
+        (["--set", 'shipped.gated-ssm.start="nobody"'], "must be one of transformer, gated-ssm"),
         (["--set", "compared.gated-ssm.hint_layer=9"], "`hint_layer`"),
-        (["--set", "compared.gated-ssm.second_loss=masked"], "needs an encoder"),
-        (["--set", "compared.transformer.second_loss=hint"], "no second loss"),
+        (["--set", 'compared.gated-ssm.second_loss="masked"'], "needs an encoder"),
+        (["--set", 'compared.transformer.second_loss="hint"'], "no second loss"),
         (["--bfcl", "somewhere"], "Give --data too"),
     ],
 )

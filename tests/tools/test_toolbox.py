@@ -90,6 +90,11 @@ def test_which_tools_are_shown():
     assert prompt_of(box, [*said("How many pobar?", "Nine."), *said("And for 2020?")])[1] == ["pobar"]
 
 
+def test_the_default_embedder_has_no_say_over_tools(monkeypatch):
+    monkeypatch.setattr("read_twice.documents.embedder.DEFAULT_EMBEDDER", "/a/folder/that/cannot/be/loaded")
+    assert prompt_of(toolbox(embedder="auto"), "Count mifin")[1] == ["mifin"]
+
+
 def test_an_embedder_finds_a_tool_by_another_word():
     box = toolbox([*TOOLS, described("physician")], embedder=tiny_embedder())
     assert prompt_of(box, "doctor", tool_choice="required")[1] == ["physician"]

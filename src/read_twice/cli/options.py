@@ -115,7 +115,8 @@ def add_selection_arguments(parser: argparse.ArgumentParser | argparse._Argument
     )  # fmt: skip
     parser.add_argument(
         "--embedder", type=_embedder, default=AUTO_EMBEDDER, metavar="MODEL",
-        help="the sentence-transformers model that helps to pick, or none (default: all-MiniLM-L6-v2)",
+        help="the sentence-transformers model that helps to pick, or none "
+        "(default: all-MiniLM-L6-v2 for passages, none for tools)",
     )  # fmt: skip
 
 

@@ -51,7 +51,7 @@ def load_embedder(source: EmbedderSource, device: torch.device, **options: Any) 
 
 @functools.lru_cache(maxsize=2)
 def _shared_embedder(name: str, device: torch.device) -> Any:
-    """One copy of the default embedder serves all readers and toolboxes."""
+    """One copy of the default embedder serves all readers."""
     return load_embedder(name, device)
 
 
@@ -79,8 +79,13 @@ class Embedder(Scorer):
         self.device = device
 
     @property
+    def is_default(self) -> bool:
+        """Whether it stands for "auto". One that the caller named is already loaded."""
+        return isinstance(self.source, str)
+
+    @property
     def model(self) -> Any:
-        return _shared_embedder(self.source, self.device) if isinstance(self.source, str) else self.source
+        return _shared_embedder(self.source, self.device) if self.is_default else self.source
 
     @property
     def encoders(self) -> list[Encoder]:

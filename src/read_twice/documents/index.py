@@ -235,7 +235,7 @@ class IndexMemory:
         embedder = self.selector.embedder
         scorers: dict[str, Any] = {}
         if embedder is not None:
-            is_unused_default = isinstance(embedder.source, str) and not self.corpus.stored
+            is_unused_default = embedder.is_default and not self.corpus.stored
             scorers[embedder.name] = AUTO_EMBEDDER if is_unused_default else embedder.identity()
         names, pages, titles = zip(*self.labels, strict=True)
         fields = {"names": names, "pages": pages, "titles": titles, "slots": self.slots, "scorers": scorers}

@@ -174,7 +174,9 @@ class ToolCaller:
         self._lock = threading.Lock()
         self._opening = OpeningState(model)
         if selector is not None:
-            self.catalogues = Catalogues(tokenizer, selector.vocabulary, selector.embedder)
+            # An embedder also turns away some requests that name their tool, so the caller must ask for it.
+            is_named = selector.embedder is not None and not selector.embedder.is_default
+            self.catalogues = Catalogues(tokenizer, selector.vocabulary, selector.embedder if is_named else None)
 
     def prepare(self, prompter: ToolPrompter, request: ToolRequest, has_grammar: bool = True) -> ToolPrompt:
         return self._prompt(prompter, request, self._choose(prompter, request), has_grammar)

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.documents.answers import require_room
-from read_twice.documents.embedder import AUTO_EMBEDDER, EmbedderSource
+from read_twice.documents.embedder import EmbedderSource
 from read_twice.documents.index import selector_for
 from read_twice.runtime.plan import copies_of_prompt
 from read_twice.support.checks import require, require_integer
@@ -28,8 +28,8 @@ class Toolbox:
         tools: OpenAI's definitions, MCP's, or typed Python functions. It never runs them.
         slots: the most tokens that the model reads for one step. By default a converted model's own. Without any, it
             is shown every tool.
-        embedder: the sentence-transformers model that picks beside BM25, and knows far better when no tool fits.
-            "auto" is all-MiniLM-L6-v2, and None leaves it out.
+        embedder: a sentence-transformers model that picks beside BM25. It knows far better when no tool fits, but
+            also turns away some requests that one does.
         chat_template_kwargs: variables of the chat template. Thinking is off unless they turn it on.
     """
 
@@ -40,7 +40,7 @@ class Toolbox:
         tools: Iterable[Any],
         *,
         slots: int | None = None,
-        embedder: EmbedderSource | None = AUTO_EMBEDDER,
+        embedder: EmbedderSource | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         require(not isinstance(tools, str | Mapping), "`tools` must be a list.")

@@ -27,7 +27,7 @@ def test_a_field_that_can_be_asked_for_stands_once_before_its_value(variety):
 
 def test_records_come_in_every_notation():
     rng = Random(0)
-    texts = [invent_record(rng, lexicon(), 4, clutter=0.3).text for _ in range(100)]
+    texts = [invent_record(rng, lexicon(), 4, clutter=0.3).text for _ in range(400)]
     for notation in (r"^\w+: \S", r"^\w+=", r"^\w+ = ", r'^  "\w+": "', r"^  - \w+$"):
         assert any(re.search(notation, text, re.MULTILINE) for text in texts), notation
 

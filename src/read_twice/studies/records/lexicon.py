@@ -14,7 +14,7 @@ MAX_CHARACTERS = 20_000_000  # of the text. The rest is not read.
 COMMON_WORDS = 150  # the commonest short ones, each of which is one token
 NAME_STYLES = ("Title-Case", "Sentence-case", "kebab-case", "snake_case", "camelCase", "PascalCase", "UPPER_CASE")
 JOINTS = (*" " * 6, *"-" * 3, *"." * 3, *"/" * 2, *"_:+@~=", "", "", ", ", ", ", "; ", "://", ">=", " | ")
-BRACKETS = ("()", "<>", "[]")
+BRACKETS = (("(", ")"), ("<", ">"), ("[", "]"))
 
 
 def spelled(words: Sequence[str], style: str) -> str:
