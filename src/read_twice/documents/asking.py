@@ -18,6 +18,7 @@ from read_twice.documents.memory import Passage
 from read_twice.documents.reader import Answer, Reader
 from read_twice.support.files import append_line
 from read_twice.support.statistics import proportion
+from read_twice.text.detokenizer import Detokenizer
 from read_twice.text.files import printable
 from read_twice.text.frame import Framer
 from read_twice.text.questions import contains
@@ -35,7 +36,9 @@ class AnswerStreamer(BaseStreamer):
         self.framer = framer
         self.declines = declines
         self.printed = 0
-        self.ids: list[int] | None = None  # until the prompt has passed
+        self.has_seen_the_prompt = False
+        self.marked = Detokenizer(framer.tokenizer)
+        self.plain = Detokenizer(framer.tokenizer, skips_special_tokens=True)
 
     def nothing_matches(self) -> None:
         """`Reader.ask` calls this before any token."""
@@ -45,13 +48,21 @@ class AnswerStreamer(BaseStreamer):
             print(NOT_FOUND, file=sys.stderr, flush=True)
 
     def put(self, value: Tensor) -> None:
-        self.ids = [] if self.ids is None else self.ids + value.flatten().tolist()
-        reasoning, text = self.framer.read_reply(self.ids)
+        if not self.has_seen_the_prompt:
+            self.has_seen_the_prompt = True
+            return
+        reasoning, text = self._reply_after(value.flatten().tolist(), is_last=False)
         if reasoning is not None or not may_open_reasoning(text):
-            self._print(text.rstrip("\ufffd"))  # which may be the start of a character
+            self._print(text)
 
     def end(self) -> None:
-        self._print(self.framer.read_reply(self.ids or [])[1] + "\n")
+        _, text = self._reply_after([], is_last=True)
+        self._print(text + "\n")
+
+    def _reply_after(self, ids: list[int], is_last: bool) -> tuple[str | None, str]:
+        self.marked.add(ids, is_last)
+        self.plain.add(ids, is_last)
+        return self.framer.split_reply(self.marked.text, self.plain.text)
 
     def _print(self, text: str) -> None:
         print(text[self.printed :], end="", flush=True)

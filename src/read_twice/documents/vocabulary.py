@@ -7,12 +7,12 @@ from transformers import PreTrainedTokenizerBase
 
 from read_twice.documents.units import HASH_BASE, HASH_PRIME, Letters, Token, Vocabulary, hash_of
 from read_twice.documents.words import letters_of
+from read_twice.text.detokenizer import REPLACEMENT
 from read_twice.text.encoding import plain_ids
 
 CLOSERS = "[\"')\\]\u201d\u2019]*\\s*$"
 STOP = re.compile(f"[.!?\u3002\uff01\uff1f\u061f\u0964]{CLOSERS}")
 QUESTION_MARK = re.compile(f"[?\uff1f\u061f]{CLOSERS}")
-REPLACEMENT = "\ufffd"  # what a part of a character decodes to
 
 
 def vocabulary_from(tokenizer: PreTrainedTokenizerBase) -> Vocabulary:

@@ -1,44 +1,20 @@
 """An answer while it is written: its tokens, the reasoning, words and calls that they hold, and what steers them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, PreTrainedTokenizerBase, StoppingCriteria
+from transformers import LogitsProcessor, StoppingCriteria
 
-from read_twice.documents.vocabulary import REPLACEMENT
 from read_twice.runtime.limits import Limits
 from read_twice.server.job import Channel, Delta, Job, Result
 from read_twice.server.prompts import Prepared
 from read_twice.server.settings import say
 from read_twice.support.checks import require
+from read_twice.text.detokenizer import Detokenizer
 from read_twice.text.encoding import TextGuard
 from read_twice.text.reasoning import REASONING, may_open_reasoning, split_reasoning
-
-LONGEST_CHARACTER = 4  # tokens
-
-
-class Detokenizer:
-    """Decodes only the latest tokens, each time beside the one before, on which a leading space may depend."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
-        self.text = ""
-        self._context: list[int] = []
-        self._waiting: list[int] = []
-
-    def add(self, ids: Sequence[int], is_last: bool = False) -> None:
-        self._waiting += ids
-        before, after = (
-            self.tokenizer.decode(part, clean_up_tokenization_spaces=False)
-            for part in (self._context, self._context + self._waiting)
-        )
-        is_inside_a_character = after.endswith(REPLACEMENT) and len(self._waiting) < 4 * LONGEST_CHARACTER
-        if is_last or not is_inside_a_character:
-            self.text += after[len(before) :]
-            self._context = self._waiting
-            self._waiting = []
 
 
 def without_start_of(marks: Iterable[str], text: str) -> str:

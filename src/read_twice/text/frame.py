@@ -109,9 +109,13 @@ class Framer:
 
     def read_reply(self, ids: Sequence[int]) -> tuple[str | None, str]:
         """The reasoning that a model wrote after such a prompt, if any, and its answer."""
-        options = {"clean_up_tokenization_spaces": False}
-        marked = self.tokenizer.decode(ids, **options)  # the marks of reasoning may be special tokens
+        marked = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        plain = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.split_reply(marked, plain)
+
+    def split_reply(self, marked: str, plain: str) -> tuple[str | None, str]:
+        """`read_reply` for a reply that is decoded with its special tokens, which may mark reasoning, and without."""
         reasoning, answer = split_reasoning(self.open_reasoning + marked)
         if reasoning is None:
-            return None, self.tokenizer.decode(ids, skip_special_tokens=True, **options)
+            return None, plain
         return self.guard.special.sub("", reasoning).strip(), self.guard.special.sub("", answer).lstrip()
