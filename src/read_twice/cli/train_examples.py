@@ -65,6 +65,6 @@ def run(args: argparse.Namespace) -> None:
         if state.is_main_process:
             print(f"\n{report}\nWrote {folder}")
         if args.data and args.only is None:
-            gated = str(folder / "examples" / "gated-ssm")
+            gated = str(folder / "shipped" / "gated-ssm" / "model")
             sweep = replace(RECIPES["small"]["gates"], gated=gated, data=args.data)
             run_parts(folder, {"gates": sweep}, splits, args.encoding, trainings, serving=UNDER_GRAMMAR)

@@ -94,7 +94,7 @@ class Recipe:
         return range(1 if name in self.single_seeded else self.seeds)
 
 
-# The three recurrent shapes have states of 71 to 75 kB. All four have 0.57 to 0.62 million parameters.
+# The recurrent shapes have states of 71 to 78 kB. All have 0.57 to 0.62 million parameters.
 JRT = {
     "hidden_size": 96,
     "num_hidden_layers": 7,

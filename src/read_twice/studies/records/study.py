@@ -116,7 +116,8 @@ class RecordStudy:
         self._train(folder, model, course, 0, sequel.calls)
         outcome = self._outcome(folder, course)
         example = self.folder / "examples" / name
-        if PartialState().is_main_process and not example.exists():
+        is_due = not example.exists() and not self.for_development  # a card gives the reported half's figures
+        if is_due and PartialState().is_main_process:
             export(folder / "model", example, outcome, calls_tools=sequel.calls is not None)
         PartialState().wait_for_everyone()
         return outcome
