@@ -1,18 +1,16 @@
 """Scale a model's decay, fine-tune it beside baselines on tool calls, and measure all as the pool grows."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 from read_twice.cli.options import add_bfcl_argument, add_encoding_argument, positive
 from read_twice.cli.preset_flags import add_preset_arguments, presets_of
 from read_twice.cli.serving_flags import add_serving_arguments, serving_of
-from read_twice.cli.training import parse_trainer_flags, take_trainer_flags
+from read_twice.cli.training import study_trainings, take_trainer_flags
 from read_twice.studies.presets import described
 from read_twice.studies.tools.changes import Changes, chosen_parts
 from read_twice.studies.tools.recipes import RECIPES
 from read_twice.studies.tools.study import read_splits, run_parts
-from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require, require_positive
 from read_twice.support.dependencies import needs
 from read_twice.support.files import require_output_folder
@@ -74,9 +72,7 @@ def run(args: argparse.Namespace) -> None:
     require(set(args.only or ()) <= set(arms), f"--only takes these arms: {', '.join(arms)}.")
     for module in ("bm25s", "matplotlib"):
         needs(module)
-    training = parse_trainer_flags(args, args.out)  # refuses unknown flags before any work
-    require(not training.resume_from_checkpoint, "A study resumes by itself; drop --resume_from_checkpoint.")
-    trainings = Trainings(partial(parse_trainer_flags, args), args.other_flags)
+    trainings = study_trainings(args)
     splits = read_splits(args.bfcl)
     for folder, own in runs.items():
         run_parts(folder, own, splits, args.encoding, trainings, args.only, serving_of(args))

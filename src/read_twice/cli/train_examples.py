@@ -2,12 +2,11 @@
 
 import argparse
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from read_twice.cli.options import add_bfcl_argument, add_encoding_argument
 from read_twice.cli.preset_flags import add_preset_arguments, presets_of
-from read_twice.cli.training import parse_trainer_flags, take_trainer_flags
+from read_twice.cli.training import study_trainings, take_trainer_flags
 from read_twice.studies.presets import described
 from read_twice.studies.records.lexicon import Lexicon
 from read_twice.studies.records.recipe import RECIPE
@@ -17,7 +16,6 @@ from read_twice.studies.tools.conversations import usable_turns
 from read_twice.studies.tools.evaluation import Serving
 from read_twice.studies.tools.recipes import RECIPES
 from read_twice.studies.tools.study import read_splits, run_parts
-from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require
 from read_twice.support.dependencies import needs
 from read_twice.support.settings import require_claimable
@@ -52,9 +50,7 @@ def run(args: argparse.Namespace) -> None:
     require(args.data or not args.bfcl, "--bfcl is for the tool study. Give --data too.")
     for module in ("matplotlib", "bm25s"):
         needs(module)
-    training = parse_trainer_flags(args, args.out)  # refuses unknown flags before any work
-    require(not training.resume_from_checkpoint, "This resumes by itself; drop --resume_from_checkpoint.")
-    trainings = Trainings(partial(parse_trainer_flags, args), args.other_flags)
+    trainings = study_trainings(args)
     state = processes()
     splits = read_splits(args.bfcl) if args.data else {}  # so that bad files are refused before hours of training
     if args.data:

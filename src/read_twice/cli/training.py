@@ -1,6 +1,7 @@
 """What the training commands share: data flags, Trainer's flags, and a run that resumes."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from transformers import HfArgumentParser, TrainingArguments, set_seed
 
 from read_twice.cli.options import add_encoding_argument, pass_on_flags
 from read_twice.conversion.migrate import require_resumable
+from read_twice.studies.trainings import Trainings
+from read_twice.support.checks import require
 from read_twice.support.files import require_output_folder
 from read_twice.text.records import Sources
 from read_twice.training.job import TrainingJob
@@ -50,6 +53,13 @@ def parse_trainer_flags(args: argparse.Namespace, folder: str | Path, **defaults
     parser.set_defaults(**{"logging_steps": 10, "use_cpu": on_cpu, "ddp_find_unused_parameters": False} | defaults)
     (training,) = parser.parse_args_into_dataclasses(["--output_dir", str(folder), *args.other_flags])
     return training
+
+
+def study_trainings(args: argparse.Namespace) -> Trainings:
+    """Returns a study's runs under the user's Trainer flags. Unknown flags are refused here, before any work."""
+    training = parse_trainer_flags(args, args.out)
+    require(not training.resume_from_checkpoint, "A study resumes by itself; drop --resume_from_checkpoint.")
+    return Trainings(partial(parse_trainer_flags, args), args.other_flags)
 
 
 def _own_flags(args: argparse.Namespace) -> dict[str, Any]:

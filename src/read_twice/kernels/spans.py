@@ -78,3 +78,14 @@ def scan_chunks(
     joined = torch.cat(outputs).flatten(0, 1)
     scattered = joined.new_zeros(batch * length + 1, *joined.shape[1:]).index_add(0, index, joined)
     return scattered[:-1].unflatten(0, (batch, length)), states
+
+
+def check_attention_shapes(q: Tensor, keys: Tensor, values: Tensor, positions: Tensor | None) -> None:
+    """Refuses keys, values or positions that do not fit the queries."""
+    batch, length, heads, width = q.shape
+    span, groups = keys.shape[1:3]
+    if heads % groups or span < length:
+        raise ValueError(f"`keys` of shape {tuple(keys.shape)} do not fit queries of shape {tuple(q.shape)}.")
+    check_shapes(
+        keys=(keys, (batch, span, groups, width)), values=(values, keys.shape), positions=(positions, (batch, length))
+    )

@@ -16,7 +16,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from read_twice.configuration.base import RecurrentConfig, slots_of
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.documents.answers import end_tokens, generate_arguments, position_limit
-from read_twice.documents.embedder import AUTO_EMBEDDER, embedder_for
+from read_twice.documents.embedder import embedder_for
 from read_twice.documents.file import INDEX_FORMAT
 from read_twice.documents.index import selector_for
 from read_twice.documents.reader import Reader
@@ -49,8 +49,9 @@ class Service:
         if settings.chat_template is not None:
             set_chat_template(templated, settings.chat_template)
         self.embedder = embedder_for(settings.embedder, templated, self.model.device)
-        is_named = self.embedder is not None and settings.embedder != AUTO_EMBEDDER
-        self._embedder_source = self.embedder.model if self.embedder is not None and is_named else settings.embedder
+        self._embedder_source = settings.embedder
+        if self.embedder is not None and not self.embedder.is_default:
+            self._embedder_source = self.embedder.model  # so that it is loaded only once
         has_slots = settings.slots or slots_of(self.model.config)
         self.selector = selector_for(
             self.model, templated, settings.slots, self._embedder_source if has_slots else None

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from read_twice.kernels.dispatch import Operator, example_tensors, needs_gradient
-from read_twice.kernels.spans import check_shapes
+from read_twice.kernels.spans import check_attention_shapes
 from read_twice.kernels.window_attention.native import window_native
 from read_twice.kernels.window_attention.reference import window_reference
 
@@ -24,13 +24,8 @@ def attend_full(q: Tensor, keys: Tensor, values: Tensor, positions: Tensor | Non
     Returns:
         The output, shaped like q.
     """
-    batch, length, heads, width = q.shape
-    span, groups = keys.shape[1:3]
-    if heads % groups or span < length:
-        raise ValueError(f"`keys` of shape {tuple(keys.shape)} do not fit queries of shape {tuple(q.shape)}.")
-    check_shapes(
-        keys=(keys, (batch, span, groups, width)), values=(values, keys.shape), positions=(positions, (batch, length))
-    )
+    check_attention_shapes(q, keys, values, positions)
+    width = q.shape[3]
     args = q, keys, values, positions
     if torch.compiler.is_compiling() or (needs_gradient(*args) and FULL_ATTENTION.choose(q.device)[0] == "cpu"):
         return _full_fused(*args)[0]

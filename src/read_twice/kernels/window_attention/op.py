@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from read_twice.kernels.dispatch import Operator, example_tensors, needs_gradient
-from read_twice.kernels.spans import check_shapes
+from read_twice.kernels.spans import check_attention_shapes, check_shapes
 from read_twice.kernels.window_attention.blocked import window_blocked
 from read_twice.kernels.window_attention.native import window_native
 from read_twice.kernels.window_attention.reference import window_reference
@@ -39,13 +39,9 @@ def attend_window(
 
     Returns the output, shaped like q, and with `sinks` their share of each query's attention, [batch, length, heads].
     """
-    batch, length, heads, width = q.shape
-    span, groups = keys.shape[1:3]
-    if heads % groups or span < length:
-        raise ValueError(f"`keys` of shape {tuple(keys.shape)} do not fit queries of shape {tuple(q.shape)}.")
-    check_shapes(
-        keys=(keys, (batch, span, groups, width)), values=(values, keys.shape), positions=(positions, (batch, length))
-    )
+    check_attention_shapes(q, keys, values, positions)
+    batch, length, _, width = q.shape
+    groups = keys.shape[2]
     if sinks is not None:
         sequences = batch if sinks.documents is None else sinks.keys.shape[0]
         check_shapes(

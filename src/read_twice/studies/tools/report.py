@@ -1,5 +1,6 @@
 """The table and the plots of tool-calling results."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from read_twice.studies.plots import curve, doubling, panels
@@ -45,11 +46,18 @@ def write_report(folder: Path, results: Results, is_imperfect: bool, name: str =
     write_text(folder / f"{name}.md", report)
     if any(OWN_TOOLS in cells for cells in curves.values()):
         return report
-    with panels(folder / f"{name}.png", 2, len(titles) // 2) as plots:
+    plot_rates(folder / f"{name}.png", curves, titles)
+    return report
+
+
+def plot_rates(
+    path: Path, curves: Mapping[str, Mapping[int, Mapping[str, Estimate | None]]], titles: Sequence[str]
+) -> None:
+    """Draws each of the rates against the pool size. `curves` go by label, then by size, then by a rate's title."""
+    with panels(path, 2, len(titles) // 2) as plots:
         for axes, title in zip(plots, titles, strict=True):
             for label, cells in curves.items():
                 curve(axes, label, {size: rate for size, rates in cells.items() if (rate := rates[title])})
             doubling(axes, sorted({size for cells in curves.values() for size in cells}))
             axes.set(xlabel="tools in the pool", ylabel="%", title=title, ylim=(0, None))
         plots[0].figure.legend(*plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    return report

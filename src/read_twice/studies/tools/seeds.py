@@ -5,10 +5,9 @@ from pathlib import Path
 from statistics import fmean
 
 from read_twice.studies.experiments.experiment import over_seeds
-from read_twice.studies.plots import curve, doubling, panels
-from read_twice.studies.tools.report import RATES, Results
+from read_twice.studies.tools.report import RATES, Results, plot_rates
 from read_twice.support.files import write_text
-from read_twice.support.statistics import pooled_mean, table
+from read_twice.support.statistics import Estimate, pooled_mean, table
 
 NAME = "report-seeds"
 
@@ -38,13 +37,11 @@ def _lead(seeds: Sequence[Results], label: str, reference: str, size: int, rate:
 
 
 def _plot(path: Path, seeds: Sequence[Results]) -> None:
-    with panels(path, 2, len(RATES) // 2) as plots:
-        for axes, (rate, title) in zip(plots, RATES.items(), strict=True):
-            for label, cells in seeds[0].items():
-                curve(axes, label, {size: over_seeds(_shares(seeds, label, size, rate)) for size in cells})
-            doubling(axes, list(next(iter(seeds[0].values()))))
-            axes.set(xlabel="tools in the pool", ylabel="%", title=title, ylim=(0, None))
-        plots[0].figure.legend(*plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    def rates(label: str, size: int) -> dict[str, Estimate]:
+        return {title: over_seeds(_shares(seeds, label, size, rate)) for rate, title in RATES.items()}
+
+    curves = {label: {size: rates(label, size) for size in cells} for label, cells in seeds[0].items()}
+    plot_rates(path, curves, list(RATES.values()))
 
 
 def write_seed_report(folder: Path, decodings: Mapping[str, Sequence[Results]]) -> str:
