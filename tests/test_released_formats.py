@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from selection_helpers import fact, tiny_embedder
 from transformers import AutoModelForCausalLM
 
-from read_twice import Passage, Reader
+from read_twice import GatedSSMForCausalLM, Passage, Reader
 from read_twice.cli.main import main
-from read_twice.conversion.loading import with_adapters
+from read_twice.conversion.loading import load_model, with_adapters
 from read_twice.conversion.source import Source
 
 BEFORE_4 = ROOT / "tests" / "released" / "before-format-4"
@@ -122,9 +122,10 @@ def test_a_quantised_checkpoint_still_opens(backend, tolerance):
     close(AutoModelForCausalLM.from_pretrained(folder)(expected["input_ids"]).logits, expected["logits"], tolerance)
 
 
-def test_the_state_of_one_of_transformers_hybrids_still_opens():
+@pytest.mark.parametrize("kind", [AutoModelForCausalLM, GatedSSMForCausalLM])
+def test_the_state_of_one_of_transformers_hybrids_still_opens(kind):
     folder, seen = ROOT / "tests" / "released" / "granite-state-v1", []
-    model, expected = AutoModelForCausalLM.from_pretrained(folder), json.loads((folder / "expected.json").read_text())
+    model, expected = kind.from_pretrained(folder), json.loads((folder / "expected.json").read_text())
     reader = Reader.load(folder / "reader.safetensors", model, byte_tokenizer(chat=True), expected["document"])
     reader.ask(expected["question"], max_new_tokens=1, logits_processor=[lambda _, x: seen.append(x[0]) or x])
     close(seen[0], torch.tensor(expected["logits"]))
@@ -136,7 +137,7 @@ def test_the_state_of_one_of_transformers_hybrids_still_opens():
 )
 def test_a_readers_file_with_a_header_still_opens(name, model_name):
     folder, seen = ROOT / "tests" / "released", []
-    model = AutoModelForCausalLM.from_pretrained(folder / model_name)
+    model = load_model(str(folder / model_name))
     path, expected = folder / "readers" / f"{name}.safetensors", load_file(folder / "readers" / "expected.safetensors")
     reader = Reader.load(path, model, byte_tokenizer(chat=True), (folder / "readers" / "document.txt").read_text())
     reader.ask("Which code has Bianca?", max_new_tokens=1, logits_processor=[lambda _, x: seen.append(x[0, :259]) or x])
@@ -148,7 +149,7 @@ def test_a_readers_file_with_a_header_still_opens(name, model_name):
     [("index-bm25", "ssm-text"), ("hybrid-header-v2", "granite-state-v1"), ("state-header-v2", "ssm-text")],
 )
 def test_a_readers_file_with_a_shelf_still_opens(name, model_name):
-    model, seen = AutoModelForCausalLM.from_pretrained(BEFORE_4.parent / model_name), []
+    model, seen = load_model(str(BEFORE_4.parent / model_name)), []
     reader = Reader.load(BEFORE_4 / f"{name}.safetensors", model, byte_tokenizer(chat=True))
     reader.ask("Which code has Bianca?", max_new_tokens=1, logits_processor=[lambda _, x: seen.append(x[0, :259]) or x])
     close(seen[0], load_file(BEFORE_4 / "expected.safetensors")[name])

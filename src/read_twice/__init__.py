@@ -11,13 +11,13 @@ from transformers import (
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
-from read_twice.conversion.convert import convert, to_mamba2
-from read_twice.conversion.foreign import read_foreign, translate_config
+from read_twice.conversion.convert import convert
+from read_twice.conversion.export import to_mamba2
+from read_twice.conversion.foreign import guard_published_base, read_foreign, translate_config, use_fast_kernels
 from read_twice.conversion.migrate import upgrade_adapter, upgrade_state
 from read_twice.conversion.upload import Publisher
 from read_twice.documents.memory import Passage
 from read_twice.documents.reader import Answer, Reader
-from read_twice.modeling_gated_ssm.hybrids.switch import use_fast_kernels
 from read_twice.modeling_gated_ssm.memory import memory_lengths
 from read_twice.modeling_gated_ssm.model import (
     GatedSSMCache,
@@ -83,6 +83,7 @@ __all__ = [
 
 RecurrentConfig.foreign_translator = staticmethod(translate_config)
 RecurrentPreTrainedModel.foreign_reader = staticmethod(read_foreign)
+RecurrentPreTrainedModel.after_foreign_loading = staticmethod(guard_published_base)
 RecurrentPreTrainedModel.adapter_upgrader = staticmethod(upgrade_adapter)
 RecurrentPreTrainedModel.publisher = Publisher()
 RecurrentCache.upgrade_file = staticmethod(upgrade_state)

@@ -7,16 +7,15 @@ from unittest import mock
 import pytest
 import torch
 from helpers import FIXTURES, byte_tokenizer, close, text_model
-from hybrid_models import text_hybrid
+from hybrid_models import qwen_with_images, text_hybrid
 from selection_helpers import byte_teacher, selecting
 from tokenizers import Tokenizer, models, pre_tokenizers
 from training_helpers import CHAT, PAIRS, SHORT, saved_text_model, write_jsonl
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
-from read_twice import to_mamba2
+from read_twice import GatedSSMForCausalLM, to_mamba2
 from read_twice.cli.main import main
 from read_twice.conversion.loading import load_model
-from read_twice.modeling_gated_ssm.hybrids.switch import keeps_documents_apart
 
 
 @pytest.mark.parametrize(
@@ -81,8 +80,9 @@ def test_an_adapter_on_a_scaled_hybrid_is_written_merged(family, extra, scale, t
     assert "memory_length_median" in (tmp_path / "out" / "trainer_state.json").read_text()
     assert not (tmp_path / "out" / "adapter_config.json").exists()
 
-    plain, ours, ids = AutoModelForCausalLM.from_pretrained(out), load_model(out), torch.arange(9)[None]
-    assert keeps_documents_apart(ours)
+    assert main(["convert", out, str(tmp_path / "plain"), "--to", family]) == 0
+    plain, ours, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), load_model(out), torch.arange(9)[None]
+    assert type(ours) is GatedSSMForCausalLM
     close(ours(ids).logits, plain(ids).logits)
     for name, before in text_hybrid(family).named_parameters():
         if name.endswith("A_log"):
@@ -124,6 +124,40 @@ def test_a_hybrids_trained_gates_are_in_its_checkpoints(tmp_path):
     assert whole.config.decay_scales != [[1.0] * 4] * 2
     for other in others:
         close(other(torch.arange(9)[None]).logits, whole(torch.arange(9)[None]).logits)
+
+
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
+def test_a_resumed_hybrid_goes_on_from_its_trained_weights(family, tmp_path):
+    """transformers saves these under other names than it holds them by."""
+    (qwen_with_images() if family == "qwen3_5" else text_hybrid(family)).save_pretrained(base := tmp_path / "base")
+    byte_tokenizer(chat=True).save_pretrained(base)
+    command = ["sft", str(base), "--data", write_jsonl(tmp_path / "sft.jsonl", PAIRS), *SHORT, "--max_steps", "2"]
+    command += ["--save_strategy", "steps", "--save_steps", "1", "--learning_rate", "0.1", "--output_dir"]
+    assert main([*command, str(tmp_path / "whole")]) == 0
+    expected = load_model(str(tmp_path / "whole")).state_dict()
+    first = str(tmp_path / "whole" / "checkpoint-1")
+    assert main([*command, str(tmp_path / "resumed"), "--resume_from_checkpoint", first]) == 0
+    assert main([*command, str(tmp_path / "whole"), "--resume"]) == 0  # which has no steps left
+    for folder in ("resumed", "whole"):
+        torch.testing.assert_close(load_model(str(tmp_path / folder)).state_dict(), expected)
+
+
+def test_lora_adapts_experts_and_their_rows_are_never_packed(tmp_path, capsys):
+    stock = text_hybrid("granitemoehybrid", **EXPERTS)
+    stock.save_pretrained(base := tmp_path / "base")
+    byte_tokenizer(chat=True).save_pretrained(base)
+    command = ["sft", str(base), "--data", write_jsonl(tmp_path / "sft.jsonl", PAIRS), "--lora", "2", *SHORT]
+    command += ["--learning_rate", "0.1", "--output_dir", str(tmp_path / "out")]
+    assert main([*command, "--packing"]) == 1
+    assert "--packing needs" in capsys.readouterr().err
+    assert main(command) == 0
+    merged = load_model(str(tmp_path / "out"))
+    experts = {name: weight for name, weight in stock.named_parameters() if ".experts." in name}
+    assert experts
+    assert not any(torch.equal(merged.get_parameter(name), weight) for name, weight in experts.items())
 
 
 def test_an_adapter_on_a_base_that_left_pads_is_trained_with_the_padding(tmp_path):

@@ -82,14 +82,16 @@ def test_the_granite_recipe_sweeps_a_tiny_granite(extra, tmp_path, monkeypatch):
     source, measured, run = saved_granite(tmp_path / "granite"), {}, Evaluation.run
 
     def noting(evaluation, folder, model, *args):
-        measured[folder.parent.name] = model.model.layers[0].mamba.A_log.detach()
+        measured[folder.parent.name] = model.model.layers[0].mamba.gate_bias.A_log.detach()
         return run(type(evaluation)(**vars(evaluation) | {"max_new_tokens": 2}), folder, model, *args)
 
     monkeypatch.setattr(Evaluation, "run", noting)
     monkeypatch.setattr(Figure, "savefig", lambda _, path, **options: path.touch())  # drawing takes seconds
     options = ["--recipe", "granite", "--model", source, "--decay-scales", "0.1", "--gradient_accumulation_steps", "1"]
     assert main([*study(tmp_path, "out", *options, *extra), "--max_steps", "1", "--bf16", "0"]) == 0
-    close(measured["gated-s0.1"], load_model(source).model.layers[0].mamba.A_log + torch.tensor(0.1).log(), 0.01)
+    close(
+        measured["gated-s0.1"], load_model(source).model.layers[0].mamba.gate_bias.A_log + torch.tensor(0.1).log(), 0.01
+    )
     folder = tmp_path / "out" / "gates"
     assert json.loads((folder / "gated-s0.1/free/settings.json").read_text())["prompting"]["style"] == "template"
     for arm in () if extra else ("gated-s1", "gated-s0.1", "gated-s1-twice"):

@@ -13,13 +13,23 @@ from read_twice import GatedSSMConfig, GatedSSMForCausalLM, JRTConfig, JRTForCau
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
-KINDS = ["jrt", "based", "ssm", "hybrid", "converted"]
+KINDS = ["jrt", "based", "ssm", "hybrid", "converted", "mixed"]
+GROWING_KINDS = ["converted", "mixed"]
 VOCABULARY = 64
 CPU_BACKENDS, TRITON = ["reference", "torch", "cpu"], pytest.param("triton", marks=pytest.mark.triton)
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# A GatedSSM with every kind of layer that the published hybrids have, and most of their options.
+MIXED = {
+    "num_hidden_layers": 3, "layer_types": ["gated_delta", "mlp", "parallel"], "expand": None, "num_heads": 4,
+    "head_dim": 6, "n_groups": 2, "state_size": 5, "gate_offset": -2.0, "intermediate_size": 20,
+    "mlp_type": "fused_swiglu", "zero_centered_norm": True, "num_attention_heads": 4, "num_key_value_heads": 2,
+    "attention_head_dim": 6, "attention_output_gate": True, "use_qk_norm": True, "partial_rotary_factor": 0.7,
+    "attention_multiplier": 0.3, "embedding_multiplier": 1.5, "logit_scale": 0.8, "residual_multiplier": 0.9,
+    "ssm_in_multiplier": 1.2, "attention_out_multiplier": 0.7, "ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.6],
+}  # fmt: skip
 
 
 def tiny_config(kind, **overrides):
@@ -28,6 +38,8 @@ def tiny_config(kind, **overrides):
     if kind == "ssm":
         own = {"num_hidden_layers": 2, "num_heads": 6, "n_groups": 2, "state_size": 5, "gate_offset": -2.0}
         return GatedSSMConfig(**shared | own | overrides)
+    if kind == "mixed":
+        return GatedSSMConfig(**shared | MIXED | overrides)
     own = {"num_hidden_layers": 4, "num_attention_heads": 3, "feature_dim": 3, "sliding_window": 5}
     if kind == "jrt":
         own |= {"encoder_length": 12, "prefix_pad_token_id": 1}
@@ -45,7 +57,7 @@ def tiny_config(kind, **overrides):
 
 def tiny(kind, seed=0, **overrides):
     torch.manual_seed(seed)
-    model = (GatedSSMForCausalLM if kind == "ssm" else JRTForCausalLM)(tiny_config(kind, **overrides))
+    model = (GatedSSMForCausalLM if kind in ("ssm", "mixed") else JRTForCausalLM)(tiny_config(kind, **overrides))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith((".bias", "norm.weight", ".D")):

@@ -5,7 +5,7 @@ import functools
 
 import torch
 from helpers import VOCABULARY
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SHARED = {
     "vocab_size": VOCABULARY, "hidden_size": 16, "initializer_range": 0.3, "tie_word_embeddings": False,
@@ -31,7 +31,8 @@ FIELDS = {
     "falcon_h1": MAMBA | {
         "num_hidden_layers": 2, "mamba_d_ssm": 32, "ssm_in_multiplier": 1.25, "ssm_out_multiplier": 0.8,
         "ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.6], "mlp_multipliers": [0.7, 1.3], "key_multiplier": 0.6,
-        "attention_in_multiplier": 0.9, "attention_out_multiplier": 1.1,
+        "attention_in_multiplier": 0.9, "attention_out_multiplier": 1.1, "embedding_multiplier": 1.4,
+        "lm_head_multiplier": 0.6,
     },
     "nemotron_h": ATTENTION | {
         "layers_block_type": [*LAYER_TYPES, "mlp"], "head_dim": 8, "mamba_num_heads": 4, "mamba_head_dim": 8,
@@ -48,7 +49,8 @@ FIELDS = {
     "qwen3_5_text": DELTA,
 }  # fmt: skip
 FAMILIES = list(FIELDS)
-MAMBA2_FAMILIES, DELTA_FAMILIES = FAMILIES[:6], FAMILIES[6:]
+LOADED_FAMILIES = ["bamba", "granitemoehybrid", "falcon_h1", "nemotron_h", "qwen3_5_text"]  # by `GatedSSMForCausalLM`
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
 
 
 def hybrid_config(family, **overrides):
@@ -65,6 +67,21 @@ def tiny_hybrid(family, seed=0, **overrides):
 def text_hybrid(family, **overrides):
     """A tiny model for `helpers.byte_tokenizer`."""
     return tiny_hybrid(family, **{"vocab_size": 264, "eos_token_id": 257, "pad_token_id": 258} | overrides)
+
+
+def qwen_with_images(**overrides):
+    """Qwen3.5 in its published layout, whose text model is `text_hybrid`'s."""
+    text = text_hybrid("qwen3_5_text", **overrides)
+    config = AutoConfig.for_model(
+        "qwen3_5",
+        text_config=text.config.to_dict(),
+        vision_config=VISION | {"num_position_embeddings": 16},
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    return model
 
 
 @torch.no_grad()

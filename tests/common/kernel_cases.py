@@ -33,6 +33,15 @@ SCAN_CASES = [
     {"length": 70, "spans": PACKED, "heads": 2},
     {"length": 300, "spans": LONG_PACKED, "heads": 1, "groups": 1},
 ]
+DELTA_CASES = [
+    *({"length": length} for length in (1, 3, 24, 65)),
+    {"length": 1, "size": 128, "width": 128, "heads": 2, "batch": 1},
+    {"length": 2, "size": 9, "width": 16, "heads": 2, "groups": 1},
+    {"length": 50, "size": 128, "width": 128, "heads": 1, "groups": 1, "batch": 1},
+    {"length": 9, "size": 1, "width": 1},
+    {"length": 70, "spans": PADDED},
+    {"length": 70, "spans": PACKED, "heads": 2},
+]
 WINDOW_CASES = [
     {"length": 1, "memory": 0},
     {"length": 1, "memory": 6, "past": (2, 40)},
@@ -60,6 +69,15 @@ def scan_inputs(length=9, batch=2, heads=4, groups=2, size=5, width=10, spans=No
     b, c = torch.randn(2, batch, length, groups, size)
     state = torch.randn(batch if spans is None else len(spans), heads, size, width)
     return x, dt, torch.logspace(-2.5, 0.3, heads), b, c, torch.randn(heads), state, spans and torch.tensor(spans)
+
+
+def delta_inputs(length=9, batch=2, heads=4, groups=2, size=5, width=10, spans=None):
+    torch.manual_seed(length)
+    q, k = torch.nn.functional.normalize(torch.randn(2, batch, length, groups, size), dim=-1)
+    log_decay = -torch.rand(batch, length, heads) * torch.logspace(-2.5, 0.3, heads)
+    state = torch.randn(batch if spans is None else len(spans), heads, size, width)
+    v = torch.randn(batch, length, heads, width)
+    return q, k, v, log_decay, torch.rand(batch, length, heads), state, spans and torch.tensor(spans)
 
 
 def window_inputs(length, memory, sinks, groups=2, past=(0, 0), period=None, width=6):

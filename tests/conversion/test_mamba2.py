@@ -22,9 +22,10 @@ def test_transformers_mamba2_in_and_out(options, tmp_path, capsys):
     ours.scale_decay(0.1, layers=[1])
     ours.save_pretrained(tmp_path / "ours")
     arguments = [tmp_path / "ours", tmp_path / "back", "--to", "mamba2", "--tokenizer", tmp_path / "peer"]
-    assert main(["convert", *map(str, arguments)]) == 0
+    assert main(["convert", *map(str, arguments)]) == 1
+    assert "ignore this model's `time_step_limit`" in capsys.readouterr().err
+    assert main(["convert", *map(str, arguments), "--transformers-only"]) == 0
     said = capsys.readouterr().err
-    assert "ignore this model's `time_step_limit`" in said
     assert ("`use_bias`" in said) == bool(options)
     back = AutoModelForCausalLM.from_pretrained(tmp_path / "back")
     assert back.config.pad_vocab_size_multiple == 1

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import CHAT_TEMPLATE, byte_tokenizer, close, text_model
-from hybrid_models import FAMILIES, text_hybrid
+from hybrid_models import FAMILIES, LOADED_FAMILIES, text_hybrid
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from selection_helpers import chat_ids
@@ -37,7 +37,6 @@ def asked(reader, questions, **options):
     return logits_of(functools.partial(reader.ask, questions, **options))
 
 
-@pytest.mark.filterwarnings("ignore:Our kernels need transformers")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_documents_batches_history_and_files_give_the_logits_of_a_fresh_prompt(family, tmp_path, monkeypatch):
     monkeypatch.setattr(answers, "CPU_PIECE", 24)
@@ -55,10 +54,27 @@ def test_documents_batches_history_and_files_give_the_logits_of_a_fresh_prompt(f
     chat = chat_ids(f"{WHOLE}\n\nHm?", "Owls", "Why?", system="Hi")
     close(asked(reader, "Why?", history=[first]), fresh(model, chat))
 
-    use_fast_kernels(reader.model)  # each continues what the other has read
-    close(asked(reader, questions), expected)
-    Reader(reader.model, TOKENIZER, TEXTS, system="Hi").save(tmp_path / "fast")
-    close(asked(Reader.load(tmp_path / "fast", model, TOKENIZER), questions[0]), expected[:1])
+    if family not in LOADED_FAMILIES:
+        return
+    ours = use_fast_kernels(model)
+    for reader in (Reader.load(tmp_path / "state", ours, TOKENIZER), Reader(ours, TOKENIZER, TEXTS[0], system="Hi")):
+        reader.read(TEXTS[1]).save(tmp_path / "ours", overwrite=True)
+        close(asked(Reader.load(tmp_path / "ours", ours, TOKENIZER), questions), expected)
+
+
+def test_ours_continues_only_what_transformers_class_read_with_the_same_model(tmp_path):
+    def adapted(model):
+        torch.manual_seed(0)
+        return get_peft_model(model, LoraConfig(target_modules=["in_proj"], init_lora_weights=False))
+
+    path, stock = tmp_path / "state", adapted(text_hybrid(GRANITE))
+    (reader := Reader(stock, TOKENIZER, TEXTS)).save(path)
+    ours = adapted(use_fast_kernels(text_hybrid(GRANITE)))
+    close(asked(Reader.load(path, ours, TOKENIZER), "Hm?"), asked(reader, "Hm?"))
+    others = {}, {"attention_multiplier": 0.4}, {"seed": 1}
+    for index, model in enumerate(use_fast_kernels(text_hybrid(GRANITE, **fields)) for fields in others):
+        with pytest.raises(ValueError, match="another model"):
+            Reader.load(path, adapted(model) if index else model, TOKENIZER)
 
 
 def test_a_kept_state_gives_a_cache_that_knows_its_length():
@@ -83,8 +99,9 @@ def test_the_tokens_are_those_of_the_whole_prompt(kind):
     model, tokenizer, texts = text_hybrid(GRANITE), joining_tokenizer(kind), ["An owl. " * 40, "A.", "Elms grow."]
     texts[2] += " <|end|> So." * (kind == "joining")  # which stays text
     whole = "\n\n".join(text.strip() for text in texts)
-    found = asked(Reader(model, tokenizer, texts), "Hm?", cue="It is")
-    close(found, fresh(model, jrt_prompt(tokenizer, whole, "Hm?", 1, cue="It is").input_ids))
+    expected = fresh(model, jrt_prompt(tokenizer, whole, "Hm?", 1, cue="It is").input_ids)
+    for each in (model, use_fast_kernels(model)):
+        close(asked(Reader(each, tokenizer, texts), "Hm?", cue="It is"), expected)
 
 
 def test_repeats_beams_and_half_precision(tmp_path):
@@ -132,7 +149,7 @@ def test_a_wrong_file_is_named(tmp_path):
     model, path = text_hybrid(GRANITE), tmp_path / "state"
     Reader(model, TOKENIZER, "Grey.").save(path)
     tensors, metadata = load_file(path), read_metadata(path)
-    write_tensors(tmp_path / "newer", tensors, metadata | {"version": "3"}, False)
+    write_tensors(tmp_path / "newer", tensors, metadata | {"version": "4"}, False)
     write_tensors(tmp_path / "longer", tensors, metadata | {"length": "99"}, False)
     (tmp_path / "flipped").write_bytes(path.read_bytes()[:-8] + bytes(8))
     Reader(text_model("ssm"), TOKENIZER, "Grey.").save(tmp_path / "ours")

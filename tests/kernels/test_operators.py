@@ -1,11 +1,16 @@
 """Every back end against the reference, and the reference against the papers' closed forms."""
 
+import sys
+from unittest import mock
+
 import pytest
 import torch
 from helpers import CPU_BACKENDS, TRITON, close
-from kernel_cases import ATTENTION_CASES, SCAN_CASES, attention_inputs, scan_inputs
+from kernel_cases import ATTENTION_CASES, DELTA_CASES, SCAN_CASES, attention_inputs, delta_inputs, scan_inputs
 
 from read_twice.kernels import dispatch
+from read_twice.kernels.delta_rule import op as delta
+from read_twice.kernels.delta_rule.reference import delta_reference
 from read_twice.kernels.prefix_attention import features
 from read_twice.kernels.prefix_attention import op as attention
 from read_twice.kernels.prefix_attention.reference import attend_reference
@@ -22,6 +27,10 @@ def run_attention(q, k, v, sums, norms, log_decay, spans):
 
 def run_scan(*args):
     return ssd.scan(*args)[::-1]
+
+
+def run_delta(*args):
+    return delta.delta_rule(*args)[::-1]
 
 
 def compare(run, reference, args, device, constants=()):
@@ -79,6 +88,51 @@ def test_scan_matches_the_reference(case, backend, device):
     compare(run_scan, scan_reference, scan_inputs(**case), device)
 
 
+@fast
+@pytest.mark.parametrize("case", DELTA_CASES, ids=str)
+def test_the_delta_rule_matches_the_reference(case, backend, device):
+    if backend == "triton" and (device.type != "cuda" or "triton" not in delta.DELTA_RULE.kernels):
+        pytest.skip("needs a GPU and flash-linear-attention")
+    compare(run_delta, delta_reference, delta_inputs(**case), device)
+
+
+@pytest.mark.parametrize("case", DELTA_CASES, ids=str)
+def test_each_build_of_the_delta_rule_matches_the_reference(case, build):
+    args = delta_inputs(**case)
+    for found, expected in zip(delta.delta_native(*args), delta_reference(*args), strict=True):
+        close(found, expected)
+
+
+def test_the_delta_rule_replaces_what_a_key_held():
+    key = torch.tensor([0.6, 0.8]).expand(1, 2, 1, 2)
+    values = torch.tensor([[1.0, 2.0, 3.0], [7.0, -1.0, 0.5]]).view(1, 2, 1, 3)
+    no_decay, fully = torch.zeros(1, 2, 1), torch.ones(1, 2, 1)
+    close(delta_reference(key, key, values, no_decay, fully, torch.randn(1, 1, 2, 3), None)[1], values)
+
+
+@pytest.mark.parametrize("case", [DELTA_CASES[0], *DELTA_CASES[-2:]], ids=str)
+def test_flash_linear_attention_is_given_whole_sequences_end_to_end(case, monkeypatch):
+    """Its kernels need a GPU, so the reference stands in for them, under their signature."""
+
+    def kernel(q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens):
+        spans = None
+        if cu_seqlens is not None:
+            assert len(v) == 1
+            assert cu_seqlens.diff().all()
+            spans = torch.stack([0 * cu_seqlens[1:], cu_seqlens[:-1], cu_seqlens.diff()], dim=1)
+        return delta_reference(q * scale, k, v, g, beta, initial_state, spans)[::-1]
+
+    stand_in = mock.Mock(chunk_gated_delta_rule=kernel, fused_recurrent_gated_delta_rule=kernel)
+    monkeypatch.setitem(delta.DELTA_RULE.kernels, "triton", delta.delta_triton)
+    monkeypatch.setattr(delta.DELTA_RULE, "_faults", {})
+    monkeypatch.setattr(dispatch, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(dispatch, "CHECKED_LENGTHS", (1, 5))
+    monkeypatch.setenv(dispatch.VARIABLE, "triton")
+    with mock.patch.dict(sys.modules, {"fla.ops.gated_delta_rule": stand_in}):
+        sys.modules.pop("read_twice.kernels.delta_rule.triton_fla", None)
+        compare(run_delta, delta_reference, delta_inputs(**case), "cpu")
+
+
 @every
 def test_prefix_attention_is_the_papers_equation(backend, device):
     q, k, v, *_ = attention_inputs(length=20, dim=4, width=6)
@@ -107,6 +161,7 @@ def test_narrow_inputs_keep_float32_states(dtype, length, backend, device):
     for run, reference, args, narrow in (
         (run_attention, attend_reference, attention_inputs(length=length), (0, 1, 2)),
         (run_scan, scan_reference, scan_inputs(length=length), (0, 3, 4)),
+        (run_delta, delta_reference, delta_inputs(length=length), (0, 1, 2)),
     ):
         args = [arg.to(dtype) if i in narrow else arg for i, arg in enumerate(args)]
         *states, output = run(*(None if arg is None else arg.to(device) for arg in args))
@@ -144,6 +199,7 @@ def test_strided_views_match_their_copies(backend, device):
     for run, reference, args in (
         (run_attention, attend_reference, attention_inputs(length=30)),
         (run_scan, scan_reference, scan_inputs(length=30)),
+        (run_delta, delta_reference, delta_inputs(length=30)),
     ):
         for view in (scattered, sliced):
             for found, expected in zip(run(*map(view, args)), reference(*args), strict=True):

@@ -9,11 +9,18 @@ import pytest
 import torch
 from helpers import ROOT, byte_tokenizer, close, tiny, tiny_teacher, tokens
 from hybrid_models import FAMILIES, text_hybrid, tiny_hybrid
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from training_helpers import PAIRS, SHORT, trainer_for, write_jsonl
 from transformers import AutoModelForCausalLM, Trainer, default_data_collator
 
-from read_twice import DecayScheduleCallback, MemoryLengthCallback, convert, memory_lengths, scale_decay
+from read_twice import (
+    DecayScheduleCallback,
+    MemoryLengthCallback,
+    convert,
+    memory_lengths,
+    scale_decay,
+    use_fast_kernels,
+)
 from read_twice.cli.main import main
 from read_twice.conversion.loading import load_model, with_adapters
 from read_twice.conversion.source import Source
@@ -30,6 +37,10 @@ def logits(model):
 
 def logs(model):
     return torch.stack([value.detach().float() for name, value in model.named_parameters() if name.endswith("A_log")])
+
+
+def ours(family):
+    return use_fast_kernels(tiny_hybrid(family))
 
 
 def with_lora(model):
@@ -91,8 +102,10 @@ def test_an_adapter_is_neither_trained_nor_saved_without_its_scale(family, scale
 
 
 def test_a_released_adapter_still_brings_its_scale():
-    model = with_adapters(tiny_hybrid("bamba"), [Source(str(ROOT / "tests" / "released" / "hybrid-adapter-v1"))])
-    close(logs(model), logs(tiny_hybrid("bamba")) + torch.tensor([[1.0], [0.25]]).log())
+    folder = str(ROOT / "tests" / "released" / "hybrid-adapter-v1")
+    models = [with_adapters(base, [Source(folder)]) for base in (tiny_hybrid("bamba"), ours("bamba"))]
+    for model in (*models, PeftModel.from_pretrained(ours("bamba"), folder)):
+        close(logs(model), logs(tiny_hybrid("bamba")) + torch.tensor([[1.0], [0.25]]).log())
 
 
 def test_an_adapter_around_a_scaled_backbone_is_not_saved_without_the_scale(tmp_path):
@@ -162,9 +175,7 @@ def test_sft_trains_a_hybrids_gates_beside_an_adapter(tmp_path):
         trained = save.call_args.args[0].model.eval()
     loaded = load_model(out)
     close(logits(loaded), logits(trained))
-    for name, before in base.named_parameters():
-        if name.endswith("A_log"):
-            assert (loaded.get_parameter(name) - before).abs().min() > 1e-3
+    assert (logs(loaded) - logs(base)).abs().min() > 1e-3
 
 
 def test_convert_scales_a_hybrids_decay(tmp_path):

@@ -89,17 +89,33 @@ void scan(const char* name, Index length) {
                       c.output("d_state", states), nullptr, BATCH, length, heads, groups, size, width, 1, THREADS});
 }
 
-void ssm_step() {
-    const Index width = 22, heads = 4, head_dim = 11, groups = 2, size = 7, kernel = 4, inner = heads * head_dim;
-    const Index channels = inner + 2 * groups * size, all = inner + channels + heads;
+GatedCore gated_core(Case& c, Index width, Index heads, Index head_dim, Index norm_width) {
+    const Index groups = 2, size = 7, kernel = 4, inner = heads * head_dim, channels = inner + 2 * groups * size;
     const Index tails = BATCH * (kernel - 1) * channels, states = BATCH * inner * size;
+    return {dense(c, inner, width), weights(c, channels * kernel), weights(c, channels), weights(c, heads),
+            weights(c, heads), weights(c, norm_width), heads, head_dim, groups, size, kernel, 1e-5, 0, 100,
+            c.floats(tails), c.floats(states), c.output("tail", tails), c.output("state", states)};
+}
+
+void ssm_step() {
+    const Index width = 22, heads = 4, head_dim = 11;
     Case c("ssm_step");
-    const SsmMixer mixer{dense(c, width, all), dense(c, inner, width), weights(c, channels * kernel), weights(c, channels),
-                         weights(c, heads), weights(c, heads), weights(c, heads), weights(c, inner),
-                         heads, head_dim, groups, size, kernel, 1e-5, 0, 100,
-                         c.floats(tails), c.floats(states), c.output("tail", tails), c.output("state", states)};
-    const Block block{weights(c, width), {}, {}, {}, {}, width, 1e-5};
+    const GatedCore core = gated_core(c, width, heads, head_dim, heads * head_dim);
+    const SsmMixer mixer{core, dense(c, width, core.inner() + core.channels() + heads), weights(c, heads), nullptr, false};
+    const Block block{weights(c, width), {}, {}, width, 1e-5, 1};
     c.run(Layer<SsmMixer>{block, mixer, c.floats(BATCH * width), c.output("out", BATCH * width), BATCH, 1, THREADS});
+}
+
+// With an MLP whose gates and values come from one projection.
+void delta_layer(const char* name, Index length) {
+    const Index width = 22, heads = 4, head_dim = 16, rows = BATCH * length;
+    Case c(name);
+    const GatedCore core = gated_core(c, width, heads, head_dim, head_dim);
+    const Index unit = 2 * core.groups * core.size;
+    const DeltaMixer mixer{core, dense(c, width, core.channels()), dense(c, width, core.inner()), dense(c, width, heads),
+                           dense(c, width, heads), {c.floats(unit, 0.3f, 0.35f), FLOAT32}, 1e-7};
+    const Block block{weights(c, width), weights(c, width), {dense(c, width, 70), {}, dense(c, 35, width), 1, 0.5}, width, 1e-5, 0.5};
+    c.run(Layer<DeltaMixer>{block, mixer, c.floats(rows * width), c.output("out", rows * width), BATCH, length, THREADS});
 }
 
 void quantized(const char* name, Index rows, Index kind) {
@@ -138,9 +154,9 @@ void window_layer(const char* name, Index length, Index size) {
                             dense(c, heads * size, width), weights(c, size), weights(c, size),
                             length == 1 ? branch : Branch{}, size, 8, memory, sinks, 1e-5, held(memory + length),
                             held(memory + length), held(sinks), held(sinks), turn(), turn(), positions, nullptr,
-                            states(10), states(3)};
-    const Block block{weights(c, width), weights(c, width), dense(c, width, 35), dense(c, width, 35),
-                      dense(c, 35, width), width, 1e-5};
+                            states(10), states(3), false, false, 1};
+    const Block block{weights(c, width), weights(c, width),
+                      {dense(c, width, 35), dense(c, width, 35), dense(c, 35, width), 1, 1}, width, 1e-5, 1};
     c.run(Layer<AttentionMixer>{block, mixer, c.floats(rows * width), c.output("out", rows * width), BATCH, length, THREADS});
 }
 
@@ -160,6 +176,8 @@ int main() {
     scan("scan_step", 1);
     scan("scan", 61);
     ssm_step();
+    delta_layer("delta_step", 1);
+    delta_layer("delta_prompt", 61);
     quantized("one_row_int8", 1, INT8);
     quantized("one_row_int4", 1, INT4);
     quantized("many_rows_int8", 7, INT8);

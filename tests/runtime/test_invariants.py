@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import KINDS, TRITON, close, tiny, tokens
+from helpers import GROWING_KINDS, KINDS, TRITON, close, tiny, tokens
 
 
 def lengths(*values):
@@ -129,7 +129,8 @@ def test_states_are_float32_and_of_constant_size(model, dtype):
     model = model.to(dtype)
     caches = [model(tokens(2, length), prefix_lengths=lengths(1, 1)).cache for length in (1, 300)]
     model(tokens(2, 1), cache=caches[1])
-    bytes_a_token = 2 * 2 * 2 * 6 * 4 * model.config.layer_types.count("full_attention")  # two rows' keys and values
+    growing = sum(kind in ("full_attention", "parallel") for kind in model.config.layer_types)
+    bytes_a_token = 2 * 2 * 2 * 6 * 4 * growing  # two rows' keys and values
     assert caches[1].nbytes - caches[0].nbytes == 300 * bytes_a_token
     for tensor in caches[1]._named_tensors().values():
         assert tensor.dtype in (torch.float32, torch.int64)
@@ -165,7 +166,7 @@ def test_any_layout_steps_as_it_reads(overrides):
     close(steps, model(ids, prefix_lengths=lengths(14, 3)).logits[:, 14:])
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "converted"])  # whose state has no one shape
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in GROWING_KINDS])  # whose state has no one shape
 @torch.no_grad()
 def test_the_decode_step_compiles_whole_and_exports(kind):
     model, ids = tiny(kind), tokens(2, 14)
@@ -185,9 +186,10 @@ def test_the_decode_step_compiles_whole_and_exports(kind):
     assert cache.get_seq_length() == passed.get_seq_length() == 14
 
 
+@pytest.mark.parametrize("kind", GROWING_KINDS)
 @torch.no_grad()
-def test_a_step_on_a_growing_cache_compiles_for_any_length():
-    model, ids, graphs = tiny("converted"), tokens(2, 14), []
+def test_a_step_on_a_growing_cache_compiles_for_any_length(kind):
+    model, ids, graphs = tiny(kind), tokens(2, 14), []
     torch.compiler.reset()
     step = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     cache = model(ids[:, :8]).cache

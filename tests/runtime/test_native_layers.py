@@ -15,6 +15,9 @@ MODELS = [
     ("based", {"attention_bias": True, "conv_bias": False, "mlp_in_bias": True, "intermediate_size": 50}),
     ("jrt", {"intermediate_size": 0, "partial_rotary_factor": 0.5}),
     ("hybrid", {}),
+    ("mixed", {}),
+    ("mixed", {"mlp_type": "squared_relu", "mlp_bias": True, "gated_norm": "before_gate"}),
+    ("mixed", {"layer_types": ["full_attention", "linear_attention", "gated_delta"], "gated_norm": "none"}),
     ("hybrid", WINDOW_ONLY | {"use_qk_norm": True, "num_sink_tokens": 3}),
 ]
 
@@ -41,7 +44,9 @@ def test_native_layers_match_the_modules(kind, options, build, monkeypatch):
     close(narrow, expected, 5e-2)
 
 
-@pytest.mark.parametrize(("kind", "options"), [("ssm", {}), ("hybrid", WINDOW_ONLY)], ids=["scan", "window"])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("ssm", {}), ("mixed", {}), ("hybrid", WINDOW_ONLY)], ids=["scan", "mixed", "window"]
+)
 @pytest.mark.parametrize("left_over", [1, 50])
 @torch.no_grad()
 def test_a_prompt_of_several_blocks(kind, options, left_over, build, monkeypatch):

@@ -9,7 +9,7 @@ from selection_helpers import selecting
 
 from read_twice.runtime.generate import prefill
 from read_twice.runtime.plan import ReadingPlan
-from read_twice.server.cache import LRUCache, StoredStates
+from read_twice.server.cache import LRUCache, StoredState, StoredStates
 from read_twice.server.job import ClientLeft
 
 MARK, PIECE = 1, 20
@@ -31,8 +31,8 @@ def logits_after(states, ids, status):
 
 @torch.no_grad()
 def test_the_least_recently_used_entry_goes_first():
-    caches = [tiny("ssm")(tokens(1, 3)).cache for _ in range(3)]
-    store = LRUCache(int(2.5 * caches[0].nbytes))
+    caches = [StoredState(tiny("ssm")(tokens(1, 3)).cache) for _ in range(3)]
+    store = LRUCache(int(2.5 * caches[0].fixed.nbytes))
     store.put(b"a", caches[0])
     store.put(b"b", caches[1])
     store.get(b"a")
@@ -40,11 +40,14 @@ def test_the_least_recently_used_entry_goes_first():
     assert [store.get(key) is not None for key in (b"a", b"b", b"c")] == [True, False, True]
 
 
-def test_the_states_of_one_prompt_share_their_keys_and_values():
+def test_the_states_of_all_a_chats_turns_share_their_keys_and_values():
     states = StoredStates(selecting(), {257}, LRUCache(2**26))
-    cache, _ = states.read([*range(200), *[*range(19), 257] * 5], go_on)
-    assert len(states.store._entries) > 3
-    assert cache.nbytes < states.store.nbytes < 3 * cache.nbytes
+    chat = list(range(200))
+    for turn in range(8):
+        chat += [turn] * 19 + [257]
+        cache, _ = states.read([*chat, 3], go_on)
+    assert len(states.store._entries) > 7
+    assert cache.nbytes < states.store.nbytes < 1.2 * cache.nbytes
 
 
 def test_a_hit_gives_the_bits_of_a_miss_and_the_logits_of_generate(model):
@@ -69,7 +72,7 @@ def test_the_cap_covers_all_the_memory_that_states_hold():
     size = prefill(model, tokens(1, 3))[0].nbytes
     states = states_of(model, capacity=3 * size)
     states.read(tokens(1, 200)[0].tolist(), go_on)
-    held = [part for cache in states.store._entries.values() for part in cache.snapshot.named_tensors().values()]
+    held = [part for kept in states.store._entries.values() for part in kept.fixed.snapshot.named_tensors().values()]
     buffers = {part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in held}
     assert size < sum(buffers.values()) == states.store.nbytes <= 3 * size
 

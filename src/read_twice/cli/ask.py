@@ -20,6 +20,7 @@ from read_twice.cli.options import (
     positive,
 )
 from read_twice.configuration.base import RecurrentConfig
+from read_twice.configuration.gated_ssm import is_hybrid
 from read_twice.documents.asking import answer_all, converse, print_sources, stream_answer
 from read_twice.documents.reader import Reader, rereader
 from read_twice.support.checks import require, require_repeats
@@ -127,7 +128,7 @@ def _gathered(args: argparse.Namespace, names: list[str]) -> Any:
 def _open_reader(
     args: argparse.Namespace, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, documents: list[Document]
 ) -> tuple[Reader, bool]:
-    """Also whether each question gets a fresh prompt. Our models, and any with slots, read the documents once."""
+    """Also whether each question gets a fresh prompt. Recurrent models, and any with slots, read the documents once."""
     options = {name: getattr(args, name) for name in ("slots", "embedder", "chat_template_kwargs")}
     given: Any = documents  # they have been read before the model, which takes longer to fail
     if args.state:
@@ -138,7 +139,8 @@ def _open_reader(
     else:
         reader = Reader(model, tokenizer, **options)
     require(reader.slots or not args.sources, "--sources needs slots for passages to fill. Give --slots, such as 512.")
-    can_read_once = (reader.slots or isinstance(model.config, RecurrentConfig)) and _is_whole_and_first(args)
+    is_recurrent = isinstance(model.config, RecurrentConfig) and not is_hybrid(model.config)
+    can_read_once = (reader.slots or is_recurrent) and _is_whole_and_first(args)
     is_fresh = not _must_read_once(args) and (args.reread or not can_read_once)
     require(reader.slots or not args.decline, "--decline needs slots, such as --slots 512.")
     if args.state:

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from read_twice import __version__
+from read_twice.kernels.delta_rule.op import DELTA_RULE
 from read_twice.kernels.extension import builds
 from read_twice.kernels.prefix_attention.op import PREFIX_ATTENTION
 from read_twice.kernels.ssd_scan.op import SSD_SCAN
@@ -26,6 +27,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"native CPU kernels: {native}")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     for device in [torch.device("cpu"), *([accelerator] if accelerator else [])]:
-        for operator in (PREFIX_ATTENTION, SSD_SCAN, WINDOW_ATTENTION, FULL_ATTENTION):
+        for operator in (PREFIX_ATTENTION, SSD_SCAN, DELTA_RULE, WINDOW_ATTENTION, FULL_ATTENTION):
             backend, reason, _ = operator.choose(device)
             print(f"{operator.name} on {device.type}: {backend} ({reason})")

@@ -1,15 +1,67 @@
 """The fields and checks that both configurations share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
 from transformers import PreTrainedConfig
 
-from read_twice.support.checks import require, require_flag, require_integer, require_positive
+from read_twice.support.checks import is_number, require, require_flag, require_integer, require_positive
 
 FORMAT_VERSION = 4
 MAX_LAYERS = 4096
 MIN_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    """A softmax attention layer of either model.
+
+    Attributes:
+        heads: of queries.
+        key_value_heads: each is shared by consecutive heads of queries.
+        head_dim: the width of both.
+        window: the tokens that a query sees, its own included, or None for all.
+        rotary_rates: the angle for each position, of each pair of components that turns.
+        in_bias: whether queries, keys and values have biases.
+        out_bias: whether the output has one.
+        qk_norm_eps: of a norm on each query and key, or None if there is none.
+        zero_centered_norm: whether those norms multiply by one plus their weight.
+        score_scale: what multiplies the scores, or None for 1 / sqrt(head_dim).
+        is_gated: whether each head's output has a sigmoid gate, which comes from `q_proj` after that head's query.
+    """
+
+    heads: int
+    key_value_heads: int
+    head_dim: int
+    window: int | None
+    rotary_rates: Sequence[float]
+    in_bias: bool
+    out_bias: bool
+    qk_norm_eps: float | None
+    zero_centered_norm: bool = False
+    score_scale: float | None = None
+    is_gated: bool = False
+
+
+def rotary_rates(theta: float, width: int) -> list[float]:
+    """Components m and m + width / 2 of each head turn by position * theta^(-2m / width)."""
+    return [theta ** (-component / width) for component in range(0, width, 2)]
+
+
+def check_rotary(theta: Any, factor: Any, head_dim: int, head_dim_name: str) -> None:
+    require_positive("rope_theta", theta)
+    require(is_number(factor) and 0 <= factor <= 1, f"`partial_rotary_factor` must be in [0, 1], not {factor!r}.")
+    require(
+        int(factor * head_dim) % 2 == 0,
+        f"`{head_dim_name}` ({head_dim}) times `partial_rotary_factor` ({factor}) must be even: rotary positions turn "
+        "pairs of components.",
+    )
+
+
+def check_key_value_heads(groups: Any, heads: int) -> None:
+    require_integer("num_key_value_heads", groups)
+    require(heads % groups == 0, f"`num_key_value_heads` ({groups}) must divide `num_attention_heads` ({heads}).")
 
 
 class RecurrentConfig(PreTrainedConfig):
@@ -20,9 +72,11 @@ class RecurrentConfig(PreTrainedConfig):
     # The fields in a saved state's fingerprint. Adding one would make released states unreadable.
     fingerprint_fields: ClassVar[tuple[str, ...]] = ()
 
-    # What a model is, for code that serves both kinds. Only a JRTConfig has other answers. An annotation would make
+    # What a model is, for code that serves both kinds. Only one of them has other answers. An annotation would make
     # each a field of every config.json.
     slots = encoder_length = mask_token_id = cast("int | None", None)
+    window_dtype = cast("str | None", None)
+    embedding_multiplier = logit_scale = 1.0
 
     foreign_translator: ClassVar[Callable[[str, dict[str, Any]], dict[str, Any]] | None] = None  # set by the root
 
@@ -106,9 +160,21 @@ class RecurrentConfig(PreTrainedConfig):
                 f"`unpadded_vocab_size` ({self.unpadded_vocab_size}) exceeds `vocab_size` ({self.vocab_size}).",
             )
 
+    def _check_context(self) -> None:
+        """Checks the fields of a model with softmax attention."""
+        require(
+            self.window_dtype in (None, "bfloat16"), f'`window_dtype` is "bfloat16" or None, not {self.window_dtype!r}.'
+        )
+        if (context := getattr(self, "max_position_embeddings", None)) is not None:
+            require_integer("max_position_embeddings", context)
+        if self.slots is not None:
+            require_integer("slots", self.slots, MIN_SLOTS)
+            most = self.exact_span or context or self.slots
+            require(self.slots <= most, f"This model attends to at most {most:,} tokens; lower `slots` to that.")
+
 
 def slots_of(config: PreTrainedConfig) -> int | None:
-    """The default of `Reader`'s and `Toolbox`'s `slots`, which only a converted model has."""
+    """The default of `Reader`'s and `Toolbox`'s `slots`, which `read-twice convert` sets."""
     return config.slots if isinstance(config, RecurrentConfig) else None
 
 

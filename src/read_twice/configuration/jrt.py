@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from read_twice.configuration.base import MIN_SLOTS, RecurrentConfig
+from read_twice.configuration.base import (
+    AttentionSettings,
+    RecurrentConfig,
+    check_key_value_heads,
+    check_rotary,
+    rotary_rates,
+)
 from read_twice.support.checks import is_number, require, require_flag, require_integer, require_positive
 
 SOFTMAX_TYPES = ("sliding_attention", "full_attention", "hybrid_attention")
@@ -180,6 +186,23 @@ class JRTConfig(RecurrentConfig):
         groups = self.num_key_value_heads or self.num_attention_heads
         return LayerSettings(self.layer_types[index], head_dim=self.head_dim or 0, key_value_heads=groups, **settings)
 
+    def attention_settings(self, layer: LayerSettings) -> AttentionSettings:
+        """The shape of one layer's softmax attention.
+
+        Args:
+            layer: as `for_layer` gives it.
+        """
+        return AttentionSettings(
+            heads=self.num_attention_heads,
+            key_value_heads=layer.key_value_heads,
+            head_dim=layer.head_dim,
+            window=None if layer.type == "full_attention" else layer.sliding_window,
+            rotary_rates=self.rope_frequencies or rotary_rates(self.rope_theta, self.rotary_dim),
+            in_bias=self.attention_bias,
+            out_bias=self.attention_out_bias,
+            qk_norm_eps=self.rms_norm_eps if self.use_qk_norm else None,
+        )
+
     @property
     def has_encoder(self) -> bool:
         layers = map(self.for_layer, range(self.num_hidden_layers))
@@ -217,20 +240,12 @@ class JRTConfig(RecurrentConfig):
         for layer in map(self.for_layer, range(self.num_hidden_layers)):
             checks[layer.type](layer)
         require_flag("use_qk_norm", self.use_qk_norm)
-        require(
-            self.window_dtype in (None, "bfloat16"), f'`window_dtype` is "bfloat16" or None, not {self.window_dtype!r}.'
-        )
+        self._check_context()
         for name in ("use_qk_norm", "window_dtype"):
             require(
                 not getattr(self, name) or set(self.layer_types or ()) <= set(SOFTMAX_TYPES),
                 f"`{name}` is for a converted model, which has softmax attention in every layer.",
             )
-        if (context := getattr(self, "max_position_embeddings", None)) is not None:
-            require_integer("max_position_embeddings", context)
-        if self.slots is not None:
-            require_integer("slots", self.slots, MIN_SLOTS)
-            most = self.exact_span or context or self.slots
-            require(self.slots <= most, f"This model attends to at most {most:,} tokens; lower `slots` to that.")
 
     def _check_layout(self) -> None:
         depth = self.num_hidden_layers
@@ -277,20 +292,9 @@ class JRTConfig(RecurrentConfig):
     def _check_softmax(self, layer: LayerSettings) -> None:
         require_integer("sliding_window", layer.sliding_window)
         require_integer("head_dim", self.head_dim)
-        require_positive("rope_theta", self.rope_theta)
-        factor = self.partial_rotary_factor
-        require(is_number(factor) and 0 <= factor <= 1, f"`partial_rotary_factor` must be in [0, 1], not {factor!r}.")
-        require(
-            self.rotary_dim % 2 == 0,
-            f"`head_dim` ({self.head_dim}) times `partial_rotary_factor` ({factor}) must be even: rotary positions "
-            "turn pairs of components.",
-        )
-        if (groups := self.num_key_value_heads) is not None:
-            require_integer("num_key_value_heads", groups)
-            require(
-                self.num_attention_heads % groups == 0,
-                f"`num_key_value_heads` ({groups}) must divide `num_attention_heads` ({self.num_attention_heads}).",
-            )
+        check_rotary(self.rope_theta, self.partial_rotary_factor, layer.head_dim, "head_dim")
+        if self.num_key_value_heads is not None:
+            check_key_value_heads(self.num_key_value_heads, self.num_attention_heads)
         if (rates := self.rope_frequencies) is not None:
             require(
                 isinstance(rates, list | tuple) and 2 * len(rates) == self.rotary_dim and all(map(is_number, rates)),

@@ -1,4 +1,4 @@
-"""Writes a checkpoint in our format or in transformers' Mamba-2 format."""
+"""Writes a checkpoint in our format, or in its family's own."""
 
 import os
 import tempfile
@@ -6,73 +6,33 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from transformers import Mamba2Config, Mamba2ForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.configuration.base import MIN_SLOTS
-from read_twice.conversion import mamba2
-from read_twice.conversion.branch_file import (
-    load_joined,
-    ready_branches,
-)
+from read_twice.configuration.base import MIN_SLOTS, RecurrentConfig
+from read_twice.conversion.branch_file import load_joined, ready_branches
+from read_twice.conversion.export import FORMATS, export, ignored_elsewhere, require_exportable
 from read_twice.conversion.foreign import model_type_of
 from read_twice.conversion.loading import lineage, load_model, load_recurrent_model, load_tokenizer
 from read_twice.conversion.quantize import BITS, samples_from, written_samples
 from read_twice.conversion.quantize import quantize as quantized
 from read_twice.conversion.teacher import ARCHITECTURES, converted_model, load_teacher
-from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
 from read_twice.modeling_gated_ssm.scaling import scale_decay
-from read_twice.modeling_jrt.model import JRTForCausalLM
 from read_twice.support.checks import require, require_integer
 from read_twice.support.files import require_free, require_output_folder, require_writable, scratch_folder, staged
-from read_twice.text.files import gather
+from read_twice.text.files import Document, gather
 
-TARGETS = ("read-twice", "mamba2")
+OURS = "read-twice"
+TARGETS = (OURS, *FORMATS)
 UNCALIBRATED = "none"
-
-
-def to_mamba2(model: GatedSSMForCausalLM) -> Mamba2ForCausalLM:
-    """A `GatedSSMForCausalLM` as transformers' `Mamba2ForCausalLM`, with any decay scale folded into its gates.
-
-    Args:
-        model: the model to export. It is not changed. Merge any adapter first, with `merge_and_unload()`.
-
-    Returns:
-        A model with copies of the weights, which runs without this package. A convolution that has no bias gets one of
-        zeros, which llama.cpp needs.
-    """
-    require(model.config.model_type == "gated_ssm", "Only a GatedSSM model can be exported as Mamba-2.")
-    require(
-        getattr(model.config, "quantization_config", None) is None,
-        "A quantised model cannot be exported; export its original, or call `model.dequantize()` first.",
-    )
-    fields = {name: getattr(model.config, name) for name in (*mamba2.SHARED_FIELDS, *mamba2.CARRIED_FIELDS)}
-    fields["time_step_limit"] = fields["time_step_limit"] or [0.0, float("inf")]
-    for name in ("layer_norm_epsilon", "initializer_range", "time_step_min", "time_step_max", "time_step_floor"):
-        fields[name] = float(fields[name])
-    weights = model.state_dict()
-    names = mamba2.names(model.config, "embeddings")
-    require(
-        weights.keys() == {ours for (ours,) in names.values()},
-        "The model has adapters; call `merge_and_unload()` before exporting it.",
-    )
-    tensors = {name: weights[ours].clone() for name, (ours,) in names.items()}
-    if model.config.tie_word_embeddings:
-        del tensors["lm_head.weight"]
-    mamba2.suit_other_engines(fields, tensors)
-    generation = type(model.generation_config).from_dict(model.generation_config.to_dict())
-    if (first_unused := model.config.unpadded_vocab_size) is not None:
-        unused = range(first_unused, model.config.vocab_size)
-        generation.suppress_tokens = sorted({*(generation.suppress_tokens or ()), *unused})
-    return Mamba2ForCausalLM.from_pretrained(
-        None, config=Mamba2Config(**fields), state_dict=tensors, dtype=model.dtype, generation_config=generation
-    )
 
 
 def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
-    to: str = "read-twice",
+    to: str = OURS,
     tokenizer: str | None = None,
     dtype: str = "auto",
     preset: str | None = None,
@@ -81,23 +41,26 @@ def convert(
     decay_scale: float | None = None,
     calibration: str | Sequence[str | os.PathLike[str]] | None = None,
     window_dtype: str | None = None,
+    transformers_only: bool = False,
 ) -> None:
     """Writes a model to a new safetensors folder with its tokenizer, as `read-twice convert` does.
 
     An adapter is merged. Its base keeps its architecture unless `to`, `preset` or `slots` asks for another.
 
     Args:
-        source: a folder or hub id: a Llama, Mistral or Qwen, one of our models, an official one, or an adapter.
+        source: a folder or hub id: a Llama, Mistral or Qwen, a published hybrid, one of our models, an official one,
+            or an adapter.
         destination: a folder that is new or empty. It appears whole or not at all.
-        to: "read-twice", or "mamba2" for transformers' own format.
+        to: "read-twice", or for a GatedSSM its family's `model_type`, such as "mamba2" or "qwen3_5".
         tokenizer: a folder or hub id. By default the source's, or the one that its format uses.
         dtype: "float32", "bfloat16" or "float16". By default as stored, or float32 for an adapter or `quantize`.
         preset: "faithful" or "compact", the ready distilled models of SmolLM2-135M-Instruct.
-        slots: for a Transformer, the default `slots` of `Reader` and `Toolbox`; 1,024 by default.
-        quantize: "int8" or "int4".
+        slots: the default `slots` of `Reader` and `Toolbox`. By default 1,024 for a Transformer, and otherwise none.
+        quantize: "int8" or "int4". It reads one tensor at a time, unless it must merge an adapter.
         decay_scale: multiplies the decay of a model with gates, as `scale_decay` does.
         calibration: files or folders of text on which int4 is rounded, or "none". By default the model writes its own.
-        window_dtype: "bfloat16" halves a converted model's keys and values.
+        window_dtype: "bfloat16" halves attention's keys and values.
+        transformers_only: with `to`, whether to write a model that llama.cpp or vLLM would compute otherwise.
     """
     source = os.fspath(source)
     quantization = quantize
@@ -117,24 +80,29 @@ def convert(
         not whole.find("adapter_config.json"),
         f"{whole.name} holds both a model and an adapter. Move the adapter_* files to a folder of their own.",
     )
+    is_export = to != OURS
     require(
-        to != "mamba2" or quantization is None, "transformers' Mamba-2 cannot read quantised weights; drop one flag."
+        not is_export or (quantization, slots, window_dtype) == (None, None, None),
+        f"A {to} has no place for --quantize, --slots or --window-dtype. Drop them, or drop --to.",
     )
+    require(is_export or not transformers_only, "--transformers-only is for --to. Drop it.")
+    fields = whole.read_json("config.json") or {}
+    is_teacher = fields.get("model_type") in ARCHITECTURES
+    is_ours = model_type_of(fields) is not None
+    require(not (is_export and is_teacher), "Only a Mamba-2 or a published hybrid can be exported. Drop --to.")
     if (adapters or quantization) and dtype == "auto":
         dtype = "float32"  # half precision would round a small update away, and saves nothing beside integers
-    is_teacher = (whole.read_json("config.json") or {}).get("model_type") in ARCHITECTURES
-    require(to != "mamba2" or not is_teacher, "Only a GatedSSM model can be exported as Mamba-2.")
-    is_scaled_hybrid = (
-        decay_scale is not None and not is_teacher and model_type_of(whole.read_json("config.json") or {}) is None
-    )
+    # As stored, the weights stay in their mapped files until each is quantised.
+    loaded_as = "auto" if quantization and not adapters and preset is None else dtype
+    keeps_architecture = bool(adapters) or (decay_scale is not None and not is_teacher)
     if preset is not None:
-        model = load_joined(source, ready_branches(preset), dtype)
-    elif (adapters or is_scaled_hybrid) and slots is None:
-        model = load_model(source, dtype=dtype)
-    elif is_teacher or slots is not None:
-        model = converted_model(load_teacher(source, dtype, needs_full_attention=False), slots)
+        model = load_joined(source, ready_branches(preset), loaded_as)
+    elif keeps_architecture and (is_ours or slots is None):
+        model = load_model(source, dtype=loaded_as)
+    elif is_teacher or (slots is not None and model_type_of(fields) != "gated_ssm"):
+        model = converted_model(load_teacher(source, loaded_as, needs_full_attention=False), slots)
     else:
-        model = load_recurrent_model(source, dtype=dtype)
+        model = load_recurrent_model(source, dtype=loaded_as)
     try:
         found = load_tokenizer(source, model.config, tokenizer)
     except OSError as error:
@@ -142,30 +110,61 @@ def convert(
             raise
         warnings.warn(f"Converting without a tokenizer: {error}", stacklevel=2)
         found = None
-    is_plain_merge = (bool(adapters) or is_scaled_hybrid) and slots is None and preset is None
-    has_spare_rows = found is not None and len(found) < model.config.vocab_size
-    if has_spare_rows and not is_plain_merge and model.config.unpadded_vocab_size is None:
-        model.config.unpadded_vocab_size = len(found)
+
+    config = model.config
+    is_plain_merge = bool(adapters) and slots is None and preset is None
+    keeps_all_rows = is_plain_merge or not isinstance(config, RecurrentConfig) or getattr(config, "family", None)
+    if (
+        found is not None
+        and not keeps_all_rows
+        and config.unpadded_vocab_size is None
+        and len(found) < config.vocab_size
+    ):
+        config.unpadded_vocab_size = len(found)
     if decay_scale is not None:
         scale_decay(model, decay_scale)
-    if window_dtype is not None:
-        require(isinstance(model, JRTForCausalLM), "--window-dtype is for a converted model. Drop it.")
-        model.config.window_dtype = window_dtype
-        model.config.check()
-    if texts:
-        require(found is not None, "--calibration needs the model's tokenizer. Name it with --tokenizer.")
-        ids = [found.encode(each.text, add_special_tokens=False, verbose=False) for each in texts]
-        model = quantized(model, "int4", samples_from(ids))
-    elif quantization == "int4" and not named:
-        model = quantized(model, "int4", written_samples(quantized(model, "int8")))
-    elif quantization is not None:
-        model = quantized(model, quantization)
+    for name, value in (("slots", slots), ("window_dtype", window_dtype)):
+        if value is not None:
+            require(
+                isinstance(config, RecurrentConfig), "--window-dtype is for a model that our classes load. Drop it."
+            )
+            setattr(config, name, value)
+            config.check()
+    if quantization is not None:
+        is_calibrated = quantization == "int4" and named != [UNCALIBRATED]
+        samples = _calibration_samples(model, found, texts) if is_calibrated else []
+        model = quantized(model, quantization, samples, getattr(torch, dtype), consumes=True)
+    if is_export:
+        _require_faithful_export(model, to, transformers_only)
     with staged(destination) as draft:
-        (to_mamba2(model) if to == "mamba2" else model).save_pretrained(draft)
+        if is_export:
+            export(model, to, Path(draft))
+        else:
+            model.save_pretrained(draft)
         if found is not None:
             found.save_pretrained(draft)
-    if to == "mamba2":
-        mamba2.warn_of_other_engines(model.config)
+
+
+def _calibration_samples(model: PreTrainedModel, tokenizer: Any, texts: Sequence[Document]) -> list[torch.Tensor]:
+    if not texts:
+        return written_samples(quantized(model, "int8", dtype=torch.float32))
+    require(tokenizer is not None, "--calibration needs the model's tokenizer. Name it with --tokenizer.")
+    return samples_from([tokenizer.encode(each.text, add_special_tokens=False, verbose=False) for each in texts])
+
+
+def _require_faithful_export(model: PreTrainedModel, to: str, transformers_only: bool) -> None:
+    require_exportable(model, to)
+    ignored = ignored_elsewhere(model)
+    require(
+        transformers_only or not ignored,
+        f"llama.cpp, Ollama or vLLM would ignore this model's {' and '.join(ignored)}, and give other logits without "
+        "saying so. To run it in transformers alone, pass --transformers-only.",
+    )
+    if model.config.use_bias:
+        warnings.warn(
+            "llama.cpp and Ollama cannot load a model with `use_bias`. Run the export in transformers or vLLM.",
+            stacklevel=3,
+        )
 
 
 @contextmanager

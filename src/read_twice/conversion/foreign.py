@@ -4,36 +4,50 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from torch import Tensor, nn
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.conversion import mamba2, official_jrt
+from read_twice.conversion import families, mamba2, official_jrt
 from read_twice.conversion.mapping import Translation, clean_names, translate_tensors
 from read_twice.conversion.migrate import upgrade_config
 from read_twice.conversion.source import HUB_OPTIONS, Source
 from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
+from read_twice.modeling_gated_ssm.scaling import find_gates, guard_of
 from read_twice.modeling_jrt.model import JRTForCausalLM
+from read_twice.runtime.backbone import RecurrentBackbone
+from read_twice.runtime.pretrained import adapted_layers
 from read_twice.support.checks import require
 
 MODELS: dict[str, Any] = {"jrt": JRTForCausalLM, "gated_ssm": GatedSSMForCausalLM}
-FORMATS: dict[str, Any] = {"jrt": official_jrt, "gated_ssm": mamba2}
+FORMATS: dict[str, list[Any]] = {"jrt": [official_jrt], "gated_ssm": [mamba2, families]}
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "tokenizer.model")
 WITHOUT_CONVERTING = (
     "Any causal model can select as it is: give --slots N to `ask` or `serve`, or `slots=N` to `Reader`."
 )
 
 
+def _reader_of(model_type: str, fields: dict[str, Any]) -> Any:
+    """The module that reads this foreign config for one of our models, or None."""
+    return next((reader for reader in FORMATS[model_type] if reader.recognises(fields)), None)
+
+
 def model_type_of(fields: dict[str, Any]) -> str | None:
     """Which of our models loads a checkpoint with this config, if either does."""
-    matches = (name for name in MODELS if fields.get("model_type") == name or FORMATS[name].recognises(fields))
+    matches = (name for name in MODELS if fields.get("model_type") == name or _reader_of(name, fields))
     return next(matches, None)
 
 
-def unsupported(source: Source, fields: dict[str, Any]) -> ValueError:
+def unsupported(name: str, fields: dict[str, Any]) -> ValueError:
+    architecture = fields.get("model_type", "unknown")
+    if (obstacle := families.obstacle(fields)) is not None:
+        return ValueError(
+            f"{name} is a {architecture} that our classes do not load, because {obstacle}. Load it with transformers' "
+            "`AutoModelForCausalLM`. The gate tools, `Reader`, `Toolbox`, `serve` and `sft` take it as it is."
+        )
     return ValueError(
-        f"{source.name} holds a {fields.get('model_type', 'model of an unknown')} architecture. read-twice reads its "
-        "own checkpoints, official JRT and Based, and Mamba-2 in the state-spaces or transformers format. "
-        + WITHOUT_CONVERTING
+        f"{name} has the architecture {architecture}. Our classes load their own checkpoints, official JRT and Based, "
+        f"Mamba-2, {families.TITLES}. " + WITHOUT_CONVERTING
     )
 
 
@@ -43,8 +57,8 @@ def has_tokenizer(source: Source) -> bool:
 
 def translate_config(model_type: str, fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a foreign config.json as ours, and an earlier release's as today's."""
-    is_foreign = fields.get("model_type") != model_type and FORMATS[model_type].recognises(fields)
-    return FORMATS[model_type].translate(fields).config.to_dict() if is_foreign else upgrade_config(fields)
+    reader = None if fields.get("model_type") == model_type else _reader_of(model_type, fields)
+    return upgrade_config(fields) if reader is None else reader.translate(fields).config.to_dict()
 
 
 def read_foreign(config_class: type[RecurrentConfig], name: str, options: dict[str, Any]) -> dict[str, Any] | None:
@@ -58,25 +72,86 @@ def read_foreign(config_class: type[RecurrentConfig], name: str, options: dict[s
         )
         return None
     if (model_type := model_type_of(fields)) is None:
-        raise unsupported(source, fields)
+        raise unsupported(name, fields)
     require(model_type == config_class.model_type, f"Load {name} with {MODELS[model_type].__name__}.from_pretrained.")
     if fields.get("model_type") == model_type:
         return None
 
-    reader = FORMATS[model_type]
+    reader = _reader_of(model_type, fields)
     translation = reader.translate(fields)
     options = {key: value for key, value in options.items() if key not in HUB_OPTIONS}
     config = _with_overrides(translation.config, options)
-    tensors = reader.prepare(fields, config, clean_names(source.read_tensors()))
-    with torch.device("meta"):
-        shapes = {key: tensor.shape for key, tensor in MODELS[model_type](config).state_dict().items()}
-    tensors = translate_tensors(tensors, translation.names, shapes, config.tie_word_embeddings, name)
-    if config.unpadded_vocab_size is None and has_tokenizer(source):
+    tensors = _our_tensors(
+        reader.prepare(fields, config, clean_names(source.read_tensors())), translation, config, name
+    )
+    # A hybrid's loss is over all its rows, as in transformers.
+    if config.unpadded_vocab_size is None and reader is not families and has_tokenizer(source):
         tokens = len(AutoTokenizer.from_pretrained(name, **source.options))
         config.unpadded_vocab_size = tokens if tokens < config.vocab_size else None
     if options.get("generation_config") is None:
         options["generation_config"] = _generation_config(source, translation)
     return options | {"config": config, "state_dict": tensors}
+
+
+def _our_tensors(
+    tensors: dict[str, Tensor], translation: Translation, config: RecurrentConfig, source: str
+) -> dict[str, Tensor]:
+    with torch.device("meta"):
+        shapes = {name: tensor.shape for name, tensor in MODELS[config.model_type](config).state_dict().items()}
+    name_of = translation.name_of
+    names = translation.names if name_of is None else {name_of(name): (name,) for name in shapes}
+    return translate_tensors(tensors, names, shapes, config.tie_word_embeddings, source)
+
+
+def guard_published_base(model: PreTrainedModel) -> None:
+    """Called on a model that was read from foreign files. A hybrid's adapter must suit transformers' class too."""
+    if getattr(model.config, "family", None) is not None:
+        guard_of(find_gates(model))
+
+
+def use_fast_kernels(model: nn.Module) -> Any:
+    """Returns a `GatedSSMForCausalLM` with the weights of one of transformers' own, as `from_pretrained` would load it.
+
+    The two share all but the gates, so training either changes both. Use the result in place of the model.
+
+    Args:
+        model: transformers' language model of Mamba-2, Qwen3.5, Granite 4.0-H, Nemotron-H, Falcon-H1 or Bamba, without
+            experts or adapters, on one device. One of ours is returned as it is.
+    """
+    if any(isinstance(module, RecurrentBackbone) for module in model.modules()):
+        return model
+    require(not adapted_layers(model), "Call `use_fast_kernels` before adding an adapter. The same adapter fits it.")
+    is_language_model = isinstance(model, PreTrainedModel) and model.get_output_embeddings() is not None
+    stock: Any = model
+    fields = stock.config.to_dict() if is_language_model else {}
+    if not is_language_model or (reader := _reader_of("gated_ssm", fields)) is None:
+        raise unsupported(f"This {type(model).__name__}", fields)
+    devices = {weight.device for weight in model.parameters()}
+    require(
+        len(devices) == 1 and stock.device.type != "meta",
+        "The model is offloaded or split. Load it with `GatedSSMForCausalLM.from_pretrained` and a `device_map`.",
+    )
+    translation = reader.translate(fields)
+    config = translation.config
+    tensors = reader.prepare(fields, config, clean_names(model.state_dict()))
+    tensors = _our_tensors(tensors, translation, config, type(model).__name__)
+    gates = {name for name in tensors if ".gate_bias." in name or name.endswith(".D")}
+    tensors |= {name: tensors[name].to(torch.float32, copy=True) for name in gates}
+
+    with torch.device("meta"):
+        ours = GatedSSMForCausalLM(config)
+    ours.load_state_dict(tensors, strict=not config.tie_word_embeddings, assign=True)
+    ours.tie_weights()
+    frozen = {weight.data_ptr() for weight in model.parameters() if not weight.requires_grad}
+    trains_gates = find_gates(model).holders()[0][0].A_log.requires_grad
+    for name, weight in ours.named_parameters():
+        weight.requires_grad_(trains_gates if name in gates else weight.data_ptr() not in frozen)
+    ours.generation_config = copy.deepcopy(stock.generation_config)
+    ours.name_or_path = ours.config.name_or_path = ours.model.name_or_path = stock.name_or_path
+    if (earlier := getattr(find_gates(model).backbone, "scale_guard", None)) is not None:
+        ours.model.stored_scales = earlier.stored_scales
+    guard_published_base(ours)
+    return ours.train(model.training)
 
 
 def _with_overrides(config: RecurrentConfig, options: dict[str, Any]) -> Any:

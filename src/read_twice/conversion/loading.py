@@ -1,26 +1,30 @@
 """Loads whatever a user names: a checkpoint of ours, a foreign one, any other causal model, or an adapter."""
 
+import re
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig, PeftModel
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from read_twice.configuration.base import RecurrentConfig
 from read_twice.conversion.foreign import MODELS, has_tokenizer, model_type_of, unsupported
 from read_twice.conversion.migrate import settings_moved_to_base
 from read_twice.conversion.source import WEIGHT_FILES, Source
-from read_twice.modeling_gated_ssm.hybrids.switch import KernelMismatchError, is_hybrid, use_fast_kernels
 from read_twice.modeling_gated_ssm.scaling import GATES_FILE, find_gates, load_gates
+from read_twice.runtime.plan import repeats_and_strategy
 from read_twice.runtime.quantization import QuantizedLinear
 from read_twice.support.checks import require
 
 CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+WRAPPED = "model.language_model."  # the text model, inside one that also reads images
+LORA_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_(embedding_A|A\.weight)")
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
@@ -108,10 +112,12 @@ def _attached(model: PreTrainedModel, adapter: Source, is_trainable: bool) -> Pe
     config.inference_mode = not is_trainable
     _take_generation_config(model, adapter)
     try:
-        with warnings.catch_warnings(), settings_moved_to_base(model, config):
+        renamed = _text_model_mapping(model, adapter, config)
+        dropping = nullcontext() if renamed is None else model.register_load_state_dict_pre_hook(_drop_image_encoder)
+        with warnings.catch_warnings(), settings_moved_to_base(model, config), dropping:
             warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
             return PeftModel.from_pretrained(
-                model, adapter.name, is_trainable=is_trainable, config=config, **adapter.options
+                model, adapter.name, is_trainable=is_trainable, config=config, key_mapping=renamed, **adapter.options
             )
     except SafetensorError as error:
         raise OSError(f"{adapter.name} is truncated or damaged ({error}). Copy or download it again.") from error
@@ -120,6 +126,31 @@ def _attached(model: PreTrainedModel, adapter: Source, is_trainable: bool) -> Pe
             f"The adapter {adapter.name} does not fit {model.name_or_path} ({' '.join(str(error).split()):.300}). Set "
             f"`base_model_name_or_path` in its {CONFIG} to the model that it was trained on, with any added tokens."
         ) from error
+
+
+def _text_model_mapping(model: PreTrainedModel, adapter: Source, config: Any) -> dict[str, str] | None:
+    """An adapter may have been trained on a model with an image encoder, of which only the text model was loaded.
+
+    Its config is then aimed at the modules that its file holds, and this returns how PEFT must rename its tensors.
+    """
+    path = adapter.find(ADAPTER_WEIGHTS[0])
+    if path is None or any(name.startswith(WRAPPED) for name, _ in model.named_modules()):
+        return None
+    with safe_open(path, "pt") as file:
+        adapted = [found[1] for found in map(LORA_TENSOR.fullmatch, file.keys()) if found]
+    if not any(name.startswith(WRAPPED) for name in adapted):
+        return None
+    config.target_modules = {name.replace(WRAPPED, "model.") for name in adapted if ".visual." not in name}
+    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    for patterns in (config.rank_pattern, config.alpha_pattern):
+        patterns |= {name.replace("language_model.", ""): value for name, value in patterns.items()}
+    return {rf"^{WRAPPED}": "model."}
+
+
+def _drop_image_encoder(_: nn.Module, tensors: dict[str, Any], *__: Any) -> None:
+    """Text never passes through it."""
+    for name in [name for name in tensors if ".model.visual." in name]:
+        del tensors[name]
 
 
 def _take_generation_config(model: PreTrainedModel, adapter: Source) -> None:
@@ -158,17 +189,19 @@ def untie_if_adapted(model: PreTrainedModel) -> None:
 def load_model(name: str, *, keep_adapter: bool = False, **options: Any) -> Any:
     """An adapter is merged into its base, or with `keep_adapter` stays on it, ready to be trained further.
 
-    A hybrid of transformers' runs on our kernels.
+    Whatever our classes can load, they do.
     """
     *adapters, whole = lineage(name, options)
     fields = whole.read_json("config.json") or {}
     model_class = MODELS.get(model_type_of(fields) or "", AutoModelForCausalLM)
     model = model_class.from_pretrained(whole.name, **options | whole.options)
-    try:
-        model = use_fast_kernels(model) if is_hybrid(model) else model
-    except KernelMismatchError as error:  # a command can still run it as transformers does
-        warnings.warn(str(error), stacklevel=2)
-    return with_adapters(model, adapters, keep_adapter)
+    model = with_adapters(model, adapters, keep_adapter)
+    require(
+        isinstance(model.config, RecurrentConfig) or repeats_and_strategy({}, vars(model.generation_config))[0] == 1,
+        f"The generation config of {name} has it read each prompt more than once, which a {model.config.model_type} of "
+        "transformers' cannot. Remove `prompt_repeats` from it, and use --repeats.",
+    )
+    return model
 
 
 def load_recurrent_model(name: str, *, keep_adapter: bool = False, **options: Any) -> Any:
@@ -178,7 +211,7 @@ def load_recurrent_model(name: str, *, keep_adapter: bool = False, **options: An
     if fields is None:
         raise FileNotFoundError(f"{name} has no config.json; give the folder or hub id of a checkpoint or an adapter.")
     if model_type_of(fields) is None:
-        raise unsupported(whole, fields)
+        raise unsupported(whole.name, fields)
     return load_model(name, keep_adapter=keep_adapter, **options)
 
 
@@ -199,9 +232,18 @@ def load_tokenizer(name: str, config: PreTrainedConfig, override: str | None = N
         tokenizer = AutoTokenizer.from_pretrained(source, **pinned)
     except OSError as error:
         raise OSError(f"The tokenizer {source} could not be loaded. Name a copy with --tokenizer.") from error
-    if len(tokenizer) > config.vocab_size:
-        raise ValueError(
-            f"The tokenizer {source} has {len(tokenizer)} tokens, but the model has only {config.vocab_size}. Name "
-            "the model's own with --tokenizer."
-        )
+    rows = config.get_text_config().vocab_size
+    require(
+        all(_is_never_read(tokenizer, token) for token in range(rows, len(tokenizer))),
+        f"The tokenizer {source} has {len(tokenizer)} tokens, but the model has only {rows}. Name the model's own with "
+        "--tokenizer.",
+    )
     return tokenizer
+
+
+def _is_never_read(tokenizer: Any, token: int) -> bool:
+    """A special token that nothing puts into a prompt needs no row. Gemma 3 has one that stands for an image."""
+    added = tokenizer.added_tokens_decoder.get(token)
+    in_use = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id
+    is_idle = added is not None and added.special and token not in in_use
+    return is_idle and added.content not in str(tokenizer.chat_template)

@@ -1,7 +1,5 @@
 """Mamba-2 checkpoints in the state-spaces and transformers formats."""
 
-import math
-import warnings
 from typing import Any
 
 from torch import Tensor
@@ -121,19 +119,3 @@ def suit_other_engines(fields: dict[str, Any], tensors: dict[str, Tensor]) -> No
             convolution = f"backbone.layers.{index}.mixer.conv1d"
             weight = tensors[f"{convolution}.weight"]  # [channels, 1, kernel]
             tensors[f"{convolution}.bias"] = weight.new_zeros(weight.shape[0])
-
-
-def warn_of_other_engines(config: GatedSSMConfig) -> None:
-    """Names the settings of an export that only transformers honours."""
-    lowest, highest = config.time_step_limit or (0.0, math.inf)
-    if lowest > 0 or highest < math.inf:
-        warnings.warn(
-            "llama.cpp, Ollama and vLLM ignore this model's `time_step_limit`, and would give other logits without "
-            "saying so. Run the export in transformers.",
-            stacklevel=3,
-        )
-    if config.use_bias:
-        warnings.warn(
-            "llama.cpp and Ollama cannot load a model with `use_bias`. Run the export in transformers or vLLM.",
-            stacklevel=3,
-        )

@@ -1,5 +1,6 @@
 """What every foreign format needs: checked config fields, and tensors matched against the model's own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +17,12 @@ NameMap = dict[str, tuple[str, ...]]
 
 @dataclass
 class Translation:
-    """A foreign config in our terms."""
+    """A foreign config in our terms. Where each tensor is one of ours, `name_of` gives its name in place of `names`."""
 
     config: RecurrentConfig
     names: NameMap
     generation: dict[str, Any] = field(default_factory=dict)
+    name_of: Callable[[str], str] | None = None
 
 
 def require_supported(fields: dict[str, Any], where: str, **supported: Any) -> None:

@@ -11,14 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import AutoModel, PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.conversion import families
+from read_twice.conversion.export import COMPUTING_FIELDS, family_fields
 from read_twice.conversion.source import Source
 from read_twice.modeling_gated_ssm.gates import adapter_gates, recorded_scales, scale_adapter
 from read_twice.modeling_gated_ssm.scaling import find_gates, has_gates, set_scales
 from read_twice.runtime.fingerprint import fingerprint
+from read_twice.runtime.layer_states import KeyValues, LayerState, NoState, ParallelState, SSMState
 from read_twice.runtime.pretrained import EARLIER_SETTINGS
+from read_twice.runtime.signature import ANOTHER_MODEL
+from read_twice.runtime.snapshot import UNKNOWN, History, Snapshot
+from read_twice.runtime.state_file import structure_metadata
 from read_twice.support.checks import require
 from read_twice.support.tensor_files import FilePath, damaged_file, numbered_tensors
 
@@ -46,7 +52,7 @@ def upgrade_adapter(model: PreTrainedModel, tensors: Tensors) -> None:
     for adapter, config in model.peft_config.items():
         if not _drop_settings_module(config):
             continue
-        if not has_gates(model):
+        if not (has_gates(model) and find_gates(model).go_with_adapters):
             _apply_to_base(model, values)
         elif not adapter_gates(model.base_model, adapter):  # trained ones were saved scaled
             own = recorded_scales(model.config)
@@ -143,6 +149,67 @@ def upgrade_reader_header(metadata: Metadata) -> Metadata:
             "documents": json.loads(metadata["documents"]),
         }
     return metadata | {"reader": json.dumps({"version": 1} | header)}
+
+
+def upgrade_hybrid_state(
+    path: FilePath, metadata: Metadata, tensors: Tensors, model: PreTrainedModel
+) -> tuple[Metadata, Tensors]:
+    """The cache of transformers' class for a hybrid, as that of ours with the same weights. Any other file is kept."""
+    header = json.loads(metadata["reader"])
+    family = getattr(model.config, "family", None)
+    if metadata["format"] != "read-twice-hybrid-state" or family is None or header.get("model_type") != family:
+        return metadata, tensors
+    backbone = model.get_decoder()
+    fields = family_fields(model.config)
+    written_with = families.translate(fields | json.loads(metadata["config"])).config
+    compared = (name for name in COMPUTING_FIELDS if name != "window_dtype")
+    require(all(getattr(written_with, name) == getattr(model.config, name) for name in compared), ANOTHER_MODEL)
+    require(header["fingerprint"] == fingerprint(_as_transformers_holds_it(backbone, fields)), ANOTHER_MODEL)
+
+    try:
+        states = tuple(_our_layer_state(backbone, index, tensors) for index in range(len(backbone.layers)))
+    except (KeyError, IndexError, RuntimeError):
+        raise damaged_file(path, "its tensors do not fit the model's layers") from None
+    length = torch.tensor([int(metadata["length"])])
+    unknown = torch.tensor([UNKNOWN])
+    last_hidden = torch.zeros(1, model.config.hidden_size)  # never used: the text's last tokens are still to be read
+    snapshot = Snapshot(states, length, length * 0, last_hidden, History(length, length, unknown, unknown))
+    header |= {"model_type": model.config.model_type, "fingerprint": fingerprint(backbone)}
+    return metadata | structure_metadata(snapshot) | {"reader": json.dumps(header)}, snapshot.named_tensors()
+
+
+def _as_transformers_holds_it(backbone: PreTrainedModel, fields: dict[str, Any]) -> PreTrainedModel:
+    """The same weights and adapters, in the order that gave the earlier fingerprint. It is not fit to be run."""
+    name_of = families.FAMILIES[fields["model_type"]].name_of
+    with torch.device("meta"):
+        stock = AutoModel.from_config(families.transformers_config(fields))
+    for name, module in backbone.named_modules():
+        is_adapted = hasattr(module, "base_layer")
+        if is_adapted:
+            stock.set_submodule(name_of(f"{name}.").removesuffix("."), module)
+    own = {name_of(name): weight for name, weight in backbone.named_parameters()}
+    for name, weight in list(stock.named_parameters()):
+        if weight.is_meta:
+            holder, _, last = name.rpartition(".")
+            setattr(stock.get_submodule(holder), last, own.get(name, nn.Parameter(torch.empty(0))))
+    return stock
+
+
+def _our_layer_state(backbone: PreTrainedModel, index: int, tensors: Tensors) -> LayerState:
+    config = backbone.config
+    kind = config.layer_types[index]
+    if kind == "mlp":
+        return NoState()
+    if kind != "full_attention":
+        inputs = tensors[f"layers.{index}.conv"].float().mT  # [1, kernel, channels], of which the oldest is spent
+        matrix = tensors[f"layers.{index}.recurrent"].float()
+        recurrent = SSMState(inputs[:, 1:].contiguous(), (matrix if kind == "gated_delta" else matrix.mT).contiguous())
+        if kind != "parallel":
+            return recurrent
+    keys = tensors[f"layers.{index}.keys"].float() / config.family_config.get("key_multiplier", 1.0)
+    dtype = getattr(torch, config.window_dtype or "float32")
+    attention = KeyValues(*(part.transpose(1, 2).to(dtype) for part in (keys, tensors[f"layers.{index}.values"])))
+    return ParallelState(recurrent, attention) if kind == "parallel" else attention
 
 
 def upgrade_index(

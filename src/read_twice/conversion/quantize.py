@@ -12,11 +12,18 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from read_twice.configuration.base import RecurrentConfig
+from read_twice.kernels.extension import release
 from read_twice.kernels.quantized.format import GROUP_INPUTS, four_bit_scales, nearest_integers, pack_four_bits
 from read_twice.runtime.decoding import Decoder
 from read_twice.runtime.generate import prefill
 from read_twice.runtime.plan import ReadingPlan
-from read_twice.runtime.quantization import KEPT_AS_FLOATS, IntegerWeightsConfig
+from read_twice.runtime.quantization import (
+    KEPT_AS_FLOATS,
+    IntegerWeightsConfig,
+    checked_and_packed,
+    gather_quantized,
+    modules_to_quantize,
+)
 from read_twice.support.checks import require
 
 SAMPLE_LENGTH, SAMPLES, WRITTEN_TOGETHER = 256, 32, 16  # the first is in tokens
@@ -53,12 +60,14 @@ def samples_from(texts: Sequence[Sequence[int]]) -> list[Tensor]:
 def calibrated_weights(model: PreTrainedModel, samples: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Each projection's name and bytes, a layer at a time. `model` is not changed."""
     backbone = model.get_decoder()
-    names = {module: name for name, module in model.named_modules()}
-    streams = [backbone.embed_tokens(ids[None].to(model.device)) for ids in samples]
+    embeddings = (backbone.embed_tokens(ids[None].to(model.device)).float() for ids in samples)
+    streams = [each * model.config.embedding_multiplier for each in embeddings]
     layouts = [backbone.lay_out(hidden, None, None, None) for hidden in streams]
     for layout in layouts if model.config.has_encoder else ():
         backbone._place_prefix(layout, None, torch.tensor([(layout.length + 1) // 2]), None, None)
-    for block in tqdm(backbone.layers, "Calibrating"):
+    for index, stored in enumerate(tqdm(backbone.layers, "Calibrating")):
+        block = copy.deepcopy(stored).float()
+        names = {module: name for name, module in block.named_modules(prefix=f"model.layers.{index}")}
         linears = [m for name, m in block.named_modules() if type(m) is nn.Linear and not name.endswith(KEPT_AS_FLOATS)]
         moments = _SecondMoments(linears)
         streams = [block.run(hidden, layout, None).output for hidden, layout in zip(streams, layouts, strict=True)]
@@ -117,8 +126,23 @@ def rounded_in_turn(weight: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
 BITS = {"int8": 8, "int4": 4}
 
 
-def quantize(model: PreTrainedModel, kind: str, samples: Sequence[Tensor] = ()) -> PreTrainedModel:
-    """`kind` is a name in BITS. int4 is calibrated on any `samples` of ids. The copy shares no memory with `model`."""
+@torch.no_grad()
+def quantize(
+    model: PreTrainedModel,
+    kind: str,
+    samples: Sequence[Tensor] = (),
+    dtype: torch.dtype | None = None,
+    consumes: bool = False,
+) -> PreTrainedModel:
+    """A quantised copy that shares no memory with the model. It is made one tensor at a time.
+
+    Args:
+        model: one of ours.
+        kind: a name in BITS.
+        samples: ids on which int4 is calibrated.
+        dtype: of the weights that stay floats. By default the model's.
+        consumes: whether to release each weight of the model once it has been read, which ruins the model.
+    """
     require(kind in BITS, f"--quantize must be one of {', '.join(BITS)}, not {kind!r}.")
     require(
         isinstance(model.config, RecurrentConfig),
@@ -129,18 +153,31 @@ def quantize(model: PreTrainedModel, kind: str, samples: Sequence[Tensor] = ()) 
         getattr(model.config, "quantization_config", None) is None,
         "This model is quantised already, and a second rounding would add to the first; start from its original.",
     )
+    config = copy.deepcopy(model.config)
+    config.quantization_config = IntegerWeightsConfig(BITS[kind]).to_dict()
     quantized = type(model).from_pretrained(
         None,
-        config=copy.deepcopy(model.config),
-        state_dict=model.state_dict(),
-        dtype=model.dtype,
+        config=config,
+        state_dict=_quantized_tensors(model, BITS[kind], samples, consumes),
+        dtype=dtype or model.dtype,
         generation_config=copy.deepcopy(model.generation_config),
-        quantization_config=IntegerWeightsConfig(BITS[kind]),
     )
     quantized.name_or_path = quantized.config.name_or_path = model.name_or_path
-    for tensor in (*quantized.parameters(), *quantized.buffers()):
-        if tensor.dtype != torch.uint8:
-            tensor.data = tensor.data.clone()
-    for name, stored in calibrated_weights(model, samples) if samples else ():
-        quantized.get_submodule(name).weight.data.copy_(stored)
+    gather_quantized(quantized)
     return quantized
+
+
+def _quantized_tensors(
+    model: PreTrainedModel, bits: int, samples: Sequence[Tensor], consumes: bool
+) -> dict[str, Tensor]:
+    tensors = {f"{name}.weight": stored for name, stored in (calibrated_weights(model, samples) if samples else ())}
+    packed: dict[Tensor, Tensor] = {}  # by weight, so that tied ones stay tied
+    for name, module, packing in modules_to_quantize(model, bits):
+        weight = module.weight
+        if weight not in packed and f"{name}.weight" not in tensors:
+            packed[weight] = checked_and_packed(name, weight, packing.bits)
+        if weight in packed:
+            tensors[f"{name}.weight"] = packed[weight]
+        if consumes:
+            release(weight)
+    return tensors | {name: tensor.clone() for name, tensor in model.state_dict().items() if name not in tensors}

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 from yaml import YAMLError
 
+from read_twice.configuration.gated_ssm import ATTENTION_TYPES
 from read_twice.conversion.remote_code import auto_map, remote_files
 from read_twice.support.files import write_text
 
@@ -23,6 +24,7 @@ DESCRIPTIONS = {
     "jrt": "It has the JRT-RNN architecture of [Just Read Twice](https://arxiv.org/abs/2407.05483)",
     "based": "It has the [Based](https://arxiv.org/abs/2402.18668) architecture",
     "gated_ssm": "It has the Mamba-2 architecture, with the gate control of [this study](https://arxiv.org/abs/2609.16540)",
+    "gated hybrid": "It is a hybrid with recurrent layers, under the gate control of [this study](https://arxiv.org/abs/2609.16540)",
     "hybrid": "It is a distilled Transformer. Each layer attends only to a window of tokens, and some add linear "
     f"attention\nfor what lies before it, so it recalls less of a long text than the original. {NOT_THE_PAPERS}",
     "converted": f"It is a Transformer on other kernels, and computes what the original does. {NOT_THE_PAPERS}",
@@ -110,7 +112,8 @@ def _origin_fields(config: PreTrainedConfig, repo_id: str, token: Any) -> dict[s
 
 def _description(config: PreTrainedConfig) -> str:
     if config.model_type != "jrt":
-        return DESCRIPTIONS[config.model_type]
+        is_mamba2 = set(config.layer_types) == {"linear_attention"}
+        return DESCRIPTIONS["gated_ssm" if is_mamba2 else "gated hybrid"]
     if "hybrid_attention" in config.layer_types:
         return DESCRIPTIONS["hybrid"]
     if hasattr(config, "max_position_embeddings"):
@@ -135,7 +138,7 @@ def new_card(model: PreTrainedModel, repo_id: str, token: Any) -> ModelCard:
             repo_id=repo_id,
             parameters=model.num_parameters(),
             origin=f", made from [{base}](https://huggingface.co/{base})" if base else "",
-            memory="" if "full_attention" in model.config.layer_types else " that runs in constant memory",
+            memory="" if set(ATTENTION_TYPES) & set(model.config.layer_types) else " that runs in constant memory",
             description=_description(model.config),
         )
     )

@@ -12,9 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.modeling_gated_ssm.hybrids.state import HybridSnapshot
-from read_twice.modeling_gated_ssm.hybrids.switch import SUPPORTED as HYBRIDS
-from read_twice.modeling_gated_ssm.hybrids.switch import is_hybrid
+from read_twice.documents.stock_state import STOCK_HYBRIDS, HybridSnapshot
+from read_twice.modeling_gated_ssm.scaling import has_gates
 from read_twice.runtime.cache import RecurrentCache
 from read_twice.runtime.limits import Limits
 from read_twice.runtime.plan import plan_for_options
@@ -22,7 +21,7 @@ from read_twice.support.checks import require
 from read_twice.text.encoding import TextGuard
 from read_twice.text.prompt import left_padded
 
-SUPPORTED = f"JRT, GatedSSM, and transformers' own {HYBRIDS}"
+SUPPORTED = f"JRT, GatedSSM, and transformers' own {', '.join(STOCK_HYBRIDS)}"
 CPU_PIECE, ACCELERATOR_PIECE = 512, 4096  # tokens that are read at a time, which bounds the activations
 # Tokens that are left for `generate`. It would take a single one as a decode step, which ignores `time_step_limit`.
 LAST_TOKENS = 2
@@ -35,8 +34,9 @@ State = RecurrentCache | HybridSnapshot
 
 
 def has_hybrid_state(model: PreTrainedModel) -> bool:
-    """Whether it is one of transformers' hybrids, for text alone. With images, positions are counted otherwise."""
-    return is_hybrid(model) and model.config.get_text_config() is model.config
+    """Whether it is of one of transformers' own hybrid classes. A repository's code may cache in other ways."""
+    is_listed = model.config.model_type in STOCK_HYBRIDS
+    return is_listed and type(model.get_decoder()).__module__.startswith("transformers.models.") and has_gates(model)
 
 
 def _inputs_of(model: PreTrainedModel) -> Mapping[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.conversion.migrate import upgrade_reader_header
+from read_twice.conversion.migrate import upgrade_hybrid_state, upgrade_reader_header
 from read_twice.documents.shelf import Shelf, ShelfEntry
 from read_twice.runtime.fingerprint import fingerprint
 from read_twice.runtime.signature import ANOTHER_MODEL
@@ -18,7 +18,7 @@ from read_twice.text.files import Document, Origin
 
 INDEX_FORMAT = "read-twice-skim"
 HYBRID_FORMAT = "read-twice-hybrid-state"
-VERSIONS = {INDEX_FORMAT: 5, HYBRID_FORMAT: 2, STATE_FORMAT: STATE_VERSION}  # the newest of each
+VERSIONS = {INDEX_FORMAT: 5, HYBRID_FORMAT: 3, STATE_FORMAT: STATE_VERSION}  # the newest of each
 HEADER = "reader"
 HEADER_VERSION = 2
 UNREADABLE = (KeyError, TypeError, ValueError, IndexError, RecursionError)  # what malformed metadata raises
@@ -93,7 +93,8 @@ class SavedFile(NamedTuple):
     tensors: dict[str, Any]
 
 
-def read_saved(path: FilePath) -> SavedFile:
+def read_saved(path: FilePath, model: PreTrainedModel) -> SavedFile:
+    """A file of an earlier release is upgraded for this model."""
     fields = read_metadata(path)
     kind = fields.get("format", "")
     require(kind in VERSIONS, f"{path} is not a saved state. Write one with `Reader.save` or `ask --save-state`.")
@@ -101,7 +102,18 @@ def read_saved(path: FilePath) -> SavedFile:
     is_before_checksums = (kind, fields["version"]) == (STATE_FORMAT, "1")
     tensors = read_tensors(path, fields, needs_checksum=not is_before_checksums)
     try:
-        given = dict(json.loads(upgrade_reader_header(fields)[HEADER]))
+        fields = upgrade_reader_header(fields)
+    except UNREADABLE:
+        raise damaged_file(path, "its header cannot be read") from None
+    _header_in(path, fields)  # a damaged one is refused before anything depends on it
+    fields, tensors = upgrade_hybrid_state(path, fields, tensors, model)
+    header = _header_in(path, fields)
+    return SavedFile(path, kind, int(fields["version"]), header, fields, tensors)
+
+
+def _header_in(path: FilePath, fields: dict[str, str]) -> Header:
+    try:
+        given = dict(json.loads(fields[HEADER]))
         version = str(given.pop("version", HEADER_VERSION))
         header = Header(**given) if version in ("1", str(HEADER_VERSION)) else Header()
         if header.shelf is not None:
@@ -111,4 +123,4 @@ def read_saved(path: FilePath) -> SavedFile:
     except UNREADABLE:
         raise damaged_file(path, "its header cannot be read") from None
     require_version(path, {"version": version}, range(1, HEADER_VERSION + 1))
-    return SavedFile(path, kind, int(fields["version"]), header, fields, tensors)
+    return header

@@ -12,14 +12,14 @@ from typing import Any, overload
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.configuration.base import RecurrentConfig, slots_of
-from read_twice.documents.answers import continuation_ids, has_hybrid_state, require_room
+from read_twice.documents.answers import continuation_ids, require_room
 from read_twice.documents.embedder import AUTO_EMBEDDER, EmbedderSource
 from read_twice.documents.file import INDEX_FORMAT, Header, document_digests, read_saved, tokenizer_digest
 from read_twice.documents.fresh import FreshMemory
 from read_twice.documents.index import IndexMemory, open_index, selector_for
 from read_twice.documents.memory import Memory, Passage, Plan, Prompt, Request
 from read_twice.documents.shelf import Shelf, ShelfEntry
-from read_twice.documents.states import HybridMemory, RecurrentMemory
+from read_twice.documents.states import HybridMemory, RecurrentMemory, state_memory
 from read_twice.runtime.fingerprint import fingerprint
 from read_twice.runtime.limits import Limits, warn_if_outrun
 from read_twice.runtime.plan import copies_of_prompt
@@ -65,8 +65,8 @@ class Reader:
     With slots, it keeps an index of the documents. Each question picks a few passages, and costs about one prompt of
     that many tokens. That finds facts; it cannot summarise or count.
 
-    Without slots, it keeps a JRT's or GatedSSM's state after the documents, which has one size and forgets, or the
-    cache of one of transformers' hybrids, which grows. Any other model reads all the documents for each question.
+    Without slots, it keeps a recurrent model's state after the documents, which has one size and forgets, or a
+    hybrid's, which grows. Any other model reads all the documents for each question.
 
     Args:
         model: any causal language model, or a PEFT model around one.
@@ -104,10 +104,8 @@ class Reader:
         self._memory: Memory
         if (selector := selector_for(model, tokenizer, slots, embedder)) is not None:
             self._memory = IndexMemory(self.framer, selector)
-        elif isinstance(model.config, RecurrentConfig):
-            self._memory = RecurrentMemory(model, self.framer)
         else:
-            self._memory = (HybridMemory if has_hybrid_state(model) else FreshMemory)(model, self.framer)
+            self._memory = state_memory(model, self.framer) or FreshMemory(model, self.framer)
         if isinstance(documents, str) or documents:
             self.read(documents)
 
@@ -370,7 +368,7 @@ class Reader:
             slots: for an index, another number than the saved one.
             embedder: for an index, where its own is now, one to add if it has none, or None to leave it out.
         """
-        saved = read_saved(path)
+        saved = read_saved(path, model)
         given = _as_documents(documents, encoding)
         header = saved.header
         is_index = saved.format == INDEX_FORMAT
@@ -390,13 +388,13 @@ class Reader:
         if is_index:
             reader._memory = open_index(saved, model, reader.framer, given, slots, embedder)
         else:
-            memory = reader._memory
-            if not isinstance(memory, RecurrentMemory | HybridMemory) or memory.file_format != saved.format:
+            if (memory := state_memory(model, reader.framer, saved.format)) is None:
                 raise ValueError(
                     f"{path} is not a saved state of a {model.config.model_type} model. Load the model that wrote it, "
                     "or read the text again."
                 )
             memory.restore(saved, given)
+            reader._memory = memory
         digests = document_digests(given) if given else header.documents
         reader._header = reader._header._replace(fingerprint=reader._checked_fingerprint(), documents=digests)
         if isinstance(reader._memory, IndexMemory):

@@ -7,19 +7,22 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from read_twice.documents.answers import read_on, require_room, require_room_for
+from read_twice.configuration.base import RecurrentConfig
+from read_twice.configuration.gated_ssm import GatedSSMConfig, is_hybrid
+from read_twice.documents.answers import has_hybrid_state, read_on, require_room, require_room_for
 from read_twice.documents.file import HYBRID_FORMAT, UNREADABLE, VERSIONS, SavedFile, another_document
 from read_twice.documents.memory import Change, Plan, Prompt, Request
-from read_twice.modeling_gated_ssm.hybrids.state import HybridSnapshot, require_same_config, state_config
+from read_twice.documents.stock_state import HybridSnapshot, require_same_config, state_config
 from read_twice.runtime.cache import RecurrentCache
 from read_twice.runtime.fingerprint import fingerprint
 from read_twice.runtime.generate import prefill
 from read_twice.runtime.limits import warn_if_outrun
 from read_twice.runtime.plan import plan_reading
-from read_twice.runtime.state_file import STATE_FORMAT, state_metadata
+from read_twice.runtime.state_file import snapshot_in, state_metadata, structure_metadata
 from read_twice.support.checks import require
 from read_twice.support.tensor_files import damaged_file
 from read_twice.text.encoding import PendingTokens
@@ -83,9 +86,7 @@ class _StateMemory:
 
 
 class RecurrentMemory(_StateMemory):
-    """The cache of a JRT or GatedSSM, which has one size and forgets. Its file is one that the cache's class opens."""
-
-    file_format = STATE_FORMAT
+    """The cache of a JRT or GatedSSM. Its file is one that the cache's class opens."""
 
     def __init__(self, model: PreTrainedModel, framer: Framer) -> None:
         super().__init__(model, framer)
@@ -147,78 +148,151 @@ class RecurrentMemory(_StateMemory):
 
 
 class HybridMemory(_StateMemory):
-    """The cache of one of transformers' hybrids, whose attention layers' share grows.
+    """The cache of a hybrid that our class runs. Its attention layers' share grows.
+
+    It gives the logits of a fresh prompt, since it leaves unread the last tokens, which the next text may change.
 
     Attributes:
         state: after all the documents' tokens but those that are `pending`.
-        config: the fields of the model's config that bore on it.
+        length: how many tokens that is.
     """
-
-    file_format = HYBRID_FORMAT
 
     def __init__(self, model: PreTrainedModel, framer: Framer) -> None:
         super().__init__(model, framer)
-        self.state = HybridSnapshot.empty()
+        self.state: Any = self._empty()
+        self.length = 0
         self.pending = PendingTokens([], "")
-        self.config = dict[str, Any]()
 
     @property
     def tokens(self) -> int:
-        return self.state.length + len(self.pending.ids)
+        return self.length + len(self.pending.ids)
 
     @property
     def nbytes(self) -> int:
         return self.state.nbytes
 
+    def _empty(self) -> Any:
+        return self.model.cache_class()
+
+    def _read_on(self, state: Any, ids: Sequence[int]) -> Any:
+        """The state after more tokens. `state` stays as it is."""
+        plan = replace(plan_reading(self.model, repeats=1, strategy="none"), all_new=True)
+        return prefill(self.model, torch.tensor([ids]), cache=state.copy(), plan=plan)[0]
+
     def _read(self, texts: list[str]) -> None:
         self._require_fit()
         state = self.state
+        length = self.length
         pending = self.pending
         guard = self.framer.guard
         for text in texts:
-            if state.length:
+            if length:
                 ids = pending.followed_by("\n\n" + guard.hide(text), guard)
                 so_far = f"{pending.text}\n\n{text}"
             else:
                 ids = self.framer.start(self.framer.head + guard.hide(text))
                 so_far = text
-            require_room(self.model, state.length + len(ids), FEWER)
+            require_room(self.model, length + len(ids), FEWER)
             settled, pending = PendingTokens.cut(ids, so_far)
-            state = read_on(self.model, state, settled)
-        self._keep(state, pending)
+            state = self._read_on(state, settled)
+            length += len(settled)
+        self._keep(state, length, pending)
 
     def _require_fit(self) -> None:
         adds_tokens = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
         require(not adds_tokens, "A learned prompt would be read again before each question; use a LoRA adapter.")
-        require_same_config(self.config, self.model.config)
 
-    def _keep(self, state: HybridSnapshot, pending: PendingTokens) -> None:
-        self.state, self.pending, self.config = state, pending, state_config(self.model.config)
-        if not state.grows:  # attention layers keep every token
-            warn_if_outrun(self.model.config, self.tokens)
+    def _keep(self, state: Any, length: int, pending: PendingTokens) -> None:
+        self.state = state
+        self.length = length
+        self.pending = pending
 
     def prompt(self, request: Request) -> Prompt:
         self._require_fit()
         ids = self.pending.followed_by(self._sequel(request), self.framer.guard)
-        require_room(self.model, self.state.length + len(ids), "Lower `repeats`, or shorten the conversation.")
+        require_room(self.model, self.length + len(ids), "Lower `repeats`, or shorten the conversation.")
         return Prompt(ids, [], self.state, self.tokens)
 
+    def _stored(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        return self.state.snapshot.named_tensors(), structure_metadata(self.state.snapshot)
+
     def contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        fields = {"config": self.config, "length": self.state.length, "end": self.pending._asdict()}
-        metadata = {"format": HYBRID_FORMAT, "version": str(VERSIONS[HYBRID_FORMAT])}
-        return self.state.tensors, metadata | {name: json.dumps(value) for name, value in fields.items()}
+        tensors, metadata = self._stored()
+        fields = {"version": VERSIONS[HYBRID_FORMAT], "length": self.length, "end": self.pending._asdict()}
+        return tensors, metadata | {"format": HYBRID_FORMAT} | {
+            name: json.dumps(value) for name, value in fields.items()
+        }
+
+    def _restored(self, saved: SavedFile, length: int) -> Any:
+        cache = self._empty()
+        cache.commit(snapshot_in(saved.path, saved.fields, saved.tensors))
+        if cache.get_seq_length() != length:
+            raise damaged_file(saved.path, "its tensors do not fit its length")
+        self.model.get_decoder().accept(cache, batch=1)
+        return cache
 
     def restore(self, saved: SavedFile, documents: Sequence[Document]) -> None:
         try:
-            fields = {name: json.loads(saved.fields[name]) for name in ("config", "length", "end")}
-            state = HybridSnapshot(saved.tensors, int(fields["length"]))
-            pending = PendingTokens(**fields["end"])
-            config = dict(fields["config"])
+            length = int(json.loads(saved.fields["length"]))
+            pending = PendingTokens(**json.loads(saved.fields["end"]))
+        except UNREADABLE:
+            raise damaged_file(saved.path, "its metadata cannot be read") from None
+        state = self._restored(saved, length)
+        self.texts = [document.text.strip() for document in documents] or None
+        self._keep(state, length, pending)
+
+
+class StockHybridMemory(HybridMemory):
+    """The same for one of transformers' own classes, whose fingerprint does not cover the config.
+
+    Attributes:
+        config: the fields of the model's config that bore on the state.
+    """
+
+    def __init__(self, model: PreTrainedModel, framer: Framer) -> None:
+        super().__init__(model, framer)
+        self.config = dict[str, Any]()
+
+    def _empty(self) -> HybridSnapshot:
+        return HybridSnapshot.empty()
+
+    def _read_on(self, state: HybridSnapshot, ids: Sequence[int]) -> HybridSnapshot:
+        return read_on(self.model, state, ids)
+
+    def _require_fit(self) -> None:
+        super()._require_fit()
+        require_same_config(self.config, self.model.config)
+
+    def _keep(self, state: HybridSnapshot, length: int, pending: PendingTokens) -> None:
+        super()._keep(state, length, pending)
+        self.config = state_config(self.model.config)
+        if not state.grows:  # attention layers keep every token
+            warn_if_outrun(self.model.config, self.tokens)
+
+    def _stored(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        return self.state.tensors, {"config": json.dumps(self.config)}
+
+    def _restored(self, saved: SavedFile, length: int) -> HybridSnapshot:
+        try:
+            config = dict(json.loads(saved.fields["config"]))
         except UNREADABLE:
             raise damaged_file(saved.path, "its metadata cannot be read") from None
         require_same_config(config, self.model.config)
-        fitted = state.fitted_to(read_on(self.model, HybridSnapshot.empty(), [0, 0]))
+        fitted = HybridSnapshot(saved.tensors, length).fitted_to(self._read_on(self._empty(), [0, 0]))
         if fitted is None:
             raise damaged_file(saved.path, "its tensors do not fit the model's layers")
-        self.texts = [document.text.strip() for document in documents] or None
-        self._keep(fitted, pending)
+        return fitted
+
+
+def state_memory(
+    model: PreTrainedModel, framer: Framer, file_format: str | None = None
+) -> RecurrentMemory | HybridMemory | None:
+    """The memory that keeps this model's state, and that reads a file of this format if one is given. Or None."""
+    if has_hybrid_state(model):
+        return StockHybridMemory(model, framer) if file_format in (None, HYBRID_FORMAT) else None
+    if not isinstance(model.config, RecurrentConfig):
+        return None
+    if file_format == HYBRID_FORMAT:
+        return HybridMemory(model, framer) if isinstance(model.config, GatedSSMConfig) else None
+    reads_as_a_prompt = file_format is None and is_hybrid(model.config) and plan_reading(model).repeats == 1
+    return (HybridMemory if reads_as_a_prompt else RecurrentMemory)(model, framer)

@@ -171,7 +171,7 @@ class Operator:
             use,
             args,
             lambda: self.backwards[use.backend](args, *grads),
-            lambda: _recompute(
+            lambda: recomputed_gradients(
                 self.kernels["torch"], args, [arg is not None and arg.requires_grad for arg in args], grads
             ),
         )
@@ -214,7 +214,9 @@ class Operator:
                 expected: Sequence[Any] = in_full_precision(plain, use.device, *args)
             if use.is_backward:
                 seeds = [output / 16 for output in expected]  # so that sums over many heads fit float16
-                expected = _recompute(plain, args, [arg is not None and arg.is_floating_point() for arg in args], seeds)
+                expected = recomputed_gradients(
+                    plain, args, [arg is not None and arg.is_floating_point() for arg in args], seeds
+                )
                 args = args, *seeds
             try:
                 with torch.no_grad():
@@ -269,7 +271,7 @@ def differentiable(
     return _Fast.apply(fast, plain, backward, *args) if needs_gradient(*args) else fast(*args)
 
 
-def _recompute(
+def recomputed_gradients(
     plain: Kernel, args: Sequence[Any], needed: Sequence[bool], grads: Sequence[Tensor]
 ) -> tuple[Tensor | None, ...]:
     args = [arg.detach().requires_grad_() if need else arg for arg, need in zip(args, needed, strict=True)]
@@ -294,7 +296,7 @@ class _Fast(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         args = ctx.saved_tensors
         found = ctx.fused(args, *grads)
-        return None, None, None, *(found or _recompute(ctx.plain, args, ctx.needs_input_grad[3:], grads))
+        return None, None, None, *(found or recomputed_gradients(ctx.plain, args, ctx.needs_input_grad[3:], grads))
 
 
 def example_tensors(device: torch.device, *specs: tuple[tuple[int, ...], torch.dtype, bool]) -> list[Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 HUGE_PAGES_FROM = 4 * 2**20  # bytes
+MOVED_AT_ONCE = 16 * 2**20  # bytes
 
 
 def _import(name: str) -> ModuleType | None:
@@ -78,15 +79,27 @@ def new_floats(shape: Sequence[int], zeroed: bool = False) -> Tensor:
     return tensor.zero_() if zeroed else tensor
 
 
+def release(tensor: Tensor) -> None:
+    """Gives back the memory of a tensor whose values nobody will read again, even if it is part of a mapped file."""
+    if builds() and tensor.is_cpu and tensor.is_contiguous():
+        load().release_pages(tensor.data_ptr(), tensor.nbytes)
+
+
 def gather_in_huge_pages(tensors: Sequence[Tensor]) -> None:
-    """Moves tensors of bytes into one block, in order. A decode step streams them, and small pages would slow that."""
+    """Moves tensors of bytes into one block, in order. A decode step streams them, and small pages would slow that.
+
+    Their old memory is released as it is copied, so nothing else may share it.
+    """
     block = torch.empty(sum(tensor.numel() for tensor in tensors), dtype=torch.uint8, device="cpu")
     if builds():
         load().prefer_huge_pages(block.data_ptr(), block.numel())
     start = 0
     for tensor in tensors:  # each gets a storage of its own, so that saving does not take them for tied weights
-        storage = block.untyped_storage()[start : start + tensor.numel()]
-        tensor.data = block.new_empty(0).set_(storage).view_as(tensor).copy_(tensor)
+        moved = block.new_empty(0).set_(block.untyped_storage()[start : start + tensor.numel()])
+        for new, old in zip(moved.split(MOVED_AT_ONCE), tensor.data.flatten().split(MOVED_AT_ONCE), strict=True):
+            new.copy_(old)
+            release(old)
+        tensor.data = moved.view_as(tensor)
         start += tensor.numel()
 
 

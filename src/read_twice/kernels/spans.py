@@ -13,6 +13,13 @@ from torch import Tensor
 
 States = tuple[Tensor, ...]
 Step = Callable[[Sequence[Tensor], States], tuple[Tensor | None, States]]
+# exp(-30) is 1e-13. The floor keeps products of decays out of the slow subnormal range, and running sums small
+# enough to subtract accurately.
+LOG_FLOOR = -30.0
+
+
+def fade(log_decay: Tensor) -> Tensor:
+    return log_decay.clamp(LOG_FLOOR, 0).exp()
 
 
 def row_spans(lengths: Tensor) -> Tensor:

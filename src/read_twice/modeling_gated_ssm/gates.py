@@ -33,19 +33,26 @@ def chosen_indices(name: str, selection: Indices, count: int) -> list[int]:
     return [index % count for index in chosen]
 
 
-def chosen_heads(config: GatedSSMConfig, layers: Indices, heads: Indices) -> Tensor:
-    """Flags of shape [layers, heads]."""
-    heads_per_layer, _ = config.head_shape
-    chosen = torch.zeros(config.num_hidden_layers, heads_per_layer, dtype=torch.bool, device="cpu")
-    rows = torch.tensor(chosen_indices("layers", layers, config.num_hidden_layers), device="cpu")
+def chosen_gates(depth: int, gated_layers: list[int], heads_per_layer: int, layers: Indices, heads: Indices) -> Tensor:
+    """Flags of shape [gated layers, heads]. `layers` count among all `depth` of the model's, attention included."""
+    named = gated_layers if layers is None else chosen_indices("layers", layers, depth)
+    without_gates = sorted(set(named) - set(gated_layers))
+    require(not without_gates, f"`layers` names {without_gates}, but only these have gates: {gated_layers}.")
+    chosen = torch.zeros(len(gated_layers), heads_per_layer, dtype=torch.bool, device="cpu")
+    rows = torch.tensor([gated_layers.index(layer) for layer in named], device="cpu")
     chosen[rows[:, None], chosen_indices("heads", heads, heads_per_layer)] = True
     return chosen
 
 
 def recorded_scales(config: GatedSSMConfig) -> Tensor:
     heads_per_layer, _ = config.head_shape
-    scales = config.decay_scales or [[1.0] * heads_per_layer] * config.num_hidden_layers
+    scales = config.decay_scales or [[1.0] * heads_per_layer] * len(config.gated_layers)
     return torch.tensor(scales, dtype=torch.float64, device="cpu")
+
+
+def gated_mixers(backbone: PreTrainedModel) -> list[Any]:
+    """The mixer of each of a GatedSSM's layers that has gates."""
+    return [backbone.layers[index].mixers[0] for index in backbone.config.gated_layers]
 
 
 def scales_for(config: PreTrainedConfig, gates: Holders) -> Tensor:
@@ -67,14 +74,14 @@ def serves_adapters(name: str, adapters: Sequence[str]) -> bool:
 
 
 def gates_by_layer(backbone: PreTrainedModel, adapters: Sequence[str] = ()) -> Holders:
-    """Each layer's own gate, and the copies of it that PEFT trains for these adapters."""
+    """Each gated layer's own gate, and the copies of it that PEFT trains for these adapters."""
     return [
         [
             gate
-            for name, gate in block.named_modules()
+            for name, gate in mixer.named_modules()
             if isinstance(gate, ScalableGate) and serves_adapters(name, adapters)
         ]
-        for block in backbone.layers
+        for mixer in gated_mixers(backbone)
     ]
 
 
@@ -140,8 +147,8 @@ def give_gates(model: PreTrainedModel, adapters: Iterable[str]) -> None:
         )
         config.modules_to_save = [*(config.modules_to_save or ()), GATES]
         lora = adapted_layers(model)[0]
-        for block in model.base_model.layers:
-            gate = block.mixer.gate_bias
+        for mixer in gated_mixers(model.base_model):
+            gate = mixer.gate_bias
             trained = {weight for weight in gate.parameters() if weight.requires_grad}
             is_wrapped = isinstance(gate, ModulesToSaveWrapper)
             original = gate.original_module if is_wrapped else gate
@@ -150,7 +157,7 @@ def give_gates(model: PreTrainedModel, adapters: Iterable[str]) -> None:
             if is_wrapped:
                 gate.update(adapter)
             else:
-                gate = block.mixer.gate_bias = ModulesToSaveWrapper(gate, adapter)
+                gate = mixer.gate_bias = ModulesToSaveWrapper(gate, adapter)
             original._forward_hooks = gate.modules_to_save[adapter]._forward_hooks = hooks
             gate.set_adapter([name for name in lora.active_adapters if name in gate.modules_to_save][:1])
             gate.enable_adapters(not lora.disable_adapters)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from read_twice.modeling_gated_ssm.hybrids.backbone import CACHE_NAMES
+from read_twice.modeling_gated_ssm.gates import gated_mixers
 from read_twice.modeling_gated_ssm.scaling import Gates, dt_projection, find_gates, time_steps
 from read_twice.runtime.pretrained import adapters_at_work
 
 CHUNK = 1024
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by transformers' family
 
 
 class DecayMeter:
@@ -32,9 +33,9 @@ class DecayMeter:
 
     def _watch_ours(self, gates: Gates) -> list[Any]:
         handles = []
-        for layer, block in enumerate(gates.backbone.layers):
-            handles.append(block.mixer.register_forward_pre_hook(self._note_layout))
-            handles.append(block.mixer.gate_bias.register_forward_hook(partial(self._add_gate, layer)))
+        for layer, mixer in zip(gates.layers, gated_mixers(gates.backbone), strict=True):
+            handles.append(mixer.register_forward_pre_hook(self._note_layout))
+            handles.append(mixer.gate_bias.register_forward_hook(partial(self._add_gate, layer)))
         return handles
 
     def _watch_theirs(self, gates: Gates) -> list[Any]:
@@ -51,7 +52,7 @@ class DecayMeter:
 
     def _note_mask(self, mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.current.mixer = mixer
-        self.current.real = kwargs["boundaries"].real if "boundaries" in kwargs else kwargs.get("attention_mask")
+        self.current.real = kwargs.get("attention_mask")
 
     def _add_gate(self, layer: int, gate: nn.Module, args: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
         if gate.training or not self.training_only:

@@ -1,4 +1,4 @@
-"""Mamba-2 with gate control: the mixer, the block, the backbone and the language model."""
+"""Mamba-2, the gated delta rule and their hybrids: the mixers, the block, the backbone and the language model."""
 
 import functools
 import math
@@ -9,27 +9,41 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
 
-from read_twice.configuration.gated_ssm import GatedSSMConfig
-from read_twice.kernels.dispatch import warn_once
+from read_twice.configuration.gated_ssm import MAMBA2, GatedSSMConfig
+from read_twice.kernels.delta_rule.op import DELTA_RULE, delta_rule
+from read_twice.kernels.dispatch import Operator, warn_once
+from read_twice.kernels.layer_ops.op import gated, norm
 from read_twice.kernels.ssd_scan.op import SSD_SCAN, scan
+from read_twice.kernels.window_attention.full import FULL_ATTENTION
 from read_twice.modeling_gated_ssm.gates import (
     Indices,
     ScalableGate,
     adapter_gates,
-    chosen_heads,
+    chosen_gates,
     differs_from_stored,
     give_gates,
     recorded_scales,
     set_scales,
 )
-from read_twice.modeling_gated_ssm.native import NativeSSMMixer
+from read_twice.modeling_gated_ssm.native import NativeDeltaMixer, NativeSSMMixer
+from read_twice.runtime.attention import Attention
 from read_twice.runtime.backbone import RecurrentBackbone
-from read_twice.runtime.block import Mixed, RecurrentBlock, Shapes
+from read_twice.runtime.block import BlockNames, Mixed, MixerPlace, RecurrentBlock, Shapes
 from read_twice.runtime.cache import RecurrentCache
 from read_twice.runtime.causal_lm import RecurrentCausalLM
 from read_twice.runtime.classifiers import RecurrentSequenceClassifier, RecurrentTokenClassifier
 from read_twice.runtime.layer_states import SSMState
-from read_twice.runtime.layers import RMSNorm, ShortConv, output_projection, project
+from read_twice.runtime.layers import (
+    Constant,
+    FusedSwiGLU,
+    MLPSettings,
+    RMSNorm,
+    ShortConv,
+    SquaredReLU,
+    SwiGLU,
+    output_projection,
+    project,
+)
 from read_twice.runtime.layout import Layout
 from read_twice.runtime.native_layers import NativeParts
 from read_twice.runtime.pretrained import RecurrentPreTrainedModel, register_lora_targets
@@ -37,7 +51,7 @@ from read_twice.support.checks import require_positive
 
 
 class GatedSSMCache(RecurrentCache):
-    """Each layer's convolution tail and SSM state."""
+    """Each recurrent layer's convolution tail and state, and each attention layer's keys and values."""
 
     model_type = "gated_ssm"
 
@@ -82,7 +96,7 @@ class SSMMixer(nn.Module):
         y_t = C_t^T S_t + D x_t
 
     The output is out_proj(norm(y * silu(z))). Adding log(s) to A_log raises every gate to the power s, which is the
-    lever of "On the Importance of Gating".
+    lever of "On the Importance of Gating". Some hybrids have that norm before the gate, or none.
     """
 
     state_kind = "ssm"
@@ -91,7 +105,8 @@ class SSMMixer(nn.Module):
         super().__init__()
         self.heads, width = config.head_shape
         self.groups = config.n_groups
-        inner = config.expand * config.hidden_size
+        self.gated_norm = config.gated_norm
+        inner = self.heads * width
         group_size = config.n_groups * config.state_size
         self.conv_parts = [inner, group_size, group_size]
         self.projected_parts = [inner, sum(self.conv_parts), self.heads]
@@ -99,19 +114,29 @@ class SSMMixer(nn.Module):
             (config.conv_kernel - 1, sum(self.conv_parts)),
             (self.heads, config.state_size, width),
         ]
+        self.multipliers = None
+        if config.ssm_multipliers is not None:
+            sizes = zip(config.ssm_multipliers, (inner, *self.conv_parts, self.heads), strict=True)
+            self.multipliers = Constant([multiplier for multiplier, size in sizes for _ in range(size)])
         self.D = nn.Parameter(torch.empty(self.heads, dtype=torch.float32))
         self.in_proj = nn.Linear(config.hidden_size, sum(self.projected_parts), bias=config.use_bias)
         self.conv1d = ShortConv(sum(self.conv_parts), config.conv_kernel, config.use_conv_bias)
         self.gate_bias = GateBias(config)
-        self.norm = RMSNorm(inner, config.layer_norm_epsilon, config.n_groups)
+        if self.gated_norm != "none":
+            self.norm = RMSNorm(inner, config.layer_norm_epsilon, config.n_groups)
         self.out_proj = output_projection(inner, config.hidden_size, config.use_bias, config.num_hidden_layers)
 
     def initialise(self) -> None:
         init.ones_(self.D)
 
     def forward(self, x: Tensor, layout: Layout, state: SSMState | None) -> Mixed:
-        z, inputs, dt = project(self.in_proj, x).split(self.projected_parts, dim=-1)
+        projected = project(self.in_proj, x)
+        if self.multipliers is not None:
+            projected = projected * self.multipliers.on(x.device).to(projected.dtype)
+        z, inputs, dt = projected.split(self.projected_parts, dim=-1)
         u, tail = self.conv1d(inputs, None if state is None else state.tail, layout)
+        if u.dtype == torch.float16:  # a head that hardly forgets outgrows its range, until the norm
+            u = u.float()
         values, b, c = u.split(self.conv_parts, dim=-1)
         values = values.unflatten(-1, (self.heads, -1))
         b = b.unflatten(-1, (self.groups, -1))
@@ -126,18 +151,133 @@ class SSMMixer(nn.Module):
             return output, SSMState(part.tail(tail, inputs), end)
 
         output, after = run(layout)
-        return Mixed(project(self.out_proj, self.norm(output.flatten(2), z)), after, lambda part: run(part)[1])
+        return Mixed(project(self.out_proj, self._gate(output.flatten(2), z)), after, lambda part: run(part)[1])
+
+    def _gate(self, y: Tensor, z: Tensor) -> Tensor:
+        if self.gated_norm == "after_gate":
+            return self.norm(y, z)
+        return gated(y if self.gated_norm == "none" else self.norm(y), z).to(z.dtype)
 
     def native_form(self, parts: NativeParts, width: int) -> NativeSSMMixer:
         return NativeSSMMixer(self, parts.child(self, "gate_bias", GateBias), parts, width)
 
 
-register_lora_targets(GatedSSMConfig.model_type, r".*\.mixer\.(in|out)_proj")
+class DeltaMixer(nn.Module):
+    """The gated delta rule (arXiv 2412.06464). A short convolution gives q, k and v, and q and k are scaled to lengths
+    of 1 / sqrt(state_size) and 1. Then for each head:
+
+        a_t = exp(-exp(A_log) softplus(dt_t + dt_bias))     the forget gate, as in Mamba-2
+        b_t = sigmoid(in_proj_b(x_t))                       how strongly the token writes
+        S_t = a_t S_{t-1} + b_t k_t (v_t - a_t S_{t-1}^T k_t)^T
+        y_t = S_t^T q_t
+
+    So a token replaces what the state held under its key, where Mamba-2 only adds to it. The output is
+    out_proj(norm(y) * silu(z)), with one norm for all the heads.
+    """
+
+    state_kind = "ssm"
+
+    def __init__(self, config: GatedSSMConfig) -> None:
+        super().__init__()
+        self.heads, width = config.head_shape
+        self.groups = config.n_groups
+        inner = self.heads * width
+        size = config.state_size
+        key_size = self.groups * size
+        self.conv_parts = [2 * key_size, inner]
+        self.state_shapes: Shapes = [(config.conv_kernel - 1, sum(self.conv_parts)), (self.heads, size, width)]
+        # x / sqrt(sum(x^2) + 1e-6) is an RMS norm with this epsilon, over the root of the size.
+        self.unit_eps = 1e-6 / size
+        self.unit_scales = Constant([1 / size] * key_size + [size**-0.5] * key_size)
+
+        self.in_proj_qkv = nn.Linear(config.hidden_size, sum(self.conv_parts), bias=False)
+        self.in_proj_z = nn.Linear(config.hidden_size, inner, bias=False)
+        self.in_proj_b = nn.Linear(config.hidden_size, self.heads, bias=False)
+        self.in_proj_a = nn.Linear(config.hidden_size, self.heads, bias=False)
+        self.conv1d = ShortConv(sum(self.conv_parts), config.conv_kernel, config.use_conv_bias)
+        self.gate_bias = GateBias(config)
+        self.norm = RMSNorm(width, config.layer_norm_epsilon)
+        self.out_proj = output_projection(inner, config.hidden_size, False, config.num_hidden_layers)
+
+    def forward(self, x: Tensor, layout: Layout, state: SSMState | None) -> Mixed:
+        inputs = project(self.in_proj_qkv, x)
+        u, tail = self.conv1d(inputs, None if state is None else state.tail, layout)
+        qk, v = u.split(self.conv_parts, dim=-1)
+        qk = norm(qk, None, self.unit_scales.on(x.device), self.unit_eps, 2 * self.groups)
+        q, k = qk.unflatten(-1, (2 * self.groups, -1)).chunk(2, dim=2)
+        v = v.unflatten(-1, (self.heads, -1))
+        step, rate = self.gate_bias(project(self.in_proj_a, x))
+        log_decay = -step * rate
+        beta = project(self.in_proj_b, x).float().sigmoid()
+        shape = (layout.sequences, self.heads, k.shape[-1], v.shape[-1])
+        start = step.new_zeros(shape) if state is None else state.matrix.float()
+
+        def run(part: Layout) -> "tuple[Tensor, SSMState]":
+            output, end = delta_rule(q, k, v, log_decay, beta, start, part.spans_on(v))
+            return output, SSMState(part.tail(tail, inputs), end)
+
+        output, after = run(layout)
+        z = project(self.in_proj_z, x)
+        normed = self.norm(output.flatten(1, 2)).reshape(z.shape)  # each head of each token is a row of the norm
+        return Mixed(project(self.out_proj, gated(normed, z)), after, lambda part: run(part)[1])
+
+    def native_form(self, parts: NativeParts, width: int) -> NativeDeltaMixer:
+        return NativeDeltaMixer(self, parts.child(self, "gate_bias", GateBias), parts, width)
 
 
-def mamba2_block(config: GatedSSMConfig) -> RecurrentBlock:
-    """One layer: a mixer, and no MLP."""
-    return RecurrentBlock(config, config.layer_norm_epsilon, SSMMixer(config), mlp=None, norm_name="norm")
+register_lora_targets(GatedSSMConfig.model_type, r"(.*\.)?layers\.\d+\.\w+\.\w+_(proj(_\w+)?|linear)")
+MLPS = {"swiglu": SwiGLU, "fused_swiglu": FusedSwiGLU, "squared_relu": SquaredReLU}
+OPERATORS = {
+    MAMBA2: [SSD_SCAN],
+    "gated_delta": [DELTA_RULE],
+    "full_attention": [FULL_ATTENTION],
+    "parallel": [SSD_SCAN, FULL_ATTENTION],
+    "mlp": [],
+}
+
+
+def new_mixers(config: GatedSSMConfig, kind: str) -> list[tuple[MixerPlace, nn.Module]]:
+    names = config.names
+    residual = config.residual_multiplier
+    if kind == "mlp":
+        return []
+    if kind == "full_attention":
+        return [(MixerPlace(names["attention"], 1.0, residual), Attention(config, config.attention_settings))]
+    if kind != "parallel":
+        mixer = SSMMixer(config) if kind == MAMBA2 else DeltaMixer(config)
+        return [(MixerPlace(names["recurrent"], 1.0, residual), mixer)]
+    of_ssm = MixerPlace(names["recurrent"], config.ssm_in_multiplier, residual * config.ssm_out_multiplier)
+    of_attention = MixerPlace(
+        names["attention"], config.attention_in_multiplier, residual * config.attention_out_multiplier
+    )
+    return [(of_ssm, SSMMixer(config)), (of_attention, Attention(config, config.attention_settings))]
+
+
+def new_mlp(config: GatedSSMConfig) -> nn.Module:
+    gate_multiplier, output_multiplier = config.mlp_multipliers or (1.0, 1.0)
+    settings = MLPSettings(
+        hidden_size=config.hidden_size,
+        inner_size=config.intermediate_size,
+        in_bias=config.mlp_bias,
+        out_bias=config.mlp_bias,
+        branches=2 * config.num_hidden_layers,
+        gate_multiplier=gate_multiplier,
+        output_multiplier=config.residual_multiplier * output_multiplier,
+    )
+    return MLPS[config.mlp_type](settings)
+
+
+def residual_norm(config: GatedSSMConfig) -> RMSNorm:
+    return RMSNorm(config.hidden_size, config.layer_norm_epsilon, is_zero_centered=config.zero_centered_norm)
+
+
+def gated_ssm_block(config: GatedSSMConfig, kind: str) -> RecurrentBlock:
+    """One layer of this kind. A plain Mamba-2's has a mixer and no MLP."""
+    has_mlp = kind == "mlp" if "mlp" in (config.layer_types or ()) else config.intermediate_size > 0
+    names = BlockNames(*(config.names[part] for part in BlockNames._fields))
+    mixers = new_mixers(config, kind)
+    mlp = new_mlp(config) if has_mlp else None
+    return RecurrentBlock(config, functools.partial(residual_norm, config), mixers, mlp, names)
 
 
 class GatedSSMModel(RecurrentBackbone):
@@ -145,8 +285,8 @@ class GatedSSMModel(RecurrentBackbone):
 
     config_class = GatedSSMConfig
     cache_class = GatedSSMCache
-    operators = (SSD_SCAN,)
-    _keep_in_fp32_modules_strict = ["gate_bias", "mixer.D"]
+    _keep_in_fp32_modules_strict = ["gate_bias", "mixer.D", "mamba.D"]
+    scale_guard: Any = None  # a `ScaleGuard`, if it was loaded from files that transformers' own class reads too
 
     def __init__(self, config: GatedSSMConfig) -> None:
         """Makes a backbone with random weights; `from_pretrained` loads one.
@@ -156,10 +296,15 @@ class GatedSSMModel(RecurrentBackbone):
         """
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(mamba2_block(config) for _ in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
+        self.layers = nn.ModuleList(gated_ssm_block(config, kind) for kind in config.layer_types or ())
+        self.norm = residual_norm(config)
         self.stored_scales = config.decay_scales  # those of the checkpoint that an adapter names as its base
         self.post_init()
+
+    @property
+    def operators(self) -> tuple[Operator, ...]:  # type: ignore[override]
+        """Those that its layers use."""
+        return tuple(dict.fromkeys(operator for kind in self.config.layer_types for operator in OPERATORS[kind]))
 
     def scale_decay(self, scale: float, layers: Indices = None, heads: Indices = None) -> None:
         """Multiplies the decay rate of the chosen layers and heads by `scale`: A_log += log(scale).
@@ -169,12 +314,13 @@ class GatedSSMModel(RecurrentBackbone):
 
         Args:
             scale: a positive number. Below 1 the model forgets more slowly.
-            layers: one index or several, counting from 0. By default all.
-            heads: likewise.
+            layers: one index or several, counting all of the model's layers from 0. By default all that have gates.
+            heads: likewise, of the heads in those layers.
         """
         require_positive("scale", scale)
         scales = recorded_scales(self.config)
-        set_scales(self, torch.where(chosen_heads(self.config, layers, heads), scales * scale, scales))
+        chosen = chosen_gates(self.config.num_hidden_layers, self.config.gated_layers, scales.shape[1], layers, heads)
+        set_scales(self, torch.where(chosen, scales * scale, scales))
 
 
 class GatedSSMWithHead(RecurrentPreTrainedModel):
@@ -182,21 +328,26 @@ class GatedSSMWithHead(RecurrentPreTrainedModel):
 
     An adapter is only right with the gates that it was trained on. So where those are not the ones in the base's files,
     the adapter gets copies through PEFT's `modules_to_save`, before it trains and before it is saved.
+    transformers' own class for a hybrid would ignore those, so on a base in its format a guard refuses instead.
     """
 
     config_class = GatedSSMConfig
     cache_class = GatedSSMCache
     backbone_class = GatedSSMModel
     _is_loading_adapter = False
+    # PEFT renames an adapter's tensors by this. They may be of Qwen3.5 with images, or of Nemotron's own code.
+    _checkpoint_conversion_mapping = {r"^(model\.language_model|backbone)\.": "model."}
 
     @functools.wraps(GatedSSMModel.scale_decay, assigned=("__doc__",))
     def scale_decay(self, scale: float, layers: Indices = None, heads: Indices = None) -> None:
-        if adapters := list(getattr(self, "peft_config", ())):
-            give_gates(self, adapters)  # so that those that are not active keep theirs
+        if hasattr(self, "peft_config") and self.model.scale_guard is None:
+            give_gates(self, list(self.peft_config))  # so that those that are not active keep theirs
         self.model.scale_decay(scale, layers, heads)
 
     def _give_adapters_scaled_gates(self) -> None:
-        if hasattr(self, "peft_config") and differs_from_stored(self.config, self.model.stored_scales):
+        if self.model.scale_guard is not None:
+            self.model.scale_guard.check()
+        elif hasattr(self, "peft_config") and differs_from_stored(self.config, self.model.stored_scales):
             give_gates(self, list(self.peft_config))
 
     def train(self, mode: bool = True) -> Any:
@@ -227,12 +378,15 @@ class GatedSSMWithHead(RecurrentPreTrainedModel):
 
 
 class GatedSSMForCausalLM(GatedSSMWithHead, RecurrentCausalLM):
-    """A Mamba-2 language model whose forget gates can be offset, scaled and inspected."""
+    """A language model whose forget gates can be offset, scaled and inspected.
+
+    It runs Mamba-2, and the published hybrids Qwen3.5, Granite 4.0-H, Nemotron-H, Falcon-H1 and Bamba.
+    """
 
 
 class GatedSSMForSequenceClassification(GatedSSMWithHead, RecurrentSequenceClassifier):
-    """A Mamba-2 that classifies or scores each row from its last token, as a reward model does."""
+    """A GatedSSM that classifies or scores each row from its last token, as a reward model does."""
 
 
 class GatedSSMForTokenClassification(GatedSSMWithHead, RecurrentTokenClassifier):
-    """A Mamba-2 that classifies each token from what came up to it."""
+    """A GatedSSM that classifies each token from what came up to it."""

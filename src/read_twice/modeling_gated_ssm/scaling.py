@@ -18,7 +18,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from read_twice.modeling_gated_ssm.gates import (
     Holders,
     Indices,
-    chosen_indices,
+    adapter_gates,
+    chosen_gates,
     differs_from_stored,
     gates_by_layer,
     move_gates,
@@ -55,6 +56,11 @@ class Gates:
         return isinstance(self.backbone, GatedSSMModel)
 
     @property
+    def go_with_adapters(self) -> bool:
+        """Whether an adapter can carry its own copy of them, which every class that loads its base will use."""
+        return self.is_ours and self.backbone.scale_guard is None
+
+    @property
     def config(self) -> PreTrainedConfig:
         """The one that records the scales."""
         return self.backbone.config
@@ -72,13 +78,8 @@ class Gates:
 
     def select(self, layers: Indices, heads: Indices) -> Tensor:
         """Flags of shape [gated layers, heads]. `layers` count among all of the model's, attention included."""
-        named = self.layers if layers is None else chosen_indices("layers", layers, self.config.num_hidden_layers)
-        without_gates = sorted(set(named) - set(self.layers))
-        require(not without_gates, f"`layers` names {without_gates}, but only these have gates: {self.layers}.")
-        chosen = torch.zeros_like(self.recorded_scales(), dtype=torch.bool)
-        rows = torch.tensor([self.layers.index(layer) for layer in named], device="cpu")
-        chosen[rows[:, None], chosen_indices("heads", heads, chosen.shape[1])] = True
-        return chosen
+        heads_per_layer = self.recorded_scales().shape[1]
+        return chosen_gates(self.config.num_hidden_layers, self.layers, heads_per_layer, layers, heads)
 
 
 def find_gates(model: nn.Module) -> Gates:
@@ -94,7 +95,7 @@ def has_gates(model: nn.Module) -> bool:
 
 def _gated_layers(model: nn.Module) -> list[int]:
     ours = next((part for part in model.modules() if isinstance(part, GatedSSMModel)), None)
-    return sorted(_mixers_by_layer(model)) if ours is None else list(range(len(ours.layers)))
+    return sorted(_mixers_by_layer(model)) if ours is None else ours.config.gated_layers
 
 
 def _mixers_by_layer(model: nn.Module, adapters: Sequence[str] = ()) -> dict[int, list[Any]]:
@@ -140,8 +141,9 @@ def scale_decay(model: nn.Module, scale: float, layers: Indices = None, heads: I
     """Multiplies the decay rate of the chosen layers and heads by `scale`, in place: A_log += log(scale).
 
     Calls compound, and `config.decay_scales` records the product, with a row for each layer that has gates. Under PEFT
-    it scales the base and the active adapter. A GatedSSM's adapter is saved with the scaled gates. Another model's
-    cannot be, so training or saving one is then refused: save the scaled model, and adapt that copy.
+    it scales the base and the active adapter. A GatedSSM's adapter is saved with the scaled gates. transformers' own
+    classes cannot load those, so on a hybrid's published files, training or saving one is then refused: save the scaled
+    model, and adapt that copy.
 
     Args:
         model: a GatedSSM, or any transformers model with Mamba-2 or Gated DeltaNet layers, or a wrapper around one.
@@ -167,9 +169,9 @@ def set_scales(gates: Gates, scales: Tensor) -> None:
 
 
 class ScaleGuard:
-    """Refuses to train or save an adapter on one of transformers' models whose decay was scaled since it was loaded.
+    """Refuses to train or save an adapter whose base is in one of transformers' formats, and has been scaled.
 
-    Its `A_log` is in no module of its own, so PEFT cannot save it with the adapter.
+    There `A_log` is in no module of its own, so PEFT could not load it from the adapter.
 
     Attributes:
         will_merge: set by a run that writes the merged model, and keeps the gates in its checkpoints.
@@ -177,10 +179,11 @@ class ScaleGuard:
 
     def __init__(self, gates: Gates) -> None:
         self.gates = gates
-        self.stored_scales = getattr(gates.config, "decay_scales", None)
+        self.stored_scales = getattr(gates.backbone, "stored_scales", getattr(gates.config, "decay_scales", None))
         self.will_merge = False
-        gates.backbone.register_state_dict_pre_hook(functools.partial(ScaleGuard._check, self))
-        gates.backbone.get_input_embeddings().register_forward_pre_hook(self._check_training)
+        if not gates.is_ours:  # ours call `check` themselves
+            gates.backbone.register_state_dict_pre_hook(functools.partial(ScaleGuard.check, self))
+            gates.backbone.get_input_embeddings().register_forward_pre_hook(self._check_training)
 
     @property
     def has_changed(self) -> bool:
@@ -188,21 +191,25 @@ class ScaleGuard:
 
     def _check_training(self, embeddings: nn.Module, *_: Any) -> None:
         if embeddings.training and torch.is_grad_enabled():
-            self._check()
+            self.check()
 
-    def _check(self, *_: Any) -> None:
+    def check(self, *_: Any) -> None:
+        model = self.gates.model
+        adapters = getattr(model, "peft_config", ()) if self.gates.is_ours else ()
+        has_own_gates = any(adapter_gates(self.gates.backbone, adapter) for adapter in adapters)
         require(
-            self.will_merge or not self.has_changed or not adapted_layers(self.gates.model),
-            f"An adapter cannot carry the decay scale of a {type(self.gates.model).__name__}. Scale the base and save "
-            "it first, as `read-twice convert --decay-scale` does, and adapt that copy. Or call `merge_and_unload()` "
-            "before saving, or train with `read-twice sft`, which writes the merged model.",
+            self.will_merge or not (self.has_changed or has_own_gates) or not adapted_layers(model),
+            "An adapter cannot carry a decay scale or gates to a base in transformers' format. Write the base in ours, "
+            "as `read-twice convert --decay-scale` or `save_pretrained` does, and adapt that copy. Or call "
+            "`merge_and_unload()` before saving, or train with `read-twice sft`, which writes the merged model.",
         )
 
 
 def guard_of(gates: Gates) -> ScaleGuard:
-    if not hasattr(gates.backbone, "_scale_guard"):
-        gates.backbone._scale_guard = ScaleGuard(gates)
-    return gates.backbone._scale_guard
+    """The guard of these gates, which is set up if they have none yet."""
+    if getattr(gates.backbone, "scale_guard", None) is None:
+        gates.backbone.scale_guard = ScaleGuard(gates)
+    return gates.backbone.scale_guard
 
 
 def save_gates(gates: Gates, path: str | os.PathLike[str]) -> None:

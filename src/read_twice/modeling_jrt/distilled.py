@@ -180,7 +180,7 @@ class HybridAttention(Attention):
     """Softmax attention over a window and a document's first tokens, to which any `LinearBranch` adds the rest."""
 
     def __init__(self, config: JRTConfig, layer: LayerSettings) -> None:
-        super().__init__(config, layer)
+        super().__init__(config, config.attention_settings(layer))
         self.window = layer.sliding_window
         self.sinks = config.num_sink_tokens
         self.branch = LinearBranch(config, layer) if layer.use_linear_branch else None

@@ -1,5 +1,6 @@
 """JRT (arXiv 2407.05483) and Based: the mixers, the block, the backbone and the language model."""
 
+import functools
 from typing import Any
 
 import torch
@@ -23,13 +24,13 @@ from read_twice.modeling_jrt.prefix import (
 )
 from read_twice.runtime.attention import Attention
 from read_twice.runtime.backbone import RecurrentBackbone, newest_columns
-from read_twice.runtime.block import Mixed, RecurrentBlock, Shapes
+from read_twice.runtime.block import BlockNames, Mixed, MixerPlace, RecurrentBlock, Shapes
 from read_twice.runtime.cache import RecurrentCache
 from read_twice.runtime.causal_lm import RecurrentCausalLM
 from read_twice.runtime.classifiers import RecurrentSequenceClassifier, RecurrentTokenClassifier
 from read_twice.runtime.labels import IGNORE, prompt_lengths
 from read_twice.runtime.layer_states import ConvState, LinearState, linear_state_shapes
-from read_twice.runtime.layers import Constant, RMSNorm, ShortConv, SwiGLU, output_projection, project
+from read_twice.runtime.layers import Constant, MLPSettings, RMSNorm, ShortConv, SwiGLU, output_projection, project
 from read_twice.runtime.layout import Layout
 from read_twice.runtime.native_layers import NativeParts
 from read_twice.runtime.pretrained import register_lora_targets
@@ -140,11 +141,15 @@ class PrefixLinearAttention(nn.Module):
         return NativeLinearAttention(self, parts, width)
 
 
+def softmax_attention(config: JRTConfig, layer: LayerSettings) -> Attention:
+    return Attention(config, config.attention_settings(layer))
+
+
 MIXERS: dict[str, Any] = {
     "conv": GatedConv,
     "linear_attention": PrefixLinearAttention,
-    "sliding_attention": Attention,
-    "full_attention": Attention,
+    "sliding_attention": softmax_attention,
+    "full_attention": softmax_attention,
     "hybrid_attention": HybridAttention,
 }
 
@@ -156,8 +161,10 @@ def jrt_block(config: JRTConfig, index: int) -> RecurrentBlock:
     mlp = None
     if config.intermediate_size:
         branches = 2 * config.num_hidden_layers
-        mlp = SwiGLU(config.hidden_size, config.intermediate_size, config.mlp_in_bias, config.mlp_out_bias, branches)
-    return RecurrentBlock(config, config.rms_norm_eps, mixer, mlp, norm_name="input_layernorm")
+        sizes = config.hidden_size, config.intermediate_size
+        mlp = SwiGLU(MLPSettings(*sizes, config.mlp_in_bias, config.mlp_out_bias, branches))
+    new_norm = functools.partial(RMSNorm, config.hidden_size, config.rms_norm_eps)
+    return RecurrentBlock(config, new_norm, [(MixerPlace("mixer"), mixer)], mlp, BlockNames())
 
 
 class JRTModel(RecurrentBackbone):

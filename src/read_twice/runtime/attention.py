@@ -1,17 +1,18 @@
 """Softmax attention over a sliding window or over all earlier tokens, with its rotary positions and its native form."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from read_twice.configuration.jrt import JRTConfig, LayerSettings
+from read_twice.configuration.base import AttentionSettings, RecurrentConfig
 from read_twice.kernels.extension import address, described
 from read_twice.kernels.window_attention.full import attend_full
 from read_twice.kernels.window_attention.op import attend_window
 from read_twice.runtime.block import Mixed, Shapes
 from read_twice.runtime.layer_states import ANY_LENGTH, GrowingWindow, KeyValues, Window
-from read_twice.runtime.layers import Constant, RMSNorm, output_projection, project
+from read_twice.runtime.layers import Constant, RMSNorm, multiplied, output_projection, project
 from read_twice.runtime.layout import Layout, take
 from read_twice.runtime.native_layers import NativeMixer, NativeParts, StateCall, require_state_shape
 
@@ -19,13 +20,10 @@ CPU = torch.device("cpu")
 
 
 class Rotary:
-    """Rotary positions: components m and m + width / 2 of each head turn by position * theta^(-2m / width)."""
+    """Rotary positions: components m and m + len(rates) of each head turn by position * rates[m]."""
 
-    def __init__(self, config: JRTConfig) -> None:
-        width = config.rotary_dim
-        self.rates = Constant(
-            config.rope_frequencies or [config.rope_theta ** (-m / width) for m in range(0, width, 2)]
-        )
+    def __init__(self, rates: Sequence[float]) -> None:
+        self.rates = Constant(rates)
 
     def table(self, layout: Layout, device: torch.device, limit: int | None = None) -> tuple[Tensor, Tensor]:
         """Cosines and signed sines of each token's position, capped at `limit`. The layers of one call share them."""
@@ -55,44 +53,52 @@ class Heads(NamedTuple):
     q: Tensor  # [batch, length, heads, width]
     k: Tensor  # [batch, length, groups, width]
     v: Tensor  # like k
+    gate: Tensor | None = None  # like q
 
 
 class Attention(nn.Module):
     """y_i = sum_j softmax_j(q_i . k_j / sqrt(head_dim)) v_j, with rotary positions on q and k.
 
     In a "full_attention" layer j runs over the whole document up to i, and the state grows. Otherwise it runs over the
-    last `sliding_window` tokens.
+    last `sliding_window` tokens. Some hybrids scale the scores otherwise, or multiply y by a gate.
     """
 
-    def __init__(self, config: JRTConfig, layer: LayerSettings) -> None:
+    def __init__(self, config: RecurrentConfig, settings: AttentionSettings) -> None:
         super().__init__()
-        self.is_full = layer.type == "full_attention"
-        self.query_heads = config.num_attention_heads
-        self.head_dim = layer.head_dim
-        self.rotary = Rotary(config)
+        self.is_full = settings.window is None
+        self.is_gated = settings.is_gated
+        self.query_heads = settings.heads
+        self.head_dim = settings.head_dim
+        self.query_multiplier = 1.0 if settings.score_scale is None else settings.score_scale * self.head_dim**0.5
+        self.rotary = Rotary(settings.rotary_rates)
         self.window_dtype = getattr(torch, config.window_dtype or "float32")
         self.state_kind = "full" if self.is_full else "window"
-        kept_tokens = ANY_LENGTH if self.is_full else layer.sliding_window - 1
-        self.state_shapes: Shapes = [(kept_tokens, layer.key_value_heads, layer.head_dim)] * 2
+        kept_tokens = ANY_LENGTH if settings.window is None else settings.window - 1
+        self.state_shapes: Shapes = [(kept_tokens, settings.key_value_heads, self.head_dim)] * 2
 
-        query_size = self.query_heads * layer.head_dim
-        key_size = layer.key_value_heads * layer.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=config.attention_bias)
-        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
-        self.v_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
+        query_size = self.query_heads * self.head_dim
+        key_size = settings.key_value_heads * self.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, query_size * (2 if self.is_gated else 1), bias=settings.in_bias)
+        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=settings.in_bias)
+        self.v_proj = nn.Linear(config.hidden_size, key_size, bias=settings.in_bias)
         branches = 2 * config.num_hidden_layers
-        self.o_proj = output_projection(query_size, config.hidden_size, config.attention_out_bias, branches)
-        self.use_qk_norm = config.use_qk_norm
-        if self.use_qk_norm:
-            self.q_norm = RMSNorm(layer.head_dim, config.rms_norm_eps)
-            self.k_norm = RMSNorm(layer.head_dim, config.rms_norm_eps)
+        self.o_proj = output_projection(query_size, config.hidden_size, settings.out_bias, branches)
+        self.use_qk_norm = settings.qk_norm_eps is not None
+        if settings.qk_norm_eps is not None:
+            self.q_norm = RMSNorm(self.head_dim, settings.qk_norm_eps, is_zero_centered=settings.zero_centered_norm)
+            self.k_norm = RMSNorm(self.head_dim, settings.qk_norm_eps, is_zero_centered=settings.zero_centered_norm)
 
     def heads(self, x: Tensor) -> Heads:
-        q, k, v = (project(p, x).unflatten(-1, (-1, self.head_dim)) for p in (self.q_proj, self.k_proj, self.v_proj))
+        q = project(self.q_proj, x).unflatten(-1, (self.query_heads, -1))
+        k = project(self.k_proj, x).unflatten(-1, (-1, self.head_dim))
+        v = project(self.v_proj, x).unflatten(-1, (-1, self.head_dim))
+        gate = None
+        if self.is_gated:
+            q, gate = q.chunk(2, dim=-1)
         if self.use_qk_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
-        return Heads(x, q, k, v)
+        return Heads(x, q, k, v, gate)
 
     def blank_state(self, batch: int, device: torch.device) -> Window | KeyValues:
         """The keys and values before a document's start."""
@@ -102,9 +108,9 @@ class Attention(nn.Module):
         return blank_window(device, batch, (kept_tokens, *head_shape), self.window_dtype)
 
     def forward(self, x: Tensor, layout: Layout, state: Window | KeyValues | None) -> Mixed:
-        _, q, k, v = self.heads(x)
+        _, q, k, v, gate = self.heads(x)
         rotation = self.rotary.table(layout, x.device)
-        q = rotate(q, rotation)
+        q = rotate(multiplied(q, self.query_multiplier), rotation)
         before = state or self.blank_state(layout.batch, x.device)
         joined, after = joined_and_after(before, Window(rotate(k, rotation), v), layout)
 
@@ -115,6 +121,8 @@ class Attention(nn.Module):
             output = attend_full(q, keys, values, None if starts_at_first_key else positions)
         else:
             output, _ = attend_window(q, keys, values, positions)
+        if gate is not None:
+            output = output * gate.sigmoid()
         return Mixed(
             project(self.o_proj, output.flatten(2)), after, lambda part: kept_after(joined, part, self.is_full)
         )
@@ -179,7 +187,7 @@ class NativeAttention(NativeMixer):
         self.rates = mixer.rotary.rates.values
         _, groups, head_dim = mixer.state_shapes[0]
         self.fixed = dict(
-            q=parts.dense(mixer, "q_proj", width, mixer.query_heads * head_dim),
+            q=parts.dense(mixer, "q_proj", width, mixer.query_heads * head_dim * (2 if mixer.is_gated else 1)),
             k=parts.dense(mixer, "k_proj", width, groups * head_dim),
             v=parts.dense(mixer, "v_proj", width, groups * head_dim),
             out=parts.dense(mixer, "o_proj", mixer.query_heads * head_dim, width),
@@ -190,6 +198,7 @@ class NativeAttention(NativeMixer):
             turned=2 * len(self.rates),
             is_bf16=mixer.window_dtype == torch.bfloat16,
             is_full=mixer.is_full,
+            query_multiplier=mixer.query_multiplier,
             sinks=0, sink_keys=None, sink_values=None, sink_rotation=None, branch=None, keyed=None, plain=None,
         )  # fmt: skip
 

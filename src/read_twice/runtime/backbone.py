@@ -1,7 +1,7 @@
 """The loop over layers that both models share."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from read_twice.runtime.arguments import check_further_arguments, document_start
 from read_twice.runtime.block import Rewind
 from read_twice.runtime.cache import RecurrentCache, either_cache
 from read_twice.runtime.layer_states import LayerState
+from read_twice.runtime.layers import multiplied
 from read_twice.runtime.layout import Layout
 from read_twice.runtime.limits import Limits
 from read_twice.runtime.native_layers import LayerRunner, NativeLayers
@@ -61,7 +62,7 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
     embed_tokens: nn.Embedding
     layers: Any  # a ModuleList of RecurrentBlock
     norm: nn.Module
-    operators: ClassVar[tuple[Operator, ...]]  # that its layers use
+    operators: tuple[Operator, ...]  # that its layers use
 
     def __init__(self, config: RecurrentConfig) -> None:
         super().__init__(config)
@@ -115,7 +116,8 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
         if reading_plan is not None:  # which calls this again, for each piece of the prompt
             mask = real_tokens(attention_mask, tokens, None)
             return read_by_plan(self, tokens, mask, prefix_mask, cache, reading_plan, bool(output_hidden_states))
-        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        hidden = multiplied(embeddings, self.config.embedding_multiplier)
         if cache is not None:
             self.accept(cache, hidden.shape[0])
         layout = layout or self.lay_out(hidden, attention_mask, position_ids, cache, kwargs)

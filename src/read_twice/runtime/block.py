@@ -1,15 +1,16 @@
 """The one kind of block, of both models, and what its mixer returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.runtime.layer_states import LayerState, flatten_state, unflatten_state
-from read_twice.runtime.layers import RMSNorm, SwiGLU
+from read_twice.runtime.layer_states import LayerState, NoState, ParallelState, flatten_state, unflatten_state
+from read_twice.runtime.layers import RMSNorm, multiplied
 from read_twice.runtime.layout import Layout
+from read_twice.support.checks import require
 
 Rewind = Callable[[Layout], LayerState]
 Shapes = list[tuple[int, ...]]  # of a flattened state's tensors, without the batch
@@ -29,34 +30,70 @@ class Mixed(NamedTuple):
     rewind: Rewind | None
 
 
+class MixerPlace(NamedTuple):
+    """A mixer's name in its block, and what multiplies its input and its output there."""
+
+    name: str
+    input_multiplier: float = 1.0
+    output_multiplier: float = 1.0
+
+
+class BlockNames(NamedTuple):
+    """What a model's checkpoints and adapters call a block's other modules."""
+
+    norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+
+
 class RecurrentBlock(GradientCheckpointingLayer):
-    """One layer: x += mixer(norm(x)), and then x += mlp(norm(x)) if it has an MLP.
+    """One layer: x += mixer(norm(x)), and then x += mlp(norm(x)). It may lack either part.
 
     A mixer maps (x, layout, state) to `Mixed`. It names its `state_kind` and `state_shapes`, and may have a
-    `native_form`. `norm_name` is what the family's checkpoints call the first norm.
+    `native_form`. A block may also have two, a recurrent one and then attention, whose outputs are added.
     """
 
-    def __init__(self, config: RecurrentConfig, eps: float, mixer: Any, mlp: SwiGLU | None, norm_name: str) -> None:
+    def __init__(
+        self,
+        config: RecurrentConfig,
+        new_norm: Callable[[], RMSNorm],
+        mixers: Sequence[tuple[MixerPlace, Any]],
+        mlp: nn.Module | None,
+        names: BlockNames,
+    ) -> None:
         super().__init__()
         self.width = config.hidden_size
         self.residual_in_fp32 = config.residual_in_fp32
-        self.state_kind: str = mixer.state_kind
-        self.state_shapes: Shapes = mixer.state_shapes
-        self.norm_name = norm_name
+        self.places = [place for place, _ in mixers]
+        self.names = names
         self.has_mlp = mlp is not None
+        self.state_shapes: Shapes = [shape for _, mixer in mixers for shape in mixer.state_shapes]
+        self.state_kind: str = mixers[0][1].state_kind if len(mixers) == 1 else "parallel" if mixers else "none"
 
-        self.add_module(norm_name, RMSNorm(config.hidden_size, eps))
-        self.mixer = mixer
-        if mlp is not None:
-            self.post_attention_layernorm = RMSNorm(config.hidden_size, eps)
-            self.mlp = mlp
+        modules = [(names.norm, new_norm()), *((place.name, mixer) for place, mixer in mixers)] if mixers else []
+        modules += [] if mlp is None else [(names.mlp_norm, new_norm()), (names.mlp, mlp)]
+        for name, module in modules:
+            require(not hasattr(self, name), f"A layer would have two parts named {name}; change `module_names`.")
+            self.add_module(name, module)
+
+    @property
+    def mixers(self) -> list[Any]:
+        return [getattr(self, place.name) for place in self.places]
 
     def advance(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
-        mixed, after, rewind = self.mixer(getattr(self, self.norm_name)(hidden), layout, state)
-        hidden = (hidden.float() if self.residual_in_fp32 else hidden) + mixed
+        residual = hidden.float() if self.residual_in_fp32 else hidden
+        parts: list[Mixed] = []
+        if self.places:
+            normed = getattr(self, self.names.norm)(hidden)
+            states = state if isinstance(state, ParallelState) else [state] * len(self.places)
+            for place, mixer, own in zip(self.places, self.mixers, states, strict=True):
+                parts.append(mixer(multiplied(normed, place.input_multiplier), layout, own))
+                residual = residual + multiplied(parts[-1].output, place.output_multiplier)
         if self.has_mlp:
-            hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return Mixed(hidden, after, rewind)
+            residual = residual + getattr(self, self.names.mlp)(getattr(self, self.names.mlp_norm)(residual))
+        rewinds: list[Any] = [part.rewind for part in parts]
+        after = _joined_state([part.state for part in parts])
+        return Mixed(residual, after, lambda shorter: _joined_state([rewind(shorter) for rewind in rewinds]))
 
     def run(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
         """`advance` as a call of the module, so that hooks, sharding and checkpointing apply."""
@@ -69,3 +106,10 @@ class RecurrentBlock(GradientCheckpointingLayer):
         state = unflatten_state(self.state_kind, tensors) if tensors else None
         hidden, after, rewind = self.advance(hidden, layout, state)
         return hidden, *flatten_state(after), rewind if layout.is_recorded else None
+
+
+def _joined_state(states: Sequence[Any]) -> LayerState:
+    """A block's state, from those of its mixers."""
+    if len(states) == 1:
+        return states[0]
+    return ParallelState(*states) if states else NoState()

@@ -14,7 +14,7 @@ from read_twice.runtime.backbone import RecurrentBackbone, the_input
 from read_twice.runtime.cache import RecurrentCache, either_cache
 from read_twice.runtime.generate import RecurrentGenerationMixin
 from read_twice.runtime.labels import checked_labels, next_token_targets, require_real_tokens
-from read_twice.runtime.layers import is_stock, project
+from read_twice.runtime.layers import is_stock, multiplied, project
 from read_twice.runtime.layout import Layout
 from read_twice.runtime.native_layers import NativeLayers
 from read_twice.runtime.native_steps import STEPS_AT_ONCE, NativeSteps
@@ -148,7 +148,7 @@ class RecurrentCausalLM(RecurrentPreTrainedModel, RecurrentGenerationMixin):
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = project(self.lm_head, output.last_hidden_state[:, kept])
+        logits = multiplied(project(self.lm_head, output.last_hidden_state[:, kept]), self.config.logit_scale)
         losses = {}
         if targets is not None:
             masked = None if mlm_targets is None else mlm_targets[:, kept]

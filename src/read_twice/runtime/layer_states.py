@@ -10,7 +10,7 @@ States are flattened to plain tensors in two places only: around a block, becaus
 containers, and in a file.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,14 +67,25 @@ class HybridState(NamedTuple):
 
 
 class SSMState(NamedTuple):
-    """A Mamba-2 layer."""
+    """A Mamba-2 or gated delta layer."""
 
     tail: Tensor  # [batch, kernel - 1, channels]
     matrix: Tensor  # [batch, heads, state size, width]
 
 
+class ParallelState(NamedTuple):
+    """A layer with both kinds of mixer."""
+
+    recurrent: SSMState
+    attention: KeyValues
+
+
+class NoState(NamedTuple):
+    """A layer that is only an MLP."""
+
+
 ANY_LENGTH = -1  # in the shape of a state that grows
-LayerState = ConvState | Window | KeyValues | LinearState | HybridState | SSMState
+LayerState = ConvState | Window | KeyValues | LinearState | HybridState | SSMState | ParallelState | NoState
 
 # Saved states use these names.
 STATE_KINDS: dict[str, type[LayerState]] = {
@@ -84,6 +95,8 @@ STATE_KINDS: dict[str, type[LayerState]] = {
     "linear": LinearState,
     "hybrid": HybridState,
     "ssm": SSMState,
+    "parallel": ParallelState,
+    "none": NoState,
 }
 
 
@@ -97,7 +110,23 @@ def kind_of(state: LayerState) -> str:
     return next(name for name, kind in STATE_KINDS.items() if isinstance(state, kind))
 
 
+def key_values_of(state: LayerState) -> KeyValues | None:
+    """The part of a state that grows, if it has one."""
+    if isinstance(state, ParallelState):
+        return state.attention
+    return state if isinstance(state, KeyValues) else None
+
+
+def with_key_values(state: LayerState, change: Callable[[KeyValues], KeyValues]) -> LayerState:
+    """The state with that part changed."""
+    if isinstance(state, ParallelState):
+        return state._replace(attention=change(state.attention))
+    return change(state) if isinstance(state, KeyValues) else state
+
+
 def flatten_state(state: LayerState) -> tuple[Tensor, ...]:
+    if isinstance(state, ParallelState):
+        return *state.recurrent, *state.attention
     if not isinstance(state, HybridState):
         return tuple(state)
     branch = () if state.branch is None else (*state.branch.keyed, *state.branch.plain)
@@ -105,6 +134,8 @@ def flatten_state(state: LayerState) -> tuple[Tensor, ...]:
 
 
 def unflatten_state(kind: str, tensors: Sequence[Tensor]) -> LayerState:
+    if kind == "parallel":
+        return ParallelState(SSMState(*tensors[:2]), KeyValues(*tensors[2:]))
     if kind != "hybrid":
         return STATE_KINDS[kind](*tensors)  # type: ignore[arg-type]
     window = Window(*tensors[:2])

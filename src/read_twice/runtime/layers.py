@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.modules import module as all_modules
 from transformers import initialization as init
 
-from read_twice.kernels.layer_ops.op import conv, linear, norm
+from read_twice.kernels.layer_ops.op import conv, gated, linear, norm
 from read_twice.runtime.layout import Layout
 
 
@@ -54,20 +55,25 @@ class Constant:
 
 
 class RMSNorm(nn.Module):
-    """Normalises each of `groups` equal slices in float32, after multiplying by silu(gate) if one is given."""
+    """Normalises each of `groups` equal slices in float32, after multiplying by silu(gate) if one is given.
 
-    def __init__(self, size: int, eps: float, groups: int = 1) -> None:
+    One that `is_zero_centered` multiplies by one plus its weight.
+    """
+
+    def __init__(self, size: int, eps: float, groups: int = 1, is_zero_centered: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
+        self.weight = nn.Parameter(torch.zeros(size) if is_zero_centered else torch.ones(size))
         self.eps = eps
         self.groups = groups
+        self.is_zero_centered = is_zero_centered
 
     def initialise(self) -> None:
-        init.ones_(self.weight)
+        init.constant_(self.weight, 0.0 if self.is_zero_centered else 1.0)
 
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         weight = self.weight
-        return norm(x, gate, weight, self.eps, self.groups).to(weight.dtype)
+        scale = 1 + weight.float() if self.is_zero_centered else weight
+        return norm(x, gate, scale, self.eps, self.groups).to(weight.dtype)
 
 
 class ShortConv(nn.Module):
@@ -101,15 +107,69 @@ def output_projection(inputs: int, outputs: int, bias: bool, branches: int) -> n
     return projection
 
 
-class SwiGLU(nn.Module):
-    """down_proj(silu(gate_proj(x)) * up_proj(x)). `branches` is as in `output_projection`."""
+def multiplied(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier
 
-    def __init__(self, hidden_size: int, inner_size: int, in_bias: bool, out_bias: bool, branches: int) -> None:
+
+@dataclass(frozen=True)
+class MLPSettings:
+    """An MLP's sizes, and which of its projections have biases. `branches` is as in `output_projection`."""
+
+    hidden_size: int
+    inner_size: int
+    in_bias: bool
+    out_bias: bool
+    branches: int
+    gate_multiplier: float = 1.0
+    output_multiplier: float = 1.0
+
+    def way_in(self, copies: int = 1) -> nn.Linear:
+        return nn.Linear(self.hidden_size, copies * self.inner_size, bias=self.in_bias)
+
+    def way_out(self) -> nn.Linear:
+        return output_projection(self.inner_size, self.hidden_size, self.out_bias, self.branches)
+
+
+class SwiGLU(nn.Module):
+    """down_proj(silu(gate_proj(x)) * up_proj(x))"""
+
+    def __init__(self, settings: MLPSettings) -> None:
         super().__init__()
-        self.inner_size = inner_size
-        self.gate_proj = nn.Linear(hidden_size, inner_size, bias=in_bias)
-        self.up_proj = nn.Linear(hidden_size, inner_size, bias=in_bias)
-        self.down_proj = output_projection(inner_size, hidden_size, out_bias, branches)
+        self.settings = settings
+        self.gate_proj = settings.way_in()
+        self.up_proj = settings.way_in()
+        self.down_proj = settings.way_out()
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(self.down_proj, F.silu(project(self.gate_proj, x)) * project(self.up_proj, x))
+        gates = multiplied(project(self.gate_proj, x), self.settings.gate_multiplier)
+        output = project(self.down_proj, gated(project(self.up_proj, x), gates))
+        return multiplied(output, self.settings.output_multiplier)
+
+
+class FusedSwiGLU(nn.Module):
+    """A SwiGLU in which one projection gives the gates, and then the values."""
+
+    def __init__(self, settings: MLPSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.input_linear = settings.way_in(copies=2)
+        self.output_linear = settings.way_out()
+
+    def forward(self, x: Tensor) -> Tensor:
+        gates, values = project(self.input_linear, x).chunk(2, dim=-1)
+        output = project(self.output_linear, gated(values, multiplied(gates, self.settings.gate_multiplier)))
+        return multiplied(output, self.settings.output_multiplier)
+
+
+class SquaredReLU(nn.Module):
+    """down_proj(relu(up_proj(x))^2)"""
+
+    def __init__(self, settings: MLPSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.up_proj = settings.way_in()
+        self.down_proj = settings.way_out()
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = project(self.down_proj, F.relu(project(self.up_proj, x)).square())
+        return multiplied(output, self.settings.output_multiplier)

@@ -15,10 +15,10 @@ OUTRUNS_RECALL = (
 
 
 class Limits:
-    """The limits of one of our models, in tokens. Each is None where there is none, as in a JRT or a GatedSSM.
+    """The limits of one of our models, in tokens. Each is None where there is none, as in a JRT or a Mamba-2.
 
     Attributes:
-        longest_prompt: the most that it accepts at once: a converted model's context, or its window if it has no more.
+        longest_prompt: the most that it accepts at once: the context of a model with attention, or else its window.
         reach: the most that it recalls: that context, or a distilled model's longest window.
     """
 

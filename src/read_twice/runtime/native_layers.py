@@ -14,8 +14,8 @@ from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively, t
 from read_twice.kernels.quantized.format import Packing
 from read_twice.kernels.quantized.op import integer_products_agree, quantized_dense
 from read_twice.runtime.block import Mixed, RecurrentBlock, Shapes
-from read_twice.runtime.layer_states import LayerState
-from read_twice.runtime.layers import RMSNorm, SwiGLU, is_stock
+from read_twice.runtime.layer_states import LayerState, NoState, ParallelState
+from read_twice.runtime.layers import FusedSwiGLU, RMSNorm, SquaredReLU, SwiGLU, is_stock
 from read_twice.runtime.layout import Layout
 from read_twice.runtime.quantization import QuantizedLinear
 
@@ -60,8 +60,6 @@ class NativeParts:
         float_types: those of the projections that are not quantised.
     """
 
-    linear_class: type = nn.Linear
-
     def __init__(self, queue: CallQueue | None = None) -> None:
         self.queue = queue or CallQueue()
         self.held: list[Tensor] = []
@@ -83,11 +81,16 @@ class NativeParts:
         return described
 
     def norm(self, parent: nn.Module, name: str, size: int) -> tuple[int, int]:
-        return self.weights(self.child(parent, name, RMSNorm), "weight", size)
+        module = self.child(parent, name, RMSNorm)
+        stored = self.weights(module, "weight", size)
+        if not module.is_zero_centered:
+            return stored
+        self.held.append(1 + self.held[-1].float())
+        return native_weights(self.held[-1], size)
 
     def dense(self, parent: nn.Module, name: str, inputs: int, outputs: int | None = None) -> NativeDense:
         is_quantized = type(parent._modules[name]) is QuantizedLinear and integer_products_agree()
-        module = self.child(parent, name, QuantizedLinear if is_quantized else self.linear_class)
+        module = self.child(parent, name, QuantizedLinear if is_quantized else nn.Linear)
         outputs = outputs or module.out_features
         bias = self.weights(module, "bias", outputs)
         if is_quantized:
@@ -130,29 +133,102 @@ class NativeMixer:
         raise NotImplementedError
 
 
+class NativeNoMixer(NativeMixer):
+    """Stands in for the mixer of a block that is only an MLP."""
+
+    kernel = "mlp_layer"
+    takes_prompts = True
+    takes_padding = True
+
+    def __init__(self) -> None:
+        self.fixed = {}
+
+    def begin(self, layout: Layout, state: Any, in_place: bool) -> StateCall:
+        return StateCall({}, lambda _: NoState())
+
+
+class NativeParallel(NativeMixer):
+    """A block's Mamba-2 mixer and its attention, whose outputs are added."""
+
+    kernel = "parallel_layer"
+    takes_prompts = True
+
+    def __init__(self, block: RecurrentBlock, recurrent: NativeMixer, attention: NativeMixer) -> None:
+        self.recurrent = recurrent
+        self.attention = attention
+        self.rates = attention.rates
+        multipliers = [(place.input_multiplier, place.output_multiplier) for place in block.places]
+        self.fixed = dict(of_recurrent=multipliers[0], of_attention=multipliers[1])
+
+    def begin(self, layout: Layout, state: ParallelState | None, in_place: bool) -> StateCall:
+        recurrent = self.recurrent.begin(layout, state and state.recurrent, in_place)
+        attention = self.attention.begin(layout, state and state.attention, in_place)
+        arguments = dict(
+            recurrent=self.recurrent.fixed | recurrent.arguments, attention=self.attention.fixed | attention.arguments
+        )
+
+        def state_after(tokens: int) -> LayerState:
+            parts: Any = recurrent.state_after(tokens), attention.state_after(tokens)
+            return ParallelState(*parts)
+
+        return StateCall(arguments, state_after)
+
+
+# The names of each MLP's projections, by their part in csrc/mlp.h.
+MLP_PROJECTIONS: dict[type, dict[str, str]] = {
+    SwiGLU: {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"},
+    FusedSwiGLU: {"gate": "input_linear", "down": "output_linear"},
+    SquaredReLU: {"up": "up_proj", "down": "down_proj"},
+}
+
+
+def _native_mlp(block: RecurrentBlock, parts: NativeParts) -> Arguments:
+    kind = type(block._modules[block.names.mlp])
+    if kind not in MLP_PROJECTIONS:
+        raise UnreadableError("The MLP has no native form.")
+    mlp = parts.child(block, block.names.mlp, kind)
+    settings = mlp.settings
+    width = block.width
+    inner = settings.inner_size
+    sizes = {"gate": (width, 2 * inner if kind is FusedSwiGLU else inner), "up": (width, inner), "down": (inner, width)}
+    projections = {part: parts.dense(mlp, name, *sizes[part]) for part, name in MLP_PROJECTIONS[kind].items()}
+    multipliers = dict(gate_multiplier=settings.gate_multiplier, output_multiplier=settings.output_multiplier)
+    return dict.fromkeys(sizes) | projections | multipliers
+
+
+def _native_mixer(block: RecurrentBlock, name: str, parts: NativeParts) -> NativeMixer:
+    kind = type(block._modules[name])
+    if "native_form" not in vars(kind):  # a subclass may compute otherwise
+        raise UnreadableError("The mixer has no native form.")
+    return parts.child(block, name, kind).native_form(parts, block.width)
+
+
 class NativeLayer:
     """A block as one native call."""
 
     def __init__(self, block: RecurrentBlock, parts: NativeParts) -> None:
-        kind = type(block._modules["mixer"])
-        if "native_form" not in vars(kind):  # a subclass may compute otherwise
-            raise UnreadableError("The mixer has no native form.")
         self.parts = parts
-        self.width = width = block.width
+        self.width = block.width
         self.residual_in_fp32 = block.residual_in_fp32
-        self.mixer: NativeMixer = parts.child(block, "mixer", kind).native_form(parts, width)
+        names = block.names
+        mixers = [_native_mixer(block, place.name, parts) for place in block.places]
         self.fixed = dict(
-            norm=parts.norm(block, block.norm_name, width), eps=block._modules[block.norm_name].eps, width=width,
-            mlp_norm=None, gate=None, up=None, down=None,
-        )  # fmt: skip
-        if block.has_mlp:
-            mlp = parts.child(block, "mlp", SwiGLU)
-            self.fixed |= dict(
-                mlp_norm=parts.norm(block, "post_attention_layernorm", width),
-                gate=parts.dense(mlp, "gate_proj", width, mlp.inner_size),
-                up=parts.dense(mlp, "up_proj", width, mlp.inner_size),
-                down=parts.dense(mlp, "down_proj", mlp.inner_size, width),
-            )
+            norm=parts.norm(block, names.norm, self.width) if mixers else None,
+            mlp_norm=parts.norm(block, names.mlp_norm, self.width) if block.has_mlp else None,
+            mlp=_native_mlp(block, parts) if block.has_mlp else None,
+            width=self.width,
+            eps=block._modules[names.norm if mixers else names.mlp_norm].eps,
+            mixer_multiplier=block.places[0].output_multiplier if len(mixers) == 1 else 1.0,
+        )
+        self.mixer: NativeMixer
+        if len(mixers) == 1 and block.places[0].input_multiplier == 1:
+            self.mixer = mixers[0]
+        elif [mixer.kernel for mixer in mixers] == ["ssm_layer", "attention_layer"]:
+            self.mixer = NativeParallel(block, *mixers)
+        elif not mixers:
+            self.mixer = NativeNoMixer()
+        else:
+            raise UnreadableError("These mixers have no native form together.")
 
     def begin(self, layout: Layout, state: Any, in_place: bool) -> StateCall:
         call = self.mixer.begin(layout, state, in_place)

@@ -54,6 +54,7 @@ class NativeSteps:
         self.decoder = self.extension.new_decoder(
             **addresses(rates=rates, past=self.past, last_hidden=self.last_hidden),
             embedding=embedding, head=head, norm=norm, eps=parts.child(backbone, "norm", RMSNorm).eps,
+            embedding_multiplier=model.config.embedding_multiplier, logit_scale=model.config.logit_scale,
             pairs=len(rates), batch=self.batch,
             rounds_output=is_bf16, rounds_residual=is_bf16 and not model.config.residual_in_fp32,
             layers=[(kernel, call.arguments | unset) for kernel, call in zip(kernels, self.calls, strict=True)],

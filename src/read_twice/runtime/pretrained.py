@@ -51,8 +51,9 @@ class RecurrentPreTrainedModel(PreTrainedModel):
     """The base of every model class."""
 
     cache_class: ClassVar[type[RecurrentCache]]
-    # The package root sets these three. A Hub repository's copy of the code runs without them.
+    # The package root sets these four. A Hub repository's copy of the code runs without them.
     foreign_reader: ClassVar[ForeignReader | None] = None
+    after_foreign_loading: ClassVar[Callable[[PreTrainedModel], None] | None] = None
     adapter_upgrader: ClassVar[Callable[[PreTrainedModel, dict[str, Tensor]], None] | None] = None
     publisher: ClassVar[Any] = None
 
@@ -90,8 +91,8 @@ class RecurrentPreTrainedModel(PreTrainedModel):
         """As in transformers, but it also reads the official formats, and refuses weights that do not all fit.
 
         Args:
-            pretrained_model_name_or_path: a folder or hub id: one of ours, an official JRT or Based, or a Mamba-2 in
-                the state-spaces or transformers format.
+            pretrained_model_name_or_path: a folder or hub id: one of ours, an official JRT or Based, a Mamba-2 in the
+                state-spaces or transformers format, or a published hybrid.
             *args: as in transformers.
             **kwargs: transformers' options, such as `dtype` and `device_map`, and config fields to override.
         """
@@ -127,6 +128,8 @@ class RecurrentPreTrainedModel(PreTrainedModel):
         if foreign is not None:
             model.name_or_path = model.config.name_or_path = os.fspath(source or "")
             model.base_model.name_or_path = model.name_or_path
+            if cls.after_foreign_loading is not None:
+                cls.after_foreign_loading(model)
         return (model, info) if wants_info else model
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:

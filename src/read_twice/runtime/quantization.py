@@ -1,5 +1,6 @@
 """Quantised layers, our `quantization_config`, and the quantiser that transformers runs for it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -70,7 +71,8 @@ class QuantizedEmbedding(nn.Module):
 
 
 QUANT_METHOD = "read_twice"
-KEPT_AS_FLOATS = ("gates", "strength", "decay_proj", "score")  # narrow projections, whose errors would count for much
+# Narrow projections, whose errors would count for much.
+KEPT_AS_FLOATS = ("gates", "strength", "decay_proj", "in_proj_a", "in_proj_b", "score")
 AT_EIGHT_BITS = ("embed_tokens", "lm_head")
 
 
@@ -88,13 +90,15 @@ class IntegerWeightsQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         is_ours = any(base.__name__ == RecurrentConfig.__name__ for base in type(model.config).__mro__)
         require(is_ours, "This quantiser is for JRT and GatedSSM models. `read-twice convert` makes one of a Llama.")
+        self.reads_files = bool(kwargs.get("checkpoint_files"))  # or else the tensors are the caller's
         if self.pre_quantized:
             _quantize_modules(model, self.quantization_config.bits, is_empty=True)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         if not self.pre_quantized:
             _quantize_modules(model, self.quantization_config.bits, is_empty=False)
-        gather_in_huge_pages([each for each in model.parameters() if each.dtype == torch.uint8 and each.is_cpu])
+        if self.reads_files or not self.pre_quantized:
+            gather_quantized(model)
         return model
 
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
@@ -115,24 +119,36 @@ class IntegerWeightsQuantizer(HfQuantizer):
         return True
 
 
+def gather_quantized(model: nn.Module) -> None:
+    gather_in_huge_pages([each for each in model.parameters() if each.dtype == torch.uint8 and each.is_cpu])
+
+
+def modules_to_quantize(model: nn.Module, bits: int) -> Iterator[tuple[str, Any, Packing]]:
+    """The name of each projection and embedding that is stored as integers, the module, and the sizes of its bytes."""
+    for name, module in list(model.named_modules()):
+        last = name.rpartition(".")[2]
+        if type(module) in (nn.Linear, nn.Embedding) and last not in KEPT_AS_FLOATS:
+            outputs, inputs = module.weight.shape
+            yield name, module, Packing(8 if last in AT_EIGHT_BITS else bits, inputs, outputs)
+
+
+def checked_and_packed(name: str, weight: Tensor, bits: int) -> Tensor:
+    require(not weight.is_meta, "Offloaded weights cannot be quantised; use `read-twice convert --quantize`.")
+    is_finite = all(bool(bound.isfinite()) for bound in weight.aminmax())
+    require(is_finite, f"{name} holds a NaN or an infinity, so it cannot be quantised.")
+    return pack_weight(weight, bits)
+
+
 def _quantize_modules(model: PreTrainedModel, bits: int, is_empty: bool) -> None:
     """`is_empty` makes room for bytes that are about to be loaded."""
     made: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
-    for name, module in list(model.named_modules()):
-        last = name.rpartition(".")[2]
-        if type(module) not in (nn.Linear, nn.Embedding) or last in KEPT_AS_FLOATS:
-            continue
+    for name, module, packing in modules_to_quantize(model, bits):
         weight = module.weight
-        packing = Packing(8 if last in AT_EIGHT_BITS else bits, weight.shape[1], weight.shape[0])
         if weight not in made:
             if is_empty:
                 stored = torch.empty(packing.shape, dtype=torch.uint8, device=weight.device)
             else:
-                require(
-                    not weight.is_meta, "Offloaded weights cannot be quantised; use `read-twice convert --quantize`."
-                )
-                require(bool(weight.isfinite().all()), f"{name} holds a NaN or an infinity, so it cannot be quantised.")
-                stored = pack_weight(weight, packing.bits)
+                stored = checked_and_packed(name, weight, packing.bits)
             made[weight] = nn.Parameter(stored, requires_grad=False)
         if isinstance(module, nn.Linear):
             model.set_submodule(name, QuantizedLinear(made[weight], module.bias, packing))

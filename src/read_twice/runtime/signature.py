@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from read_twice.runtime.fingerprint import identify
-from read_twice.runtime.layer_states import ANY_LENGTH, KeyValues, LayerState, flatten_state, kind_of
+from read_twice.runtime.layer_states import ANY_LENGTH, LayerState, flatten_state, key_values_of, kind_of
 from read_twice.runtime.snapshot import Snapshot
 
 ANOTHER_MODEL = (
@@ -68,6 +68,7 @@ def _require_fit(snapshot: Snapshot, backbone: PreTrainedModel) -> None:
 
 def _shapes_of(state: LayerState) -> list[tuple[int, ...]]:
     """The shapes of a state's tensors without the batch, as a mixer declares them."""
-    if isinstance(state, KeyValues):
-        return [(ANY_LENGTH, *part.shape[2:]) for part in state]
-    return [tuple(part.shape[1:]) for part in flatten_state(state)]
+    growing = {id(part) for part in key_values_of(state) or ()}
+    return [
+        (ANY_LENGTH, *part.shape[2:]) if id(part) in growing else tuple(part.shape[1:]) for part in flatten_state(state)
+    ]

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from read_twice.runtime.layer_states import KeyValues, LayerState, flatten_state, kind_of, unflatten_state
+from read_twice.runtime.layer_states import (
+    KeyValues,
+    LayerState,
+    flatten_state,
+    kind_of,
+    unflatten_state,
+    with_key_values,
+)
 
 PRIME = 2**31 - 1
 OPENING = 16  # tokens
@@ -128,7 +135,7 @@ class Snapshot(NamedTuple):
             missing = count - part.shape[1]
             return F.pad(part, (0, 0, 0, 0, missing, 0)) if missing > 0 else part[:, -missing:]
 
-        states = (KeyValues(*map(resized, state)) if isinstance(state, KeyValues) else state for state in self.states)
+        states = (with_key_values(state, lambda own: KeyValues(*map(resized, own))) for state in self.states)
         return self._replace(states=tuple(states))
 
 

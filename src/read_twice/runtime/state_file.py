@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from read_twice.runtime.layer_states import HybridState, KeyValues, Window
+from read_twice.runtime.layer_states import HybridState, KeyValues, Window, key_values_of
 from read_twice.runtime.snapshot import Snapshot
 from read_twice.support.tensor_files import (
     FilePath,
@@ -27,6 +27,11 @@ def state_metadata(snapshot: Snapshot, model_type: str, fingerprint: str) -> dic
         "version": str(STATE_VERSION),
         "model_type": model_type,
         "fingerprint": fingerprint,
+    } | structure_metadata(snapshot)
+
+
+def structure_metadata(snapshot: Snapshot) -> dict[str, str]:
+    return {
         "state_kinds": json.dumps([kind for kind, _ in snapshot.structure]),
         "state_sizes": json.dumps([size for _, size in snapshot.structure]),
     }
@@ -37,6 +42,13 @@ def read_state(path: FilePath, model_type: str, upgrade: Upgrade | None) -> tupl
     metadata = read_metadata(path)
     _check_header(path, metadata, model_type)
     named = read_tensors(path, metadata, needs_checksum=metadata["version"] != "1")
+    return snapshot_in(path, metadata, named, upgrade), metadata["fingerprint"]
+
+
+def snapshot_in(
+    path: FilePath, metadata: dict[str, str], named: dict[str, Tensor], upgrade: Upgrade | None = None
+) -> Snapshot:
+    """The state that a file's contents hold."""
     try:
         if upgrade is not None:
             metadata = upgrade(metadata, named)
@@ -49,7 +61,7 @@ def read_state(path: FilePath, model_type: str, upgrade: Upgrade | None) -> tupl
         raise damaged_file(path, "its list of layers cannot be read") from None
     if fault := _fault_in(named, snapshot):
         raise damaged_file(path, fault)
-    return snapshot, metadata["fingerprint"]
+    return snapshot
 
 
 def _check_header(path: FilePath, metadata: dict[str, str], model_type: str) -> None:
@@ -68,7 +80,9 @@ def _fault_in(named: dict[str, Tensor], snapshot: Snapshot) -> str | None:
     if unused := named.keys() - snapshot.named_tensors().keys():
         return f"{min(unused)} belongs to no layer"
     rows = snapshot.positions.shape[:1]
-    attended = (state.window if isinstance(state, HybridState) else state for state in snapshot.states)
+    attended = (
+        state.window if isinstance(state, HybridState) else key_values_of(state) or state for state in snapshot.states
+    )
     windows = {id(part) for state in attended if isinstance(state, Window | KeyValues) for part in state}
     for name, tensor in named.items():
         is_counter = not name.startswith(("layers.", "last_hidden"))
@@ -81,7 +95,7 @@ def _fault_in(named: dict[str, Tensor], snapshot: Snapshot) -> str | None:
     counts = torch.stack([snapshot.prefix, snapshot.positions - snapshot.prefix, history.tokens, history.columns])
     if not counts.numel() or bool((counts < 0).any()):
         return "its counts of tokens are impossible"
-    for keys, values in (state for state in snapshot.states if isinstance(state, KeyValues)):
+    for keys, values in filter(None, map(key_values_of, snapshot.states)):
         if keys.shape != values.shape or keys.shape[1] < int(snapshot.positions.max()):
             return "it holds fewer keys or values than it has read tokens"
     return None

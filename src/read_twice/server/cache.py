@@ -5,11 +5,13 @@ import itertools
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
 from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.layer_states import KeyValues, key_values_of, with_key_values
 from read_twice.runtime.plan import ReadingPlan, plan_reading
 from read_twice.server.job import ClientLeft
 
@@ -22,10 +24,59 @@ def key_of(ids: Sequence[int], before: bytes) -> bytes:
     return hashlib.sha256(before + array("q", ids).tobytes()).digest()
 
 
+PieceKeys = list[KeyValues]  # of one piece's tokens, in each layer that keeps all
+
+
+class StoredState(NamedTuple):
+    """A state without what grows, and apart from it the keys and values of each piece that it has read.
+
+    All the states that have read a piece share its keys and values, whichever prompt they were stored for.
+    """
+
+    fixed: RecurrentCache
+    pieces: tuple[PieceKeys, ...] = ()
+
+    @classmethod
+    def of(cls, cache: RecurrentCache, pieces: Sequence[PieceKeys]) -> "StoredState":
+        return cls(_with_grown(cache, lambda _, whole: _copy_of(whole, slice(0))), tuple(pieces))
+
+    def restored(self) -> RecurrentCache:
+        """A cache that may be continued."""
+
+        def joined(layer: int, _: KeyValues) -> KeyValues:
+            parts = zip(*(piece[layer] for piece in self.pieces), strict=True)
+            return KeyValues(*(torch.cat(part, dim=1) for part in parts))
+
+        return _with_grown(self.fixed, joined)
+
+    def buffers(self) -> set[Buffer]:
+        assert self.fixed.snapshot is not None
+        grown = (part for piece in self.pieces for layer in piece for part in layer)
+        storages = (tensor.untyped_storage() for tensor in (*self.fixed.snapshot.named_tensors().values(), *grown))
+        return {(storage.data_ptr(), storage.nbytes()) for storage in storages}
+
+
+def _grown(cache: RecurrentCache) -> list[KeyValues]:
+    assert cache.snapshot is not None
+    return [found for found in map(key_values_of, cache.snapshot.states) if found is not None]
+
+
+def _with_grown(cache: RecurrentCache, change: Callable[[int, KeyValues], KeyValues]) -> RecurrentCache:
+    """A copy of the cache, with the keys and values of the nth layer that keeps all changed."""
+    assert cache.snapshot is not None
+    numbers = itertools.count()
+    states = [with_key_values(state, lambda own: change(next(numbers), own)) for state in cache.snapshot.states]
+    changed = cache.copy()
+    changed.commit(cache.snapshot._replace(states=tuple(states)))
+    return changed
+
+
+def _copy_of(whole: KeyValues, tokens: slice) -> KeyValues:
+    return KeyValues(*(part[:, tokens].clone(memory_format=torch.contiguous_format) for part in whole))
+
+
 class LRUCache:
     """Holds states, of which the least recently used goes first. Memory that several share counts once.
-
-    The states after the pieces of one prompt share full attention's keys and values.
 
     Attributes:
         capacity: in bytes.
@@ -35,31 +86,29 @@ class LRUCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.nbytes = 0
-        self._entries: OrderedDict[bytes, RecurrentCache] = OrderedDict()
+        self._entries: OrderedDict[bytes, StoredState] = OrderedDict()
         self._holders: Counter[Buffer] = Counter()
 
-    def get(self, key: bytes) -> RecurrentCache | None:
+    def get(self, key: bytes) -> StoredState | None:
         if key in self._entries:
             self._entries.move_to_end(key)
         return self._entries.get(key)
 
-    def put(self, key: bytes, cache: RecurrentCache) -> None:
-        """Keeps a copy of the cache, unless that is larger than the whole store."""
-        buffers = _buffers_of(cache)
+    def put(self, key: bytes, state: StoredState) -> None:
+        """Keeps the state, unless it is larger than the whole store."""
+        buffers = state.buffers()
         if self.get(key) is not None or sum(size for _, size in buffers) > self.capacity:
             return
-        self._entries[key] = cache.copy()
+        self._entries[key] = state
+        self.nbytes += sum(size for address, size in buffers if (address, size) not in self._holders)
         self._holders.update(buffers)
-        while (total := sum(size for _, size in self._holders)) > self.capacity:
+        while self.nbytes > self.capacity:
             _, oldest = self._entries.popitem(last=False)
-            self._holders -= Counter(_buffers_of(oldest))
-        self.nbytes = total
-
-
-def _buffers_of(cache: RecurrentCache) -> set[Buffer]:
-    assert cache.snapshot is not None
-    storages = (tensor.untyped_storage() for tensor in cache.snapshot.named_tensors().values())
-    return {(storage.data_ptr(), storage.nbytes()) for storage in storages}
+            for buffer in oldest.buffers():
+                self._holders[buffer] -= 1
+                if not self._holders[buffer]:
+                    del self._holders[buffer]
+                    self.nbytes -= buffer[1]
 
 
 class StoredStates:
@@ -102,29 +151,41 @@ class StoredStates:
     @torch.no_grad()
     def read(self, ids: list[int], pause: Callable[[], None]) -> tuple[RecurrentCache, int]:
         """A state for `generate` to continue, and how many tokens came from the store."""
-        pieces = [ids[start:end] for start, end in itertools.pairwise([0, *self._ends(ids)])]
+        bounds = [0, *self._ends(ids)]
+        pieces = [ids[start:end] for start, end in itertools.pairwise(bounds)]
         keys = list(itertools.accumulate(pieces, lambda key, piece: key_of(piece, key), initial=b"state"))[1:]
-        done, cache = self._latest(keys)
+        done, found = self._latest(keys)
+        cache = self.model.cache_class() if found is None else found.restored()
+        grown = [] if found is None else list(found.pieces)
         reused = cache.get_seq_length()
+
+        def keep(index: int) -> None:
+            if cache.nbytes > self.store.capacity:
+                return
+            whole = _grown(cache)
+            for tokens in map(slice, bounds[len(grown) :], bounds[len(grown) + 1 : index + 2]) if whole else ():
+                grown.append([_copy_of(layer, tokens) for layer in whole])
+            self.store.put(keys[index], StoredState.of(cache, grown))
+
         with cache.transaction(self.backbone, is_callers=True):
             for index in range(done, len(pieces)):
                 prefix = {"prefix_lengths": torch.tensor([len(pieces[0])])} if self.has_encoder and not index else {}
                 self.backbone(torch.tensor([pieces[index]], device=self.model.device), cache=cache, **prefix)
                 if _is_worth_keeping(index, len(pieces)):
-                    self.store.put(keys[index], cache)
+                    keep(index)
                 try:
                     pause()
                 except ClientLeft:  # a client that timed out will try again
-                    self.store.put(keys[index], cache)
+                    keep(index)
                     raise
         return cache, reused
 
-    def _latest(self, keys: list[bytes]) -> tuple[int, RecurrentCache]:
-        """The most pieces that a stored state has read, and a copy of that state."""
+    def _latest(self, keys: list[bytes]) -> tuple[int, StoredState | None]:
+        """The most pieces that a stored state has read, and that state."""
         for count in range(len(keys), 0, -1):
             if (found := self.store.get(keys[count - 1])) is not None:
-                return count, found.copy()
-        return 0, self.model.cache_class()
+                return count, found
+        return 0, None
 
 
 def _is_worth_keeping(index: int, count: int) -> bool:

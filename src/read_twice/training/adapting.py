@@ -12,7 +12,9 @@ from read_twice.support.checks import require
 from read_twice.training.job import TrainingJob
 
 LEFT_OUT = {  # by model type, the projections that cannot have an adapter
-    **dict.fromkeys(("falcon_h1", "mamba2", "nemotron_h"), r".*\.out_proj"),  # PEFT refuses these
+    **dict.fromkeys(
+        ("falcon_h1", "mamba2", "nemotron_h"), r".*\.out_proj"
+    ),  # PEFT refuses these on transformers' class
     "zamba2": r".*\.shared_transformer\..*",  # layers share these weights, so merging would give each all the updates
 }
 
@@ -32,11 +34,21 @@ def with_lora_on_projections(model: PreTrainedModel, rank: int | None) -> PreTra
             config.r == rank, f"The adapter has rank {config.r}; pass --lora {config.r} to train it further. {cure}"
         )
         return model
-    left_out = LEFT_OUT.get(model.config.model_type)
     config = LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear", exclude_modules=left_out
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=LEFT_OUT.get(getattr(model.config, "family", None) or model.config.model_type),
+        target_parameters=_stacked_experts(model) or None,
     )
     return get_peft_model(model, config)
+
+
+def _stacked_experts(model: PreTrainedModel) -> list[str]:
+    """The ends of the names of the projections that are one parameter for all experts, and so no `nn.Linear`."""
+    names = (name for name, weight in model.named_parameters() if weight.dim() == 3 and ".experts." in name)
+    return sorted({name[name.index(".experts.") + 1 :] for name in names})
 
 
 def require_trainable_gates(model: PreTrainedModel, job: TrainingJob, lora_rank: int | None) -> None:
@@ -45,7 +57,7 @@ def require_trainable_gates(model: PreTrainedModel, job: TrainingJob, lora_rank:
         "--train-gates needs --lora and a model with gates; without --lora, everything trains.",
     )
     require(
-        find_gates(model).is_ours or job.decay_schedule is None,
+        find_gates(model).go_with_adapters or job.decay_schedule is None,
         "A hybrid's trained gates are kept as its decay scales, which --decay-schedule would overwrite. Drop one flag.",
     )
 
@@ -58,7 +70,7 @@ def adapted(
     if rank is None or not has_gates(model):
         return model, []
     gates = find_gates(model)
-    if not gates.is_ours:
+    if not gates.go_with_adapters:
         return model, [TrainedGatesCallback(gates)] if train_gates else []
     if train_gates or job.decay_scale is not None or job.decay_schedule is not None:
         give_gates(gates.model, [model.active_adapter])

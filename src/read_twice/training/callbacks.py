@@ -128,7 +128,7 @@ class DecayScheduleCallback(TrainerCallback):
     ) -> None:
         """Gives an adapter its gates before Trainer loads a checkpoint that has them."""
         gates = find_gates(model)
-        if gates.is_ours and (adapters := adapters_at_work(gates.model)):
+        if gates.go_with_adapters and (adapters := adapters_at_work(gates.model)):
             give_gates(gates.model, adapters[:1])
 
     def on_train_begin(
@@ -146,7 +146,7 @@ class DecayScheduleCallback(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """Moves the gates to this step's scale."""
         scales = self._scales(state)
-        if self.adapter is not None and self.gates.is_ours:
+        if self.adapter is not None and self.gates.go_with_adapters:
             scale_adapter(self.gates.model, self.adapter, scales / self.in_force)
         else:
             set_scales(self.gates, scales)

@@ -17,7 +17,6 @@ from transformers import (
 )
 
 from read_twice.configuration.base import RecurrentConfig
-from read_twice.modeling_gated_ssm.hybrids.switch import PACKING_NEEDS, keeps_documents_apart
 from read_twice.runtime.labels import IGNORE
 from read_twice.support.checks import require
 from read_twice.text.conversations import COLUMNS
@@ -98,8 +97,8 @@ def answer_collator(
 
     An adapter cannot turn its base's left padding off, so with `has_adapter` prompts are padded as the base pads them.
     """
-    require(keeps_documents_apart(model) or not packing, PACKING_NEEDS)
     is_ours = isinstance(model.config, RecurrentConfig)
+    require(is_ours or not packing, "--packing needs a model that our own classes load, which keep documents apart.")
     pads = left_pad or (has_adapter and _pads_prompts(model))
     collator = DataCollatorForSFT(tokenizer, packing, model.config if pads else None)
     unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from safetensors import safe_open
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainingArguments
 
 from read_twice.modeling_gated_ssm.scaling import (
@@ -34,7 +35,7 @@ class _StopIfComplete(TrainerCallback):
 
 
 def _guard_of_hybrid_under_adapter(model: PreTrainedModel) -> ScaleGuard | None:
-    if not (isinstance(model, PeftModel) and has_gates(model)) or find_gates(model).is_ours:
+    if not (isinstance(model, PeftModel) and has_gates(model)) or find_gates(model).go_with_adapters:
         return None
     return guard_of(find_gates(model))
 
@@ -69,6 +70,35 @@ class _KeepGates(TrainerCallback):
             self._restore(state.best_model_checkpoint)
 
 
+class _ReloadRenamedWeights(TrainerCallback):
+    """Trainer loads a checkpoint's tensors by the names in its files, and skips those that the model does not have.
+
+    transformers saves many models under other names than it holds, and only `from_pretrained` translates them.
+    """
+
+    def __init__(self, model: PreTrainedModel, checkpoint: str | None) -> None:
+        self.model = model
+        self.checkpoint = checkpoint
+
+    def _restore(self, checkpoint: str | None) -> None:
+        stored = set()
+        for path in Path(checkpoint).glob("model*.safetensors") if checkpoint else ():
+            with safe_open(path, "pt") as file:
+                stored |= set(file.keys())
+        if not stored or stored <= self.model.state_dict().keys():
+            return
+        saved, info = type(self.model).from_pretrained(checkpoint, dtype=self.model.dtype, output_loading_info=True)
+        require(not info["missing_keys"], f"{checkpoint} lacks some of the weights. Resume from an earlier checkpoint.")
+        self.model.load_state_dict(saved.state_dict())
+
+    def on_train_begin(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        self._restore(self.checkpoint)
+
+    def on_train_end(self, args: TrainingArguments, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        if args.load_best_model_at_end:
+            self._restore(state.best_model_checkpoint)
+
+
 def _take_remaining_steps(trainer: Trainer, checkpoint: str | None) -> None:
     trainer.add_callback(_StopIfComplete)
     try:
@@ -95,6 +125,8 @@ def train(
     if guard is not None:
         guard.will_merge = True
         callbacks = [_KeepGates(guard, checkpoint), *callbacks]
+    if not isinstance(parts["model"], PeftModel):
+        callbacks = [_ReloadRenamedWeights(parts["model"], checkpoint), *callbacks]
     if flags is not None:
         recorder = Recorder(training, flags, parts["model"], parts["processing_class"], parts["train_dataset"])
         recorder.require_same_run(checkpoint)

@@ -69,7 +69,9 @@ struct Arguments {
     static bool read(PyObject* o, Rotation& r) { return in_order(o, r.cos, r.sin); }
     static bool read(PyObject* o, PerHead& p) { return READ(o, p.weight, p.bias); }
     static bool read(PyObject* o, LinearStates& s) { return READ(o, s.sums, s.norms, s.new_sums, s.new_norms); }
-    static bool read(PyObject* o, Block& b) { return READ(o, b.norm, b.mlp_norm, b.gate, b.up, b.down, b.width, b.eps); }
+    static bool read(PyObject* o, Multipliers& m) { return in_order(o, m.input, m.output); }
+    static bool read(PyObject* o, Mlp& m) { return READ(o, m.gate, m.up, m.down, m.gate_multiplier, m.output_multiplier); }
+    static bool read(PyObject* o, Block& b) { return READ(o, b.norm, b.mlp_norm, b.mlp, b.width, b.eps, b.mixer_multiplier); }
     static bool read(PyObject* o, Branch& b) {
         return READ(o, b.strength, b.gates, b.queries, b.keys, b.values, b.evidence, b.readout, b.dim, b.covered,
                     b.sharpness, b.max_gain, b.gate_offset);
@@ -81,12 +83,16 @@ struct Arguments {
     static bool read(PyObject* o, AttentionMixer& m) {
         return READ(o, m.q, m.k, m.v, m.out, m.q_norm, m.k_norm, m.branch, m.width, m.turned, m.memory, m.sinks, m.eps,
                     m.keys, m.values, m.sink_keys, m.sink_values, m.rotation, m.sink_rotation, m.positions, m.lengths,
-                    m.keyed, m.plain, m.is_bf16, m.is_full);
+                    m.keyed, m.plain, m.is_bf16, m.is_full, m.query_multiplier);
     }
-    static bool read(PyObject* o, SsmMixer& m) {
-        return READ(o, m.in, m.out, m.conv_weight, m.conv_bias, m.a_log, m.dt_bias, m.skip, m.norm, m.heads, m.head_dim,
-                    m.groups, m.size, m.kernel, m.eps, m.min_step, m.max_step, m.tail, m.state, m.new_tail, m.new_state);
+    static bool read(PyObject* o, GatedCore& c) {
+        return READ(o, c.out, c.conv_weight, c.conv_bias, c.a_log, c.dt_bias, c.norm, c.heads, c.head_dim, c.groups, c.size,
+                    c.kernel, c.eps, c.min_step, c.max_step, c.tail, c.state, c.new_tail, c.new_state);
     }
+    static bool read(PyObject* o, SsmMixer& m) { return READ(o, m.core, m.in, m.skip, m.multipliers, m.norms_first); }
+    static bool read(PyObject* o, DeltaMixer& m) { return READ(o, m.core, m.qkv, m.z, m.b, m.a, m.unit_scales, m.unit_eps); }
+    static bool read(PyObject* o, ParallelMixer& m) { return READ(o, m.recurrent, m.attention, m.of_recurrent, m.of_attention); }
+    static bool read(PyObject*, NoMixer&) { return true; }
 
     static bool read(PyObject* list, std::vector<AnyLayer>& layers) {
         for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
@@ -98,7 +104,11 @@ struct Arguments {
             const bool ok = name == "conv_layer"        ? add(Layer<ConvMixer>{})
                             : name == "linear_layer"    ? add(Layer<LinearMixer>{})
                             : name == "attention_layer" ? add(Layer<AttentionMixer>{})
-                                                        : add(Layer<SsmMixer>{});
+                            : name == "ssm_layer"       ? add(Layer<SsmMixer>{})
+                            : name == "delta_layer"     ? add(Layer<DeltaMixer>{})
+                            : name == "parallel_layer"  ? add(Layer<ParallelMixer>{})
+                            : name == "mlp_layer"       ? add(Layer<NoMixer>{})
+                                                        : refuse("an unknown layer");
             if (!ok) return false;
         }
         return !PyErr_Occurred();

@@ -5,12 +5,20 @@
 
 namespace {
 
-using AnyLayer = std::variant<Layer<ConvMixer>, Layer<LinearMixer>, Layer<AttentionMixer>, Layer<SsmMixer>>;
+using AnyLayer = std::variant<Layer<ConvMixer>, Layer<LinearMixer>, Layer<AttentionMixer>, Layer<SsmMixer>,
+                              Layer<DeltaMixer>, Layer<ParallelMixer>, Layer<NoMixer>>;
+
+// Null in a layer that has none.
+inline AttentionMixer* attention_in(AnyLayer& any) {
+    if (auto* layer = std::get_if<Layer<AttentionMixer>>(&any)) return &layer->mixer;
+    if (auto* layer = std::get_if<Layer<ParallelMixer>>(&any)) return &layer->mixer.attention;
+    return nullptr;
+}
 
 struct Decoder {
     Dense embedding, head;  // the embedding's rows are its outputs
     Weights norm;
-    double eps;
+    double eps, embedding_multiplier, logit_scale;
     const double* rates;  // of the rotary pairs
     Index pairs;
     bool rounds_residual, rounds_output;  // to bfloat16, where the modules would
@@ -71,12 +79,13 @@ struct DecodeStep {
             positions[r] = model.past[r / length] + r % length;
         }
         if (model.rounds_output) round_to_bfloats(hidden, rows * width);
+        multiply(hidden, model.embedding_multiplier, rows * width);
 
         RotaryTable for_window, for_sinks;
         for (AnyLayer& any : model.layers) {
-            auto* windowed = std::get_if<Layer<AttentionMixer>>(&any);
-            if (windowed) {
-                AttentionMixer& mixer = windowed->mixer;
+            AttentionMixer* attention = attention_in(any);
+            if (attention) {
+                AttentionMixer& mixer = *attention;
                 mixer.positions = positions.data();
                 mixer.rotation = for_window.of(model, positions, INT64_MAX);
                 if (mixer.sinks) mixer.sink_rotation = for_sinks.of(model, positions, mixer.memory + mixer.sinks);
@@ -86,7 +95,7 @@ struct DecodeStep {
                 return layer.run();
             };
             if (!visited(any, through)) return false;
-            if (windowed) windowed->mixer.advance(length);
+            if (attention) attention->advance(length);
             if (model.rounds_residual) round_to_bfloats(out, rows * width);
             std::swap(hidden, out);
         }
@@ -98,7 +107,14 @@ struct DecodeStep {
         if (!logits) return true;
         const bool ok = project(model.last_hidden, batch, {{model.head, logits}}, threads);
         if (model.rounds_output) round_to_bfloats(logits, batch * model.head.outputs);
+        multiply(logits, model.logit_scale, batch * model.head.outputs);
         return ok;
+    }
+
+    void multiply(float* x, double multiplier, Index count) const {
+        if (multiplier == 1) return;
+        for (Index i = 0; i < count; i++) x[i] *= float(multiplier);
+        if (decoder->rounds_output) round_to_bfloats(x, count);
     }
 
     // `std::visit` needs macOS 10.13.

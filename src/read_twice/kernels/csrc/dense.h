@@ -28,9 +28,8 @@ constexpr Index TASKS_A_THREAD = 4;
 constexpr Index LEAST_SHARED = 1 << 16;     // products that are worth a second thread
 
 // The quantised projections of `rows` rows, which start at `first`, as one set of tasks.
-inline bool project_rounded(const float* x, Index first, Index rows, std::initializer_list<Output> outputs,
+inline bool project_rounded(const float* x, Index first, Index rows, Index inputs, std::initializer_list<Output> outputs,
                             Index threads) {
-    const Index inputs = outputs.begin()->dense.inputs;
     const RoundedRows rounded(rows, inputs);
     const auto has_nibbles = [](const Output& output) { return output.dense.weight.kind == INT4; };
     const bool for_nibbles = std::any_of(outputs.begin(), outputs.end(), has_nibbles);
@@ -60,17 +59,18 @@ inline bool project_rounded(const float* x, Index first, Index rows, std::initia
 
 // Several projections of the same x, which is [rows, inputs].
 inline bool project(const float* x, Index rows, std::initializer_list<Output> outputs, Index threads) {
-    bool ok = true, any_quantized = false;
+    bool ok = true;
+    Index quantized_inputs = 0;
     for (const auto& [dense, data] : outputs) {
-        any_quantized |= dense.is_quantized();
+        if (dense.is_quantized()) quantized_inputs = dense.inputs;
         if (dense.weight.data && !dense.is_quantized())
             ok = ok && Projection{{x, dense.weight, dense.bias, data, rows, dense.inputs, dense.outputs, threads}}.run();
     }
-    if (!any_quantized || !rows) return ok;
-    const Index most = std::max(QUANTIZED_INPUTS / outputs.begin()->dense.inputs, 2 * ROWS_ROUNDED);
+    if (!quantized_inputs || !rows) return ok;
+    const Index most = std::max(QUANTIZED_INPUTS / quantized_inputs, 2 * ROWS_ROUNDED);
     const Index blocks = (rows + most - 1) / most, each = ((rows - 1) / blocks / ROWS_ROUNDED + 1) * ROWS_ROUNDED;
     for (Index first = 0; first < rows; first += each)
-        ok = ok && project_rounded(x, first, std::min(each, rows - first), outputs, threads);
+        ok = ok && project_rounded(x, first, std::min(each, rows - first), quantized_inputs, outputs, threads);
     return ok;
 }
 

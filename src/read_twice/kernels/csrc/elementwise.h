@@ -33,23 +33,27 @@ void in_shares(Index size, Index threads, const Work& work) {
     run_tasks((size + SHARE - 1) / SHARE, threads, [&](Index task) { work(task * SHARE, std::min(size, (task + 1) * SHARE)); });
 }
 
-inline void add_to(float* sums, const float* x, Index size, Index threads) {
-    in_shares(size, threads, [&](Index begin, Index end) {
-        for (Index i = begin; i < end; i++) sums[i] += x[i];
+// to = first_multiplier first + second_multiplier second. `to` may be either.
+inline void mix(float* to, const float* first, float first_multiplier, const float* second, float second_multiplier,
+                Index size, Index threads) {
+    in_shares(size, threads, [=](Index begin, Index end) {
+        for (Index i = begin, left = end - i; i < end; i += LANES, left -= LANES)
+            store(to + i, load(first + i, left) * first_multiplier + load(second + i, left) * second_multiplier, left);
     });
 }
 
 struct Norm {
     Tokens x, gate;  // the gate may be null
-    Weights weight;
+    Weights weight;  // null leaves the gate alone, without a norm
     float* out;
     Index batch, length, width, groups, threads;
     double eps;
+    bool norms_first = false;  // whether the gate comes after the norm
 
     bool run() const {
         const Index rows = batch * length, size = width / groups;
-        Scratch scale(width);
-        weight.read(scale, width);
+        Reused scale(width);
+        if (weight.data) weight.read(scale, width);
         return run_tasks((rows + ROWS_PER_TASK - 1) / ROWS_PER_TASK, threads, [&](Index task) {
             for (Index r = task * ROWS_PER_TASK; r < std::min(rows, (task + 1) * ROWS_PER_TASK); r++)
                 for (Index start = 0; start < width; start += size) {
@@ -58,11 +62,12 @@ struct Norm {
                     float* to = out + r * width + start;
                     Vec squares{};
                     for (Index j = 0; j < size; j += LANES) {
-                        Vec v = load(from + j, size - j);
-                        if (gates) v *= silu(load(gates + j, size - j));
-                        squares += v * v;
-                        store(to + j, v, size - j);
+                        const Vec plain = load(from + j, size - j);
+                        const Vec gated = gates ? plain * silu(load(gates + j, size - j)) : plain;
+                        squares += norms_first ? plain * plain : gated * gated;
+                        store(to + j, gated, size - j);
                     }
+                    if (!weight.data) continue;
                     const float inverse = 1 / std::sqrt(total(squares) / size + float(eps));
                     for (Index j = 0; j < size; j++) to[j] *= inverse * scale[start + j];
                 }

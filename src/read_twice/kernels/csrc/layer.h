@@ -2,8 +2,8 @@
 #pragma once
 
 #include "branch_step.h"
-#include "gated_mlp.h"
-#include "ssm_mixer.h"
+#include "gated_mixers.h"
+#include "mlp.h"
 #include "window_attention.h"
 
 namespace {
@@ -11,10 +11,13 @@ namespace {
 // What surrounds the mixer: a norm before it, then the residual, and an MLP if there is one.
 struct Block {
     Weights norm, mlp_norm;
-    Dense gate, up, down;
+    Mlp mlp;
     Index width;
-    double eps;
+    double eps, mixer_multiplier;  // the second is of the mixer's output
 };
+
+// Stands in for the mixer of a block that is only an MLP.
+struct NoMixer {};
 
 // One call's rows, and the mixer that maps its normed input to `out`.
 template <typename Mixer>
@@ -32,14 +35,17 @@ struct Layer {
     bool run() const {
         const Index rows = batch * length, size = rows * block.width;
         Reused normed(size);
-        bool ok = normalise(normed, hidden, block.norm) && mixer.run(out, normed, batch, length, threads);
-        add_to(out, hidden, size, threads);
-        if (!block.gate.weight.data) return ok;
+        float* residual = hidden;
+        if constexpr (!std::is_same_v<Mixer, NoMixer>) {
+            if (!normalise(normed, hidden, block.norm) || !mixer.run(out, normed, batch, length, threads)) return false;
+            mix(out, hidden, 1, out, block.mixer_multiplier, size, threads);
+            residual = out;
+        }
+        if (!block.mlp.exists()) return true;
 
-        ok = ok && normalise(normed, out, block.mlp_norm);
-        ok = ok && GatedMlp{block.gate, block.up, block.down, 1, 1, normed, normed, rows, threads}.run();
-        add_to(out, normed, size, threads);
-        return ok;
+        if (!normalise(normed, residual, block.mlp_norm) || !block.mlp.run(normed, normed, rows, threads)) return false;
+        mix(out, residual, 1, normed, block.mlp.output_multiplier, size, threads);
+        return true;
     }
 };
 
@@ -104,6 +110,10 @@ struct AttentionMixer {
     LinearStates keyed, plain;
     bool is_bf16;  // of the window
     bool is_full;  // whether the window keeps every token, so that `memory` grows
+    double query_multiplier;  // what the scores have beyond 1 / sqrt(width)
+
+    // In a gated layer, `q` gives each head's query and then the gate of its output.
+    bool is_gated() const { return q.outputs > out.inputs; }
 
     void rotate(float* __restrict to, const float* __restrict from, Rotation table, Index token) const {
         const float *cos = table.cos + token * turned, *sin = table.sin + token * turned;
@@ -143,31 +153,62 @@ struct AttentionMixer {
     }
 
     bool run(float* to, const float* x, Index batch, Index length, Index threads) const {
-        const Index rows = batch * length, heads = q.outputs / width, groups = k.outputs / width, size = rows * q.outputs;
+        const Index rows = batch * length, inner = out.inputs, heads = inner / width, groups = k.outputs / width;
+        const Index size = rows * inner;
         Reused raw_q(size), raw_k(rows * k.outputs), new_values(rows * v.outputs), shares(rows * heads);
-        Reused queries(size), sink_queries(size), mixed(size);
-        bool ok = project(x, rows, {{q, raw_q}, {k, raw_k}, {v, new_values}}, threads);
+        Reused queries(size), sink_queries(sinks ? size : 0), mixed(size), with_gates(is_gated() ? 2 * size : 0);
+        bool ok = project(x, rows, {{q, is_gated() ? with_gates : raw_q}, {k, raw_k}, {v, new_values}}, threads);
+        if (is_gated()) copy_rows(raw_q, width, with_gates, 2 * width, rows * heads, width);
         ok = ok && normalise_heads(raw_q, q_norm, rows * heads, threads);
         ok = ok && normalise_heads(raw_k, k_norm, rows * groups, threads);
         ok = ok && run_tasks((rows + ROWS_PER_TASK - 1) / ROWS_PER_TASK, threads, [&](Index task) {
             for (Index token = task * ROWS_PER_TASK; token < std::min(rows, (task + 1) * ROWS_PER_TASK); token++) {
                 append(raw_k, new_values, token / length, token % length, length);
                 const bool sees_sinks = sinks && positions[token] > memory;
-                for (Index i = token * q.outputs; i < (token + 1) * q.outputs; i += width) {
+                for (Index i = token * inner; i < (token + 1) * inner; i += width) {
+                    for (Index j = i; query_multiplier != 1 && j < i + width; j++) raw_q[j] *= float(query_multiplier);
                     rotate(queries + i, raw_q + i, rotation, token);
                     if (sees_sinks) rotate(sink_queries + i, raw_q + i, sink_rotation, token);
                 }
             }
         });
 
-        const auto tokens = [&](float* data) { return Tokens{data, length * q.outputs, q.outputs, width}; };
+        const auto tokens = [&](float* data) { return Tokens{data, length * inner, inner, width}; };
         ok = ok && WindowAttention{tokens(queries), keys, values, tokens(sink_queries), sink_keys, sink_values,
                                    tokens(mixed), shares, positions, nullptr,
                                    batch, length, heads, groups, width, memory, sinks, threads, is_bf16, is_full}.run();
         if (branch.gates.weight.data)
             ok = ok && BranchStep{branch, keyed, plain, x, raw_q, raw_k, new_values, shares, positions, mixed,
                                   batch, heads, groups, width, threads}.run();
+        for (Index head = 0; is_gated() && head < rows * heads; head++) {
+            float* own = mixed + head * width;
+            const float* gates = with_gates + (2 * head + 1) * width;
+            for (Index j = 0, left = width; j < width; j += LANES, left -= LANES)
+                store(own + j, load(own + j, left) * sigmoid(load(gates + j, left)), left);
+        }
         return ok && project(mixed, rows, {{out, to}}, threads);
+    }
+};
+
+struct Multipliers {
+    double input, output;
+};
+
+// Mamba-2 and attention read the same input, and their outputs are added.
+struct ParallelMixer {
+    SsmMixer recurrent;
+    AttentionMixer attention;
+    Multipliers of_recurrent, of_attention;
+
+    bool run(float* to, const float* x, Index batch, Index length, Index threads) const {
+        const Index size = batch * length * attention.out.outputs;
+        Reused input(size), attended(size);
+        mix(input, x, of_recurrent.input, x, 0, size, threads);
+        if (!recurrent.run(to, input, batch, length, threads)) return false;
+        mix(input, x, of_attention.input, x, 0, size, threads);
+        if (!attention.run(attended, input, batch, length, threads)) return false;
+        mix(to, to, of_recurrent.output, attended, of_attention.output, size, threads);
+        return true;
     }
 };
 

@@ -11,8 +11,6 @@
 
 #include "arguments.h"
 #include "elementwise_backward.h"
-#include "gated_mlp.h"
-#include "hybrid_step.h"
 #include "prefix_backward.h"
 #include "sampler.h"
 #include "ssd_backward.h"
@@ -55,6 +53,13 @@ PyObject* ssd_backward(PyObject*, PyObject*, PyObject* named) {
     return ok ? launch(p) : nullptr;
 }
 
+PyObject* delta_rule(PyObject*, PyObject*, PyObject* named) {
+    DeltaRule p;
+    const bool ok = READ(named, p.q, p.k, p.v, p.log_decay, p.beta, p.out, p.state, p.new_state, p.spans, p.sequences,
+                         p.length, p.heads, p.groups, p.size, p.width, p.threads);
+    return ok ? launch(p) : nullptr;
+}
+
 PyObject* linear(PyObject*, PyObject*, PyObject* named) {
     OneProjection p;
     const bool ok = READ(named, p.x, p.dense, p.out, p.rows, p.threads);
@@ -76,36 +81,6 @@ PyObject* conv(PyObject*, PyObject*, PyObject* named) {
     return !ok ? nullptr : p.d_joined ? launch(p) : launch<Conv>(p);
 }
 
-PyObject* mixer_step(PyObject*, PyObject*, PyObject* named) {
-    MixerStep p;
-    const bool ok = READ(named, p.in, p.out_projection, p.conv_weight, p.conv_bias, p.a_log, p.dt_bias, p.skip,
-                         p.multipliers, p.norm, p.heads, p.head_dim, p.groups, p.size, p.kernel, p.norm_groups,
-                         p.norms_before_gate, p.input_multiplier, p.eps, p.min_step, p.max_step, p.hidden, p.out,
-                         p.inputs, p.state, p.batch, p.threads);
-    return ok ? launch(p) : nullptr;
-}
-
-PyObject* gated_mlp(PyObject*, PyObject*, PyObject* named) {
-    GatedMlp p;
-    const bool ok = READ(named, p.gate, p.up, p.down, p.gate_multiplier, p.down_multiplier, p.x, p.out, p.rows,
-                         p.threads);
-    return ok ? launch(p) : nullptr;
-}
-
-PyObject* attention_inputs(PyObject*, PyObject*, PyObject* named) {
-    AttentionInputs p;
-    const bool ok = READ(named, p.q, p.k, p.v, p.cos, p.sin, p.turned, p.table_stride, p.head_dim, p.key_multiplier,
-                         p.x, p.queries, p.keys, p.values, p.batch, p.threads);
-    return ok ? launch(p) : nullptr;
-}
-
-PyObject* attention_step(PyObject*, PyObject*, PyObject* named) {
-    AttentionStep p;
-    const bool ok = READ(named, p.out_projection, p.keys, p.values, p.visible, p.groups, p.length, p.head_dim,
-                         p.scaling, p.queries, p.out, p.batch, p.threads);
-    return ok ? launch(p) : nullptr;
-}
-
 PyObject* window_attention(PyObject*, PyObject*, PyObject* named) {
     WindowAttention p;
     const bool ok = READ(named, p.q, p.keys, p.values, p.sink_q, p.sink_keys, p.sink_values, p.out, p.sink_shares,
@@ -124,8 +99,8 @@ PyObject* layer(PyObject*, PyObject*, PyObject* named) {
 PyObject* new_decoder(PyObject*, PyObject*, PyObject* named) {
     auto made = std::make_unique<Decoder>();
     Decoder& p = *made;
-    if (!READ(named, p.embedding, p.head, p.norm, p.eps, p.rates, p.pairs, p.rounds_residual, p.rounds_output, p.past,
-              p.last_hidden, p.batch, p.layers))
+    if (!READ(named, p.embedding, p.head, p.norm, p.eps, p.embedding_multiplier, p.logit_scale, p.rates, p.pairs,
+              p.rounds_residual, p.rounds_output, p.past, p.last_hidden, p.batch, p.layers))
         return nullptr;
     const auto release = [](PyObject* capsule) { delete static_cast<Decoder*>(PyCapsule_GetPointer(capsule, "decoder")); };
     return PyCapsule_New(made.release(), "decoder", release);
@@ -154,6 +129,17 @@ PyObject* prefer_huge_pages(PyObject*, PyObject* args) {
 #if defined(MADV_HUGEPAGE)
     const Index page = 1 << 21, first = (start + page - 1) / page * page, last = (start + bytes) / page * page;
     if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+    return Py_BuildValue("");
+}
+
+// Gives the whole pages of some memory back to the system. Its contents are lost, unless they are a mapped file's.
+PyObject* release_pages(PyObject*, PyObject* args) {
+    Index start, bytes;
+    if (!Arguments::in_order(args, start, bytes)) return nullptr;
+#if defined(__linux__)
+    const Index page = 1 << 16, first = (start + page - 1) / page * page, last = (start + bytes) / page * page;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
 #endif
     return Py_BuildValue("");
 }
@@ -202,23 +188,24 @@ PyMethodDef methods[] = {
     kernel("prefix_attention", prefix_attention),
     kernel("ssd_scan", ssd_scan),
     kernel("ssd_backward", ssd_backward),
+    kernel("delta_rule", delta_rule),
     kernel("linear", linear),
     kernel("norm", norm),
     kernel("conv", conv),
-    kernel("mixer_step", mixer_step),
-    kernel("gated_mlp", gated_mlp),
-    kernel("attention_inputs", attention_inputs),
-    kernel("attention_step", attention_step),
     kernel("window_attention", window_attention),
     kernel("conv_layer", layer<ConvMixer>),
     kernel("linear_layer", layer<LinearMixer>),
     kernel("attention_layer", layer<AttentionMixer>),
     kernel("ssm_layer", layer<SsmMixer>),
+    kernel("delta_layer", layer<DeltaMixer>),
+    kernel("parallel_layer", layer<ParallelMixer>),
+    kernel("mlp_layer", layer<NoMixer>),
     kernel("new_decoder", new_decoder),
     kernel("decode", decode),
     kernel("sample", sample),
     {"team_size", team_size, METH_VARARGS, "How many of these threads are worth using now."},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, nullptr},
+    {"release_pages", release_pages, METH_VARARGS, nullptr},
     {"has_bfloat16", has_bfloat16, METH_NOARGS, "Whether this processor multiplies bfloat16 itself."},
     {"is_amd", is_amd, METH_NOARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The wider builds that this processor runs, widest first."},

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from read_twice.kernels.extension import addresses, described, load, new_floats, packed, strided
 from read_twice.kernels.spans import check_shapes
 
-MAX_STREAMED_ROWS = 16  # up to here a projection is bound by reading its weights
-MAX_NATIVE_ROWS = 64  # beyond, torch's matrix product is as quick on most processors
+MAX_NATIVE_ROWS = 64  # beyond this, torch's matrix product is as quick on most processors
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 NativeDense = tuple[tuple[int, int], tuple[int, int], int, int]  # a `Dense` in csrc/dense.h

@@ -89,6 +89,22 @@ def conv(x: Tensor, tail: Tensor, weight: Tensor, bias: Tensor | None, positions
     return _step(conv_native, conv_plain, conv_native_backward, x, tail, weight, bias, positions)
 
 
+def gated(values: Tensor, gate: Tensor) -> Tensor:
+    """values silu(gate). On a CPU it keeps only those two for the backward pass, and not silu(gate) as well."""
+    if not runs_natively(values) or values.dtype != gate.dtype:
+        return values * F.silu(gate)
+    return differentiable(_gate, _gate, _gate_backward, values, gate)[0]
+
+
+def _gate(values: Tensor, gate: Tensor) -> tuple[Tensor]:
+    return (F.silu(gate).mul_(values),)
+
+
+def _gate_backward(inputs: tuple[Tensor, Tensor], d_output: Tensor) -> tuple[Tensor, Tensor]:
+    values, gate = inputs
+    return F.silu(gate).mul_(d_output), torch.ops.aten.silu_backward(d_output * values, gate)
+
+
 def outruns_torch() -> bool:
     """Whether torch's float32 product is slow at any size: its MKL leaves an AMD processor's AVX-512 unused."""
     return "avx512" in builds() and load().is_amd() and torch.backends.mkl.is_available()

@@ -5,16 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from read_twice.kernels.spans import States, scan_chunks
+from read_twice.kernels.spans import LOG_FLOOR, States, fade, scan_chunks
 
 CHUNK = 64
-# exp(-30) is 1e-13. The floor keeps products of decays out of the slow subnormal range, and running sums small
-# enough to subtract accurately.
-LOG_FLOOR = -30.0
-
-
-def _fade(log_decay: Tensor) -> Tensor:
-    return log_decay.clamp(LOG_FLOOR, 0).exp()
 
 
 def scan_chunked(
@@ -35,14 +28,14 @@ def scan_chunked(
         b, c = b.transpose(1, 2), c.transpose(1, 2)  # s g t n
 
         by_head = elapsed.mT.contiguous()
-        scores = (c @ b.mT).tril()[:, :, None] * _fade(by_head[..., :, None] - by_head[..., None, :])  # s g h t t
+        scores = (c @ b.mT).tril()[:, :, None] * fade(by_head[..., :, None] - by_head[..., None, :])  # s g h t t
         inside = (scores @ written.transpose(2, 3)).transpose(2, 3)
         past = (c @ state.flatten(3)).unflatten(3, (-1, width))
-        output = torch.addcmul(inside, past, _fade(elapsed)[..., None]).transpose(1, 2).flatten(2, 3)
+        output = torch.addcmul(inside, past, fade(elapsed)[..., None]).transpose(1, 2).flatten(2, 3)
 
         total = elapsed[:, :, -1:]
-        update = (b.mT @ (written * _fade(total - elapsed)[..., None]).flatten(3)).unflatten(3, (-1, width))
-        return torch.addcmul(output, x, skip[:, None]), (torch.addcmul(update, state, _fade(total)[..., None]),)
+        update = (b.mT @ (written * fade(total - elapsed)[..., None]).flatten(3)).unflatten(3, (-1, width))
+        return torch.addcmul(output, x, skip[:, None]), (torch.addcmul(update, state, fade(total)[..., None]),)
 
     grouped = state.unflatten(1, (groups, -1)).transpose(2, 3)
     output, (grouped,) = scan_chunks(step, (x, dt, b, c), (grouped,), spans, CHUNK)

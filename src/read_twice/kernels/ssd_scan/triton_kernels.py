@@ -6,7 +6,7 @@ import triton.language as tl
 from read_twice.kernels.triton_common import TILE, dot, load_tile, locate, locate_tile, store_tile
 
 BLOCK = tl.constexpr(32)  # state rows at a time
-LOG_FLOOR = tl.constexpr(-30.0)  # as in chunked.py
+LOG_FLOOR = tl.constexpr(-30.0)  # as in spans.py
 
 
 @triton.jit

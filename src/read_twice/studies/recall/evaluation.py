@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.documents.answers import SUPPORTED, State, first_lines, has_hybrid_state, read_on, require_room
-from read_twice.modeling_gated_ssm.hybrids.state import HybridSnapshot
+from read_twice.documents.stock_state import HybridSnapshot
 from read_twice.runtime.generate import prefill
 from read_twice.runtime.plan import plan_reading
 from read_twice.studies.recall.prompts import ANSWER_TOKENS, WAYS, Item, Way, prompt

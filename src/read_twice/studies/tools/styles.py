@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.modeling_gated_ssm.hybrids.switch import is_hybrid
+from read_twice.configuration.gated_ssm import is_hybrid
 from read_twice.support import settings
 from read_twice.tools.own_template import has_own_template
 from read_twice.tools.prompts import STYLES, TEMPLATE, tuned_style
@@ -42,4 +42,4 @@ def default_style(
     tuned_in = recorded_style(source) or (recorded_style(Path(source).parent) if is_of_a_study else None)
     if tuned_in is None and (tuned := tuned_style(tokenizer)):
         tuned_in = tuned.style
-    return tuned_in or (TEMPLATE if is_hybrid(model) and has_own_template(tokenizer) else otherwise)
+    return tuned_in or (TEMPLATE if is_hybrid(model.config) and has_own_template(tokenizer) else otherwise)

@@ -1,4 +1,4 @@
-"""The cache of one of transformers' hybrids as a value. transformers writes to its caches in place."""
+"""The cache of one of transformers' own hybrid classes as a value. transformers writes to its caches in place."""
 
 import json
 import re
@@ -13,6 +13,11 @@ from transformers import DynamicCache, PreTrainedConfig
 from read_twice.support.checks import require
 from read_twice.support.settings import differences
 
+# By `model_type`, the classes whose caches are known. Those that read images count positions otherwise.
+STOCK_HYBRIDS = (
+    "mamba2", "granitemoehybrid", "falcon_h1", "nemotron_h", "bamba", "zamba2", "qwen3_next", "qwen3_5_text",
+    "qwen3_5_moe_text",
+)  # fmt: skip
 GROWING = ("keys", "values")  # [batch, heads, tokens, width]
 # Fields that do not bear on a state: those of storage, speed, training and generation, and those that the weights or
 # the state's own tensors already show. A field that is not known here counts.

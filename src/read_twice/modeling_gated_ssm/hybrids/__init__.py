@@ -1,1 +1,0 @@
-"""Our kernels inside transformers' own recurrent models."""
