@@ -53,6 +53,7 @@ STAND_INS = {
 # Flags that the docs name, of other programs than ours.
 OTHER_FLAGS = {
     "lm-eval": {"--model", "--model_args", "--tasks"},
+    "convert_hf_to_gguf.py": {"--no-mtp"},
 }
 
 

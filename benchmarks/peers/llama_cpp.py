@@ -4,8 +4,10 @@ import json
 import os
 import re
 import subprocess
+import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +55,7 @@ class LlamaCpp:
     def __init__(self, prefix: Path, cache: Path) -> None:
         """`prefix` holds bin/, include/ and lib/. Model files are kept in `cache`."""
         self.programs, self.cache, self.probe = prefix / "bin", cache, cache.resolve() / "llama_probe"
+        self.converter = next(prefix.glob("source/*/vendor/llama.cpp/convert_hf_to_gguf.py"), None)
         library, source = prefix.resolve() / "lib", Path(__file__).with_name("llama_probe.cpp")
         flags = [f"-I{prefix / 'include'}", f"-L{library}", f"-Wl,-rpath,{library}", "-Wl,--allow-shlib-undefined"]
         run("c++", source, *flags, "-lllama", "-o", self.probe)
@@ -63,27 +66,59 @@ class LlamaCpp:
                 "fair peer. Build one with benchmarks/peers/build_llama_cpp.py and a compiler that knows the processor."
             )
 
+    def convert(self, folder: Path, path: Path, kind: str = "f32") -> Path:
+        """Writes an exported model, which needs no tokenizer, as a GGUF file by llama.cpp's own converter."""
+        if self.converter is None:
+            raise SystemExit(
+                "The converter is in llama.cpp's source. Build it with benchmarks/peers/build_llama_cpp.py."
+            )
+        is_qwen = json.loads((folder / "config.json").read_text())["model_type"].startswith("qwen")
+        script = Path(__file__).with_name("convert_without_vocabulary.py")
+        run(
+            sys.executable,
+            script,
+            self.converter,
+            folder,
+            "--outfile",
+            path,
+            "--outtype",
+            kind,
+            *["--no-mtp"] * is_qwen,
+        )
+        return path
+
+    def logits(self, path: Path, ids: torch.Tensor) -> torch.Tensor:
+        """After these tokens."""
+        return torch.tensor([float(value) for value in run(self.probe, path, *ids.flatten().tolist()).split()])
+
 
 class Peer:
     """One model in llama.cpp, at torch's number of threads."""
 
-    def __init__(self, llama: LlamaCpp, original: Any) -> None:
-        """`original` has the weights to run."""
+    def __init__(self, llama: LlamaCpp, name: str, write: Callable[[Path], Any], attends: bool = True) -> None:
+        """`write` makes a GGUF file of unquantised weights, unless the cache has one under this name."""
+        self.llama = llama
+        self.programs = llama.programs
+        self.stem = llama.cache / name
+        self.attends = attends
+        self.ubatches = {}
+        if not self._path("F32").exists():
+            write(self._path("unfinished"))
+            self._path("unfinished").rename(self._path("F32"))
+
+    @classmethod
+    def of(cls, llama: LlamaCpp, original: Any) -> "Peer":
+        """For a Mamba-2 or a Llama that has the weights to run."""
         checksum = 0
         for weight in original.parameters():
             checksum = zlib.crc32(weight.detach().contiguous().numpy(), checksum)
-        self.programs, self.stem = llama.programs, llama.cache / f"{original.config.model_type}-{checksum:08x}"
-        self.attends, self.ubatches = original.config.model_type == "llama", {}
-        self.probe = llama.probe
-        if not self._path("F32").exists():
-            write_gguf(original, self._path("unfinished"))
-            self._path("unfinished").rename(self._path("F32"))
+        kind = original.config.model_type
+        return cls(llama, f"{kind}-{checksum:08x}", partial(write_gguf, original), attends=kind == "llama")
 
     def checked_against(self, ours: Any) -> "Peer":
         """Requires that `ours` gives the same logits as the weights do in F32."""
         ids = torch.randint(ours.config.vocab_size, (1, 20))
-        logits = [float(value) for value in run(self.probe, self._path("F32"), *ids[0].tolist()).split()]
-        require_agreement("llama.cpp", torch.tensor(logits), ours(ids).logits[0, -1], 1e-2)
+        require_agreement("llama.cpp", self.llama.logits(self._path("F32"), ids), ours(ids).logits[0, -1], 1e-2)
         return self
 
     def _path(self, kind: str) -> Path:
@@ -107,13 +142,17 @@ class Peer:
 
     def time(self, kind: str, settings: Settings, batch: int, prompt: int, steps: int) -> Phases:
         """Reading `prompt` tokens in each row, and then `steps` steps of decoding."""
-        sizes = ["-npp", prompt, "-ntg", steps, "-npl", batch, "-c", batch * max(prompt + steps, 256)]
-        command = self._command("llama-batched-bench", kind, settings, [torch.get_num_threads()])
+        command = self.timing_command(kind, settings, batch, prompt, steps)
         for _ in range(ATTEMPTS):  # it prints from a thread that it does not wait for, so its result is sometimes lost
-            if printed := re.search(r"\{.*\}", run(*command, *sizes, "--output-format", "jsonl")):
+            if printed := re.search(r"\{.*\}", run(*command)):
                 row = json.loads(printed[0])
                 return Phases(row["t_pp"], row["t_tg"])
         raise SystemExit(f"llama-batched-bench printed no result in {ATTEMPTS} runs.")
+
+    def timing_command(self, kind: str, settings: Settings, batch: int, prompt: int, steps: int) -> list[Any]:
+        sizes = ["-npp", prompt, "-ntg", steps, "-npl", batch, "-c", batch * max(prompt + steps, 256)]
+        command = self._command("llama-batched-bench", kind, settings, [torch.get_num_threads()])
+        return [*command, *sizes, "--output-format", "jsonl"]
 
     def decode_at_depth(self, kind: str, settings: Settings, depth: int, steps: int, rounds: int) -> list[float]:
         """The seconds of each round of `steps` steps. llama-bench reads the `depth` tokens before them only once."""

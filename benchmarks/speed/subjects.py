@@ -50,7 +50,7 @@ class Subject:
 
     @cached_property
     def peer(self) -> Peer:
-        peer = Peer(self.llama, self.original())  # a teacher is freed before our copy of it is loaded
+        peer = Peer.of(self.llama, self.original())  # a teacher is freed before our copy of it is loaded
         return peer.checked_against(self.ours("float32"))
 
 

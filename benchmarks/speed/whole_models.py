@@ -65,7 +65,7 @@ class Models:
 
     @cached_property
     def llama_cpp(self) -> Peer | None:
-        return self.llama_build and Peer(self.llama_build, self.mamba).checked_against(self.mamba)
+        return self.llama_build and Peer.of(self.llama_build, self.mamba).checked_against(self.mamba)
 
     def in_llama_cpp(self, kind: str, batch: int, prompt: int, new: int) -> Reported:
         """Reading `prompt` tokens or writing `new` ones, whichever is not zero."""

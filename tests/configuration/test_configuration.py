@@ -1,6 +1,6 @@
 import pytest
 from helpers import KINDS, tiny, tiny_config
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from read_twice import GatedSSMConfig, JRTConfig
 
@@ -57,3 +57,11 @@ def test_defaults_are_the_published_shapes():
     kinds = JRTConfig().layer_types
     assert [index for index, kind in enumerate(kinds) if kind == "linear_attention"] == [1, 6, 11, 16, 21]
     assert (GatedSSMConfig().num_heads, GatedSSMConfig().head_dim) == (24, 64)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_saved_config_opens_as_trainer_reads_it_when_it_resumes(kind, tmp_path):
+    config = tiny_config(kind)
+    config.save_pretrained(tmp_path)
+    assert PreTrainedConfig.from_json_file(tmp_path / "config.json").hidden_size == config.hidden_size
+    assert AutoConfig.from_pretrained(tmp_path).layer_types == config.layer_types

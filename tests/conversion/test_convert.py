@@ -45,7 +45,7 @@ KEY = "transformer.layers.1.mixer.proj_q.weight"
         ("mamba2-tiny", {"ssm_cfg": {}}, None, "Mamba-1"),
         ("mamba2-tiny", {"attn_layer_idx": [1]}, None, "attn_layer_idx"),
         ("mamba2-tiny", {"n_layer": 3}, None, "missing: backbone.layers.2"),
-        ("mamba2-tiny", {"model_type": "gpt2"}, None, "gpt2 architecture"),
+        ("mamba2-tiny", {"model_type": "gpt2"}, None, "architecture gpt2"),
         ("mamba2-tiny", {"model_type": "llama", "hidden_size": 64, "intermediate_size": 8}, None, "lacks the weights"),
     ],
 )

@@ -141,7 +141,7 @@ def test_int4_is_calibrated_on_the_models_text_or_on_a_file(tmp_path, capsys):
     )
     assert main(["convert", whole, str(tmp_path / "x"), "--quantize", "int8", "--calibration", "none"]) == 1
     assert main(["convert", whole, str(tmp_path / "x"), "--window-dtype", "bfloat16"]) == 1
-    assert "--window-dtype is for a converted model" in capsys.readouterr().err
+    assert "`window_dtype` is for a model with attention" in capsys.readouterr().err
 
 
 def test_away_from_the_native_kernels_each_matrix_is_unpacked_once(monkeypatch):

@@ -12,6 +12,10 @@ FORMAT_VERSION = 4
 MAX_LAYERS = 4096
 MIN_SLOTS = 64
 
+# `Trainer` resumes by reading config.json as a plain `PreTrainedConfig`, which refuses these under `layer_types`.
+OWN_LAYER_TYPES = frozenset({"gated_delta", "parallel", "mlp", "hybrid_attention"})
+OWN_LAYER_TYPES_KEY = "layers_block_type"
+
 
 @dataclass(frozen=True)
 class AttentionSettings:
@@ -85,6 +89,7 @@ class RecurrentConfig(PreTrainedConfig):
     unpadded_vocab_size: int | None = None
     hidden_size: int = 1024
     num_hidden_layers: int = 26
+    layer_types: list[str] | None = None
     residual_in_fp32: bool = True
     initializer_range: float = 0.02
     tie_word_embeddings: bool = True
@@ -95,8 +100,20 @@ class RecurrentConfig(PreTrainedConfig):
     tokenizer_id: str | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self.check()
+        saved_layer_types = kwargs.pop(OWN_LAYER_TYPES_KEY, None)
+        if self.layer_types is None:
+            self.layer_types = saved_layer_types
+        self.check()  # fills in `layer_types`
+        layer_types = self.layer_types
         super().__post_init__(**kwargs)
+        self.layer_types = layer_types  # some transformers releases take "conv" for an old name of another type
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """The contents of config.json."""
+        fields = super().to_diff_dict()
+        if not OWN_LAYER_TYPES.isdisjoint(self.layer_types or ()):
+            fields[OWN_LAYER_TYPES_KEY] = fields.pop("layer_types")
+        return fields
 
     @property
     def has_encoder(self) -> bool:

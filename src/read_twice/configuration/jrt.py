@@ -154,12 +154,6 @@ class JRTConfig(RecurrentConfig):
     mask_token_id: int | None = None
     mlm_weight: float = 0.25
 
-    def __post_init__(self, **kwargs: Any) -> None:
-        self.check()  # fills in `layer_types`
-        layer_types = self.layer_types
-        super().__post_init__(**kwargs)
-        self.layer_types = layer_types  # some transformers releases take "conv" for an old name of another type
-
     @property
     def fingerprint_fields(self) -> tuple[str, ...]:  # type: ignore[override]
         """The fields in a saved state's fingerprint. A new one may count only in models that use it."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from read_twice.configuration.base import MIN_SLOTS
+from read_twice.configuration.base import MIN_SLOTS, OWN_LAYER_TYPES_KEY
 from read_twice.configuration.jrt import SOFTMAX_TYPES, JRTConfig
 from read_twice.conversion.foreign import WITHOUT_CONVERTING
 from read_twice.conversion.loading import lineage, with_adapters
@@ -62,9 +62,8 @@ def teacher_fields(name: str) -> dict[str, Any]:
     if fields is None:
         raise FileNotFoundError(f"{name} has no config.json; give the folder or hub id of a whole checkpoint.")
     origin = (fields.get("model_origin") or {}).get("base_model", "the Transformer that it was made from")
-    is_converted = fields.get("model_type") == "jrt" and set(fields.get("layer_types") or ["conv"]) <= set(
-        SOFTMAX_TYPES
-    )
+    layer_types = fields.get("layer_types") or fields.get(OWN_LAYER_TYPES_KEY) or ["conv"]
+    is_converted = fields.get("model_type") == "jrt" and set(layer_types) <= set(SOFTMAX_TYPES)
     require(not is_converted, f"{name} is converted already; give {origin}.")
     require(
         fields.get("model_type") in ARCHITECTURES,

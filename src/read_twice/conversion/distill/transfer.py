@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, seen: ProbedAttention, places: Tensor) -> "Sample":
-        x, q, k, v = seen.heads
+        x, q, k, v, _ = seen.heads
         every_place = torch.arange(x.shape[1], device=places.device)
         return cls(x, k, v, every_place, q, seen.full, seen.windowed, seen.sink_share)._only(places)
 

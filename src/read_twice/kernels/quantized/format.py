@@ -48,7 +48,10 @@ class Packing(NamedTuple):
 def pack_weight(weight: Tensor, bits: int) -> Tensor:
     """`weight` is [outputs, inputs]. Each number goes to the nearest that the format holds."""
     packing = Packing(bits, weight.shape[1], weight.shape[0])
-    return torch.cat([_pack_tiles(rows, packing) for rows in weight.split(TILES_AT_ONCE * TILE_OUTPUTS)])
+    stored = weight.new_empty(packing.shape, dtype=torch.uint8)  # pieces kept for a `cat` would fragment the heap
+    for tiles, rows in zip(stored.split(TILES_AT_ONCE), weight.split(TILES_AT_ONCE * TILE_OUTPUTS), strict=True):
+        tiles.copy_(_pack_tiles(rows, packing))
+    return stored
 
 
 def _in_tiles(rows: Tensor, packing: Packing) -> Tensor:
