@@ -45,13 +45,13 @@ inline bool project_rounded(const float* x, Index first, Index rows, Index input
     Index bands = 0;
     for (const Output& output : outputs) bands += product_of(output).bands();
     const bool is_small = bands * QuantizedProduct::BAND * TILE * inputs * rows < LEAST_SHARED;
-    const Index tasks = threads == 1 || is_small ? 1 : std::min(bands, threads * TASKS_A_THREAD);
+    const bool needs_long_streams = rows == 1 && QuantizedProduct::STREAMS > 1;
+    const Index tasks = threads == 1 || is_small ? 1 : std::min(bands, threads * (needs_long_streams ? 1 : TASKS_A_THREAD));
     return run_tasks(tasks, threads, [&](Index task) {
         Index begin = bands * task / tasks, end = bands * (task + 1) / tasks;
         for (const Output& output : outputs) {
             const QuantizedProduct product = product_of(output);
-            for (Index band = std::max(begin, Index(0)); band < std::min(end, product.bands()); band++)
-                product.run_band(band);
+            if (end > 0 && begin < product.bands()) product.run_bands(std::max(begin, Index(0)), end);
             begin -= product.bands(), end -= product.bands();
         }
     });

@@ -21,33 +21,40 @@ struct QuantizedProduct {
     static constexpr Index VECTORS_A_TILE = TILE / LANES;
     static constexpr Index BAND = LANES == 16 ? 3 : 1;  // tiles
     static constexpr Index ROWS = LANES == 4 ? 2 : 4;
-    static constexpr Index AHEAD = LANES == 16 ? 4096 : 2048;  // bytes, for one row
+    // One row is bound by memory. A Zen 3 reads it fastest as four far streams, which its own prefetcher follows
+    // (18 GB/s against 11). A Zen 5 does well with one, fetched AHEAD bytes early.
+    static constexpr Index STREAMS = LANES == 8 ? 4 : 1;
+    static constexpr Index AHEAD = LANES == 16 ? 4096 : 2048;
 
     Index tiles() const { return (outputs + TILE - 1) / TILE; }
     Index bands() const { return (tiles() + BAND - 1) / BAND; }
     Index scale_bytes() const { return weight.kind == INT8 ? 64 : (x.groups + 1) / 2 * 64; }
     Index tile_bytes() const { return scale_bytes() + x.groups * GROUP * TILE / (weight.kind == INT8 ? 1 : 2); }
 
-    void run_band(Index band) const {
-        if (weight.kind == INT8) run_band_of<INT8>(band * BAND);
-        else run_band_of<INT4>(band * BAND);
+    void run_bands(Index first, Index last) const {
+        const Index end = std::min(last * BAND, tiles());
+        if (weight.kind == INT8) run_tiles<INT8>(first * BAND, end);
+        else run_tiles<INT4>(first * BAND, end);
     }
 
     const char* start_of(Index tile) const { return static_cast<const char*>(weight.data) + tile * tile_bytes(); }
 
     template <Index KIND>
-    void run_band_of(Index tile) const {
-        const Index end = std::min(tile + BAND, tiles());
-        if (x.rows == 1) {  // bound by memory, which one stream reads fastest
+    void run_tiles(Index tile, Index end) const {
+        if (x.rows == 1) {
+            if constexpr (STREAMS > 1) {
+                const Index gap = (end - tile) / STREAMS;
+                for (Index i = 0; i < gap; i++) block<KIND, STREAMS, 1>(tile + i, 0, nullptr, 0, gap);
+                tile += gap * STREAMS;
+            }
             for (const Index pace = tile_bytes() / x.groups; tile < end; tile++)
                 block<KIND, 1, 1, true>(tile, 0, start_of(tile) + AHEAD, pace);
 #if defined(MULTIPLIES_PAIRS)
         } else if (KIND == INT8 && x.rows >= LEAST_WIDENED) {
             for (; tile < end; tile++) run_widened(tile);
 #endif
-        } else if (end == tile + BAND) {
-            run_rows<KIND, BAND>(tile);
         } else {
+            for (; tile + BAND <= end; tile += BAND) run_rows<KIND, BAND>(tile);
             for (; tile < end; tile++) run_rows<KIND, 1>(tile);
         }
     }
@@ -62,12 +69,12 @@ struct QuantizedProduct {
         for (; row < x.rows; row++, next += pace * x.groups) block<KIND, TILES, 1>(tile, row, next, pace);
     }
 
-    // With each group, it fetches `pace` more bytes from `next`.
+    // Of tiles that are `gap` apart. With each group, it fetches `pace` more bytes from `next`.
     template <Index KIND, Index TILES, Index HEIGHT, bool IS_STREAMED = false>
-    __attribute__((noinline)) void block(Index first_tile, Index row, const char* next, Index pace) const {
+    __attribute__((noinline)) void block(Index first_tile, Index row, const char* next, Index pace, Index gap = 1) const {
         using D = std::conditional_t<KIND == INT8, Dot, NibbleDot>;
         constexpr Index VECTORS = TILES * VECTORS_A_TILE, STEPS = KIND == INT8 ? 8 : 4;  // of 64 bytes, in a group
-        const Index groups = x.groups, stride = tile_bytes();
+        const Index groups = x.groups, stride = gap * tile_bytes();
         const char* scales = start_of(first_tile);
         const char* bytes = scales + scale_bytes();
         const RoundedRows::Header* headers = x.headers(row);
@@ -108,13 +115,13 @@ struct QuantizedProduct {
             }
         }
 
-        write<KIND>(totals, first_tile, row);
+        write<KIND>(totals, first_tile, row, gap);
     }
 
     template <Index KIND, Index HEIGHT, Index VECTORS>
-    INLINE void write(const Vec (&totals)[HEIGHT][VECTORS], Index first_tile, Index row) const {
+    INLINE void write(const Vec (&totals)[HEIGHT][VECTORS], Index first_tile, Index row, Index gap = 1) const {
         UNROLLED for (Index v = 0; v < VECTORS; v++) {
-            const Index n = first_tile * TILE + v * LANES;
+            const Index n = (first_tile + v / VECTORS_A_TILE * gap) * TILE + v % VECTORS_A_TILE * LANES;
             if (n >= outputs) break;
             const Vec own = KIND == INT8 ? at(reinterpret_cast<const float*>(start_of(n / TILE)) + n % TILE) : Vec{} + 1;
             float shift[LANES] = {};
