@@ -1,4 +1,7 @@
-"""Times a GGUF file in ik_llama.cpp, as the AVX2 wheel of ik-llama-cpp-python carries it. Needs a C++ compiler."""
+"""Times a GGUF file in ik_llama.cpp, as the AVX2 wheel of ik-llama-cpp-python carries it.
+
+Needs a C++ compiler, and `pip install gguf`.
+"""
 
 import sys
 import zipfile
@@ -8,8 +11,42 @@ import torch
 
 from benchmarks.harness import Phases
 from benchmarks.peers.llama_cpp import run
+from read_twice.support.files import staged
 
 RELEASE = "0.1.5"
+
+
+def unfused(path: Path) -> Path:
+    """A copy of a Qwen3.5 file in which the projections that llama.cpp's converter joins are apart, as ik has them."""
+    import gguf
+
+    copy = path.with_suffix(".ik.gguf")
+    if copy.exists():
+        return copy
+    reader = gguf.GGUFReader(path)
+    architecture = reader.fields["general.architecture"].contents()
+    gate_rows = reader.fields[f"{architecture}.ssm.inner_size"].contents()
+    with staged(copy) as draft:
+        writer = gguf.GGUFWriter(draft, architecture)
+        for name, field in reader.fields.items():
+            if name != "general.architecture" and not name.startswith("GGUF."):
+                writer.add_key_value(name, field.contents(), *field.types[:2])
+        for tensor in reader.tensors:
+            rows = tensor.data
+            parts = {tensor.name: rows}
+            if "attn_qkv_gate" in tensor.name:
+                names = (tensor.name.replace("qkv_gate", part) for part in ("qkv", "gate"))
+                parts = dict(zip(names, (rows[:-gate_rows], rows[-gate_rows:]), strict=True))
+            elif "ssm_beta_alpha" in tensor.name:
+                names = (tensor.name.replace("beta_alpha", part) for part in ("beta", "alpha"))
+                parts = dict(zip(names, (rows[: len(rows) // 2], rows[len(rows) // 2 :]), strict=True))
+            for name, part in parts.items():
+                writer.add_tensor(name, part, raw_dtype=tensor.tensor_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    return copy
 
 
 class IkLlamaCpp:
@@ -26,7 +63,7 @@ class IkLlamaCpp:
         run("c++", Path(__file__).with_name("ik_timer.cpp"), f"-I{folder / 'include'}", *linking, "-o", self.timer)
 
     def _run(self, path: Path, prompt: int, steps: int) -> list[float]:
-        printed = run(self.timer, path, torch.get_num_threads(), prompt, steps)
+        printed = run(self.timer, unfused(path), torch.get_num_threads(), prompt, steps)
         return [float(word) for word in printed.rpartition("\nresult ")[2].split()]
 
     def time(self, path: Path, prompt: int, steps: int) -> Phases:

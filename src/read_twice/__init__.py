@@ -7,18 +7,26 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
 )
+from transformers.activations import ACT2FN
 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig
 from read_twice.configuration.jrt import JRTConfig
 from read_twice.conversion.convert import convert
+from read_twice.conversion.custom_code import AUTO_CLASSES
 from read_twice.conversion.export import to_mamba2
-from read_twice.conversion.foreign import guard_published_base, read_foreign, translate_config, use_fast_kernels
+from read_twice.conversion.foreign import (
+    OfficialActivation,
+    guard_published_base,
+    read_foreign,
+    translate_config,
+    use_fast_kernels,
+)
 from read_twice.conversion.migrate import upgrade_adapter, upgrade_state
 from read_twice.conversion.upload import Publisher
 from read_twice.documents.memory import Passage
 from read_twice.documents.reader import Answer, Reader
-from read_twice.modeling_gated_ssm.memory import memory_lengths
+from read_twice.modeling_gated_ssm.memory import forget_gates, memory_lengths
 from read_twice.modeling_gated_ssm.model import (
     GatedSSMCache,
     GatedSSMForCausalLM,
@@ -35,6 +43,7 @@ from read_twice.modeling_jrt.model import (
     JRTModel,
 )
 from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.parts import FeatureMap, Gate, Mixer, register
 from read_twice.runtime.pretrained import RecurrentPreTrainedModel
 from read_twice.runtime.quantization import register_quantization
 from read_twice.support.example_models import example_model
@@ -53,6 +62,8 @@ __all__ = [
     "DataCollatorForJRT",
     "DataCollatorForSFT",
     "DecayScheduleCallback",
+    "FeatureMap",
+    "Gate",
     "GatedSSMCache",
     "GatedSSMConfig",
     "GatedSSMForCausalLM",
@@ -67,6 +78,7 @@ __all__ = [
     "JRTForTokenClassification",
     "JRTModel",
     "MemoryLengthCallback",
+    "Mixer",
     "Passage",
     "Reader",
     "SchemaLogitsProcessor",
@@ -74,8 +86,10 @@ __all__ = [
     "Toolbox",
     "convert",
     "example_model",
+    "forget_gates",
     "jrt_prompt",
     "memory_lengths",
+    "register",
     "scale_decay",
     "to_mamba2",
     "use_fast_kernels",
@@ -88,6 +102,8 @@ RecurrentPreTrainedModel.adapter_upgrader = staticmethod(upgrade_adapter)
 RecurrentPreTrainedModel.publisher = Publisher()
 RecurrentCache.upgrade_file = staticmethod(upgrade_state)
 register_quantization()  # for programs, such as lm-eval, that read a config before they load its model
+if "swiglu" not in ACT2FN:
+    ACT2FN["swiglu"] = OfficialActivation
 _AUTO = (AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification)
 for _config, *_models in (
     (JRTConfig, JRTModel, JRTForCausalLM, JRTForSequenceClassification, JRTForTokenClassification),
@@ -100,7 +116,7 @@ for _config, *_models in (
     ),
 ):
     AutoConfig.register(_config.model_type, _config, exist_ok=True)
-    _family = Publisher.families.setdefault(_config.model_type, {"AutoConfig": _config})
+    _family = AUTO_CLASSES.setdefault(_config.model_type, {"AutoConfig": _config})
     for _auto, _model in zip(_AUTO, _models, strict=True):
         _auto.register(_config, _model, exist_ok=True)
         _family[_auto.__name__] = _model

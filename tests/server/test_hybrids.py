@@ -40,7 +40,7 @@ def client(tokenizer, tmp_path_factory):
 
 
 def test_a_chats_next_turn_reads_only_what_is_new(client):
-    """The template takes the empty thought out of an earlier turn, so the second prompt does not begin with the first."""
+    """The template takes the empty thought out of an earlier turn, so the first prompt is no start of the second."""
     with mock.patch.object(NativeSteps, "read", autospec=True, side_effect=NativeSteps.read) as steps:
         first = chat(client, STORY)
     assert (len(first.text), steps.call_count) == (6, 5)

@@ -16,6 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_encoding_argument(parser)
     parser.add_argument("--max-tokens", type=positive, default=8192, help="read from its start (default: 8192)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the heat map, as .png, .svg or .pdf")
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="also draw the text, each token shaded by how much is left at the end"
+    )
+    parser.add_argument("--layers", type=int, nargs="+", metavar="N", help="those that --html averages (default: all)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,6 +27,9 @@ def run(args: argparse.Namespace) -> None:
         require(args.plot.suffix.lower() in (".png", ".svg", ".pdf"), "--plot must end in .png, .svg or .pdf.")
         needs("matplotlib")
         require_new_file(args.plot)
+    require(args.html or not args.layers, "--layers is for --html. Drop it.")
+    if args.html:
+        require_new_file(args.html)
     text = read_text(args.text, args.encoding)
     model, tokenizer = open_model(args)
-    show_memory(model, tokenizer, text, args.max_tokens, args.plot)
+    show_memory(model, tokenizer, text, args.max_tokens, args.plot, args.html, args.layers)

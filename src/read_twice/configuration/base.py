@@ -1,19 +1,21 @@
 """The fields and checks that both configurations share."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
 from transformers import PreTrainedConfig
 
+from read_twice.configuration.registry import require_part
 from read_twice.support.checks import is_number, require, require_flag, require_integer, require_positive
 
 FORMAT_VERSION = 4
 MAX_LAYERS = 4096
 MIN_SLOTS = 64
 
-# `Trainer` resumes by reading config.json as a plain `PreTrainedConfig`, which refuses these under `layer_types`.
-OWN_LAYER_TYPES = frozenset({"gated_delta", "parallel", "mlp", "hybrid_attention"})
+# `Trainer` resumes by reading config.json as a plain `PreTrainedConfig`, which refuses others under `layer_types`.
+TRANSFORMERS_LAYER_TYPES = frozenset({"conv", "linear_attention", "sliding_attention", "full_attention"})
 OWN_LAYER_TYPES_KEY = "layers_block_type"
 
 
@@ -98,6 +100,7 @@ class RecurrentConfig(PreTrainedConfig):
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
     tokenizer_id: str | None = None
+    custom_code: dict[str, Any] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         saved_layer_types = kwargs.pop(OWN_LAYER_TYPES_KEY, None)
@@ -111,7 +114,7 @@ class RecurrentConfig(PreTrainedConfig):
     def to_diff_dict(self) -> dict[str, Any]:
         """The contents of config.json."""
         fields = super().to_diff_dict()
-        if not OWN_LAYER_TYPES.isdisjoint(self.layer_types or ()):
+        if not TRANSFORMERS_LAYER_TYPES.issuperset(self.layer_types or ()):
             fields[OWN_LAYER_TYPES_KEY] = fields.pop("layer_types")
         return fields
 
@@ -128,6 +131,16 @@ class RecurrentConfig(PreTrainedConfig):
     def validate(self) -> None:
         """transformers calls this when saving. Its own version refuses our `layer_types`."""
         self.check()
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
+        """As in transformers, in a saved folder's copy of this code. The package writes a model's code itself.
+
+        Args:
+            auto_class: the Auto class that loads it.
+        """
+        if cls.foreign_translator is None:
+            super().register_for_auto_class(auto_class)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
@@ -176,6 +189,21 @@ class RecurrentConfig(PreTrainedConfig):
                 self.unpadded_vocab_size <= self.vocab_size,
                 f"`unpadded_vocab_size` ({self.unpadded_vocab_size}) exceeds `vocab_size` ({self.vocab_size}).",
             )
+
+    def _check_part(self, name: Any, field: str, built_in: tuple[Any, ...]) -> None:
+        """A checkpoint's own parts are registered only when its model is loaded."""
+        custom = self.custom_code or {}
+        is_described = isinstance(custom, dict) and isinstance(custom.get("parts", {}), dict)
+        require(is_described, "`custom_code` is damaged; only `save_pretrained` should write it.")
+        require_part(name, field, (*built_in, *custom.get("parts", ())))
+
+    def without_seams(self) -> Any:
+        """A copy that names no feature map or gate of the user's."""
+        plain = copy.deepcopy(self)
+        for field in ("feature_map", "gate"):
+            if hasattr(type(self), field):
+                setattr(plain, field, getattr(type(self), field))
+        return plain
 
     def _check_context(self) -> None:
         """Checks the fields of a model with softmax attention."""

@@ -58,6 +58,7 @@ class GatedSSMConfig(RecurrentConfig):
         eos_token_id: as in transformers.
         pad_token_id: as in transformers.
         tokenizer_id: the tokenizer to fetch if the checkpoint has none.
+        custom_code: written by `save_pretrained`: where a subclass or a registered part is in the folder.
         expand: a recurrent mixer's width over `hidden_size`. None leaves it to `num_heads` and `head_dim`.
         num_heads: of a recurrent mixer. By default, as many as fill that width.
         head_dim: their width. By default 64, or what `num_heads` leaves.
@@ -72,9 +73,10 @@ class GatedSSMConfig(RecurrentConfig):
         time_step_floor: a floor under those draws.
         time_step_limit: [low, high], to which every token's step size is clamped.
         gate_offset: added to a new model's `A_log`. Below 0, it forgets more slowly.
+        gate: the name of a registered `Gate`, which changes every token's forget gate.
         decay_scales: [layers with gates][heads], the product of all calls to `scale_decay`, which writes it.
         layer_types: each layer's mixer: "linear_attention" (Mamba-2, the default), "gated_delta", "full_attention",
-            "parallel" (Mamba-2 and attention, added), or "mlp" (none).
+            "parallel" (Mamba-2 and attention, added), "mlp" (none), or a registered `Mixer`.
         intermediate_size: the MLP's width. Every layer ends in one, unless this is 0 or there are "mlp" layers.
         mlp_type: "swiglu", "fused_swiglu" (one projection gives the gates, then the values) or "squared_relu".
         mlp_bias: whether its projections have biases.
@@ -125,6 +127,7 @@ class GatedSSMConfig(RecurrentConfig):
     time_step_floor: float = 0.0001
     time_step_limit: list[float] | None = None
     gate_offset: float = 0.0
+    gate: str | None = None
     decay_scales: list[list[float]] | None = None
 
     layer_types: list[str] | None = None
@@ -161,7 +164,7 @@ class GatedSSMConfig(RecurrentConfig):
     @property
     def fingerprint_fields(self) -> tuple[str, ...]:  # type: ignore[override]
         """The fields in a saved state's fingerprint. A new one may count only in models that use it."""
-        in_use = [name for name in HYBRID_SETTINGS if getattr(self, name) != getattr(GatedSSMConfig, name)]
+        in_use = [name for name in (*HYBRID_SETTINGS, "gate") if getattr(self, name) != getattr(GatedSSMConfig, name)]
         return "num_heads", "n_groups", "layer_norm_epsilon", "time_step_limit", "decay_scales", *in_use
 
     @property
@@ -241,7 +244,8 @@ class GatedSSMConfig(RecurrentConfig):
         )
         self.layer_types = list(kinds)
         for kind in kinds:
-            require(kind in GATED_SSM_TYPES, f"`layer_types` holds {kind!r}; choose from {', '.join(GATED_SSM_TYPES)}.")
+            self._check_part(kind, "layer_types", GATED_SSM_TYPES)
+        self._check_part(self.gate, "gate", (None,))
         require(self.gated_layers, f"`layer_types` needs a layer with forget gates: {', '.join(GATED_TYPES)}.")
         require_integer("intermediate_size", self.intermediate_size, minimum=1 if "mlp" in kinds else 0)
         for name, choices in (("mlp_type", MLP_TYPES), ("gated_norm", GATED_NORMS)):

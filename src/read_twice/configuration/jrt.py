@@ -30,6 +30,7 @@ MIXER_FIELDS = (
 PER_LAYER_FIELDS = (*MIXER_FIELDS, "use_linear_branch")
 HYBRID_FIELDS = ("use_linear_branch", "num_key_value_heads", "num_sink_tokens", "rope_frequencies")
 MAX_FEATURE_DIM = 128
+TAYLOR = "taylor"
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,10 @@ class JRTConfig(RecurrentConfig):
         eos_token_id: as in transformers.
         pad_token_id: as in transformers.
         tokenizer_id: the tokenizer to fetch if the checkpoint has none.
+        custom_code: written by `save_pretrained`: where a subclass or a registered part is in the folder.
         layer_types: for each layer "conv", "linear_attention", "sliding_attention", "full_attention", or a
-            distilled model's "hybrid_attention". By default conv, linear, sliding, conv, conv, repeated.
+            distilled model's "hybrid_attention", or a registered `Mixer`. By default conv, linear, sliding, conv,
+            conv, repeated.
         layer_overrides: one dictionary a layer, which may set the fields marked * below.
         rms_norm_eps: of every norm.
         intermediate_size: of the SwiGLU MLP. By default twice `hidden_size`; 0 leaves the MLP out.
@@ -101,6 +104,7 @@ class JRTConfig(RecurrentConfig):
         linear_num_heads: * of linear attention. By default `num_attention_heads`.
         linear_head_dim: * their width. By default `hidden_size` over their number.
         feature_dim: * the width of their queries and keys, at most 128. The state grows with its square.
+        feature_map: of "linear_attention" layers: the paper's "taylor", or the name of a registered `FeatureMap`.
         linear_log_decay: * Based's fixed decay, one logarithm a head.
         use_encoder: * whether the prefix is read non-causally. False gives Based.
         encoder_length: the cap on a prefix; None means none.
@@ -145,6 +149,7 @@ class JRTConfig(RecurrentConfig):
     linear_num_heads: int | None = None
     linear_head_dim: int | None = None
     feature_dim: int = 16
+    feature_map: str = TAYLOR
     linear_log_decay: list[float] | None = None
 
     use_encoder: bool = True
@@ -164,6 +169,8 @@ class JRTConfig(RecurrentConfig):
             optional[1:1] = "slots", "selection_heads", "prompt_format"
         if not hybrid:
             optional.append("rope_frequencies")
+        if self.feature_map != TAYLOR:
+            optional.append("feature_map")
         in_use = [name for name in optional if getattr(self, name)]
         return *shape, "rms_norm_eps", "encoder_length", *MIXER_FIELDS, *hybrid, *in_use
 
@@ -232,7 +239,11 @@ class JRTConfig(RecurrentConfig):
         checks = {"conv": _check_conv, "linear_attention": _check_linear}
         checks |= dict.fromkeys(SOFTMAX_TYPES, self._check_softmax) | {"hybrid_attention": self._check_hybrid}
         for layer in map(self.for_layer, range(self.num_hidden_layers)):
-            checks[layer.type](layer)
+            if layer.type in checks:
+                checks[layer.type](layer)
+        self._check_part(self.feature_map, "feature_map", (TAYLOR,))
+        is_used = self.feature_map == TAYLOR or "linear_attention" in (self.layer_types or ())
+        require(is_used, '`feature_map` is for a model with "linear_attention" layers.')
         require_flag("use_qk_norm", self.use_qk_norm)
         self._check_context()
         for name in ("use_qk_norm", "window_dtype"):
@@ -253,7 +264,7 @@ class JRTConfig(RecurrentConfig):
             )
         self.layer_types = list(self.layer_types)
         for kind in self.layer_types:
-            require(kind in LAYER_TYPES, f"`layer_types` holds {kind!r}; choose from {', '.join(LAYER_TYPES)}.")
+            self._check_part(kind, "layer_types", LAYER_TYPES)
         for overrides in self.layer_overrides or ():
             require(
                 isinstance(overrides, dict) and set(overrides) <= set(PER_LAYER_FIELDS),

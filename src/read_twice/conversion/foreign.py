@@ -51,6 +51,16 @@ def unsupported(name: str, fields: dict[str, Any]) -> ValueError:
     )
 
 
+class OfficialActivation(nn.Module):
+    """Official JRT and Based configs claim to be GPT-2 with this activation, which is where the Auto classes fail."""
+
+    def __init__(self) -> None:
+        raise KeyError(
+            "transformers has no activation 'swiglu'. If this is an official JRT or Based, whose config says gpt2, "
+            "load it with `read_twice.JRTForCausalLM.from_pretrained`, or run `read-twice convert` on it first."
+        )
+
+
 def has_tokenizer(source: Source) -> bool:
     return any(source.find(filename) for filename in TOKENIZER_FILES)
 
@@ -97,7 +107,8 @@ def _our_tensors(
     tensors: dict[str, Tensor], translation: Translation, config: RecurrentConfig, source: str
 ) -> dict[str, Tensor]:
     with torch.device("meta"):
-        shapes = {name: tensor.shape for name, tensor in MODELS[config.model_type](config).state_dict().items()}
+        plain = MODELS[config.model_type](config.without_seams())
+    shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
     name_of = translation.name_of
     names = translation.names if name_of is None else {name_of(name): (name,) for name in shapes}
     return translate_tensors(tensors, names, shapes, config.tie_word_embeddings, source)

@@ -18,10 +18,10 @@ from read_twice.runtime.decoding import Decoder
 from read_twice.runtime.generate import prefill
 from read_twice.runtime.plan import ReadingPlan
 from read_twice.runtime.quantization import (
-    KEPT_AS_FLOATS,
     IntegerWeightsConfig,
     checked_and_packed,
     gather_quantized,
+    is_stored_as_integers,
     modules_to_quantize,
 )
 from read_twice.support.checks import require
@@ -68,7 +68,7 @@ def calibrated_weights(model: PreTrainedModel, samples: Sequence[Tensor]) -> Ite
     for index, stored in enumerate(tqdm(backbone.layers, "Calibrating")):
         block = copy.deepcopy(stored).float()
         names = {module: name for name, module in block.named_modules(prefix=f"model.layers.{index}")}
-        linears = [m for name, m in block.named_modules() if type(m) is nn.Linear and not name.endswith(KEPT_AS_FLOATS)]
+        linears = [m for name, m in block.named_modules() if type(m) is nn.Linear and is_stored_as_integers(name)]
         moments = _SecondMoments(linears)
         streams = [block.run(hidden, layout, None).output for hidden, layout in zip(streams, layouts, strict=True)]
         for linear, moment in moments.finish().items():

@@ -1,9 +1,10 @@
 """Makes saved folders and Hub repositories self-contained: code, tokenizer, and a card that passes the licence on."""
 
+import re
 import shutil
 import warnings
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData, file_exists, hf_hub_download, revision_exists
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
@@ -13,7 +14,8 @@ from transformers.utils import cached_file
 from yaml import YAMLError
 
 from read_twice.configuration.gated_ssm import ATTENTION_TYPES
-from read_twice.conversion.remote_code import auto_map, remote_files
+from read_twice.conversion.custom_code import check_before_training, class_to_load, code_to_save, start_new_weights
+from read_twice.modeling_gated_ssm.gates import SCALE_TAG, described_scale
 from read_twice.support.files import write_text
 
 CARD_FILE = "README.md"
@@ -41,7 +43,7 @@ CARD = """\
 # {name}
 
 A {kind} of {parameters:,} parameters{memory}{origin}.
-{description}.
+{description}.{scale}
 
 ```python
 from transformers import {auto}, AutoTokenizer
@@ -52,9 +54,15 @@ inputs = tokenizer("The capital of France is", return_tensors="pt")
 print({use})
 ```
 
-The code in this repository is under Apache-2.0, and needs only transformers and torch. With the `read-twice` package
-installed, run `import read_twice` first: that adds native CPU kernels, and makes `trust_remote_code` unnecessary.
+{needs}
 """
+STOCK_CODE = """\
+The code in this repository is under Apache-2.0, and needs only transformers and torch. With the `read-twice` package
+installed, run `import read_twice` first: that adds native CPU kernels, and makes `trust_remote_code` unnecessary."""
+CUSTOM_CODE = (
+    "Its author has changed that architecture. The changes are in this repository, and need `pip install read-twice`."
+)
+SCALE_SENTENCE = re.compile(r"\nIts decay scale is [^\n]*")
 
 
 def note_origin(config: PreTrainedConfig, source: str) -> None:
@@ -121,6 +129,11 @@ def _description(config: PreTrainedConfig) -> str:
     return DESCRIPTIONS["jrt" if config.has_encoder else "based"]
 
 
+def _scale_sentence(config: PreTrainedConfig) -> str:
+    scale = described_scale(config)
+    return "" if scale is None else f"\nIts decay scale is {scale}: the weights' forget gates are raised to that power."
+
+
 def new_card(model: PreTrainedModel, repo_id: str, token: Any) -> ModelCard:
     task = CLASSIFIER_TASKS.get(model.loss_type)
     origin = _origin_fields(model.config, repo_id, token)
@@ -140,6 +153,8 @@ def new_card(model: PreTrainedModel, repo_id: str, token: Any) -> ModelCard:
             origin=f", made from [{base}](https://huggingface.co/{base})" if base else "",
             memory="" if set(ATTENTION_TYPES) & set(model.config.layer_types) else " that runs in constant memory",
             description=_description(model.config),
+            scale=_scale_sentence(model.config),
+            needs=CUSTOM_CODE if model.config.custom_code else STOCK_CODE,
         )
     )
 
@@ -148,18 +163,19 @@ TOKENIZER_FILE = "tokenizer_config.json"
 
 
 class Publisher:
-    """What our models add to transformers' saving and uploading. A Hub repository's copy of the code has none of it."""
+    """What our models add to transformers' saving, loading and uploading. A saved folder's code has none of it."""
 
-    families: ClassVar[dict[str, dict[str, type]]] = {}  # by model type and Auto class; set by the package root
+    check_before_training = staticmethod(check_before_training)
+    class_to_load = staticmethod(class_to_load)
+    start_new_weights = staticmethod(start_new_weights)
 
     def prepare_folder(self, model: PreTrainedModel, folder: Path, is_main_process: bool) -> None:
-        """Writes the code of our own classes, even if the model is of a subclass that the user or FSDP made."""
-        model_type = model.config.model_type
+        """Writes the code that runs the model, or refuses before anything is written."""
         if not getattr(model, "_hf_peft_config_loaded", False):
-            model.config.auto_map = auto_map(self.families[model_type], model_type)
-            if is_main_process:
-                for name, source in remote_files(self.families[model_type], model_type).items():
-                    write_text(folder / name, source)
+            files, fields = code_to_save(model)
+            model.config.update(fields)
+            for name, source in files.items() if is_main_process else ():
+                write_text(folder / name, source)
         note_origin(model.config, model.name_or_path)
 
     def complete_upload(
@@ -182,16 +198,20 @@ class Publisher:
             shutil.copyfile(hf_hub_download(repo_id, CARD_FILE, revision=revision, token=token), folder / CARD_FILE)
         else:
             new_card(model, repo_id, token).save(folder / CARD_FILE)
-        _add_tags(folder / CARD_FILE, [*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags)])
+        all_tags = [*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags)]
+        _update_card(folder / CARD_FILE, all_tags, model.config)
         # The code was written before transformers noted the times, so it would pass for unchanged.
         return written | {path.name for path in folder.glob(f"*_{model.config.model_type}.py")}
 
 
-def _add_tags(path: Path, tags: list[str]) -> None:
+def _update_card(path: Path, tags: list[str], config: PreTrainedConfig) -> None:
+    """Adds tags, and replaces what an earlier upload said of the decay scale. A card that is right stays as it is."""
     card = ModelCard.load(path)
     own = card.data.tags or []
-    if not set(tags) <= set(own):
-        card.data.tags = list(dict.fromkeys([*own, *tags]))
+    wanted = list(dict.fromkeys([*(tag for tag in own if tag in tags or not tag.startswith(SCALE_TAG)), *tags]))
+    if wanted != own:
+        card.data.tags = wanted
+        card.text = SCALE_SENTENCE.sub(_scale_sentence(config), card.text)
         card.save(path)
 
 

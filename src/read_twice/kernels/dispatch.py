@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from read_twice.kernels.cards import known_fault
 from read_twice.kernels.extension import builds
 from read_twice.kernels.failures import are_ordinary_tensors, describe_failure, is_out_of_memory, is_refused_argument
+from read_twice.kernels.mirror import survey
 
 VARIABLE = "READ_TWICE_BACKEND"
 BACKENDS = ("reference", "torch", "cpu", "triton")
@@ -21,6 +23,7 @@ CHECKED_LENGTHS = (1, 300)  # a decode step, and more than one chunk of every ke
 CHECKED_BACKWARD_LENGTH = 70
 
 Kernel = Callable[..., tuple[Tensor, ...]]
+Form = tuple[torch.dtype | None, ...]
 # From (inputs, *gradients of the outputs) to those of the inputs, or to None for a case that it leaves to torch.
 Backward = Callable[..., tuple[Tensor | None, ...] | None]
 
@@ -53,11 +56,15 @@ def _obstacle(backend: str, device: torch.device, width: int) -> str | None:
             return f"the tensors are on {device.type} and TRITON_INTERPRET=1 is not set"
         if width > TRITON_MAX_WIDTH:
             return f"heads and states wider than {TRITON_MAX_WIDTH} do not fit a Triton tile"
+        return known_fault(device, is_backward=False)
     return None
 
 
 class KernelUse(NamedTuple):
-    """What a fast kernel is checked for, and what its failure is remembered for: all but the batch and the length."""
+    """What a fast kernel is checked for, and what its failure is remembered for: all but the batch and the length.
+
+    Triton builds another binary for each `form`: the type of each argument, or None for one that is absent.
+    """
 
     backend: str
     device: torch.device
@@ -65,6 +72,7 @@ class KernelUse(NamedTuple):
     width: int
     sizes: tuple[int, ...]
     is_backward: bool = False
+    form: Form = ()
 
     @property
     def kernel(self) -> str:
@@ -86,6 +94,8 @@ class Operator:
         backwards: the fast kernels' own gradients.
         follows_autocast: whether autocast may narrow the torch path's products. Running sums must not be.
         sizes: from a call's arguments, the head counts and widths that `example` needs to imitate it.
+        optional: from (device, length, *sizes), the arguments that `example` leaves out, by place. None has a gradient.
+        steps: for several small steps in one, their plain functions.
     """
 
     name: str
@@ -94,6 +104,8 @@ class Operator:
     backwards: dict[str, Backward] = field(default_factory=dict)
     follows_autocast: bool = False
     sizes: Callable[..., tuple[int, ...]] | None = None
+    optional: Callable[..., dict[int, Tensor]] | None = None
+    steps: tuple[Callable[..., Any], ...] = ()
     _faults: dict[KernelUse, str | None] = field(default_factory=dict)
     _warnings: dict[str, str] = field(default_factory=dict)
 
@@ -103,6 +115,7 @@ class Operator:
         width: int = 64,
         dtype: torch.dtype = torch.float32,
         sizes: tuple[int, ...] | None = None,
+        form: Form = (),
     ) -> tuple[str, str, bool]:
         """The back end for this device and head width, the reason, and whether it is a fallback.
 
@@ -112,11 +125,15 @@ class Operator:
         if forced and forced not in BACKENDS:
             raise ValueError(f"{VARIABLE}={forced} is not a back end; choose from {', '.join(BACKENDS)}.")
         backend = forced or {"cpu": "cpu", "cuda": "triton"}.get(device.type)
+        edit = None if forced in ("reference", "torch") else self.edited()
+        if edit is not None:
+            self._refuse_if_forced(edit[1])
+            return *edit, True
         if backend is None or backend not in self.kernels:
             return "torch", f"it has no {forced} kernel" if forced else f"there is no kernel for {device.type}", False
         obstacle = _obstacle(backend, device, width)
         if backend not in ("reference", "torch"):
-            obstacle = obstacle or self._fault(KernelUse(backend, device, dtype, width, sizes or ()))
+            obstacle = obstacle or self._fault(_use(backend, device, dtype, width, sizes or (), form))
             if sizes is None:
                 obstacle = obstacle or self._fault_at_any_shape(backend, device)
         if obstacle:
@@ -124,9 +141,23 @@ class Operator:
             return "torch", obstacle, True
         return backend, f"forced by {VARIABLE}" if forced else f"the fastest on {device.type}", False
 
+    def edited(self) -> tuple[str, str] | None:
+        """The back end whose Python is no longer what the faster ones were written for, and which part has changed."""
+        for backend, function in self.plain_functions:
+            if (part := survey(function).edit) is not None:
+                return backend, f"{part} has changed"
+        return None
+
+    @property
+    def plain_functions(self) -> list[tuple[str, Callable[..., Any]]]:
+        """The Python that its fast kernels mirror, each with the back end that runs it."""
+        own = [(backend, self.kernels[backend]) for backend in ("reference", "torch") if backend in self.kernels]
+        return own + [("torch", step) for step in self.steps]
+
     def passes_on_cpu(self) -> bool:
         """For small steps that call their native kernels themselves: whether those pass the check on first use."""
-        if fault := self._fault(SMALL_STEPS):
+        edit = self.edited()
+        if fault := edit[1] if edit else self._fault(SMALL_STEPS):
             self._refuse_if_forced(fault)
             self._warn(fault)
         return not fault
@@ -137,14 +168,15 @@ class Operator:
 
     def __call__(self, values: Tensor, width: int, *args: Tensor | None) -> tuple[Tensor, ...]:
         sizes = () if self.sizes is None else self.sizes(*args)
-        backend, reason, is_fallback = self.choose(values.device, width, values.dtype, sizes)
+        form = tuple(None if arg is None else arg.dtype for arg in args)
+        backend, reason, is_fallback = self.choose(values.device, width, values.dtype, sizes, form)
         if is_fallback:
-            self._warn(reason)
+            self._warn(reason, path=backend)
         if backend == "reference":
             return in_full_precision(self.kernels[backend], values.device, *args)
         if backend == "torch":
             return self._torch_path(values.device, args)
-        use = KernelUse(backend, values.device, values.dtype, width, sizes)
+        use = _use(backend, values.device, values.dtype, width, sizes, form)
         forward = functools.partial(self._forward, use)
         backward = functools.partial(self._backward, use)
         return differentiable(forward, self.kernels["torch"], backward, *args)
@@ -206,17 +238,24 @@ class Operator:
     def _check(self, use: KernelUse) -> str | None:
         """Runs a fast kernel beside the torch path on the operator's example, and says what went wrong, if anything."""
         assert self.example is not None, f"{self.name} has a fast kernel, and so needs an example"
+        if use.backend == "triton" and (fault := known_fault(use.device, use.is_backward)):
+            return fault
         plain = self.kernels["torch"]
         run = (self.backwards if use.is_backward else self.kernels)[use.backend]
         for length in (CHECKED_BACKWARD_LENGTH,) if use.is_backward else CHECKED_LENGTHS:
             args: tuple[Any, ...] = self.example(use.device, use.dtype, length, *use.sizes)
+            optional = self.optional(use.device, length, *use.sizes) if use.form and self.optional else {}
+            if use.form:
+                given = (optional.get(place, arg) for place, arg in enumerate(args))
+                args = tuple(dtype and arg.to(dtype) for arg, dtype in zip(given, use.form, strict=True))
             with torch.no_grad():
                 expected: Sequence[Any] = in_full_precision(plain, use.device, *args)
             if use.is_backward:
                 seeds = [output / 16 for output in expected]  # so that sums over many heads fit float16
-                expected = recomputed_gradients(
-                    plain, args, [arg is not None and arg.is_floating_point() for arg in args], seeds
-                )
+                needed = [
+                    arg is not None and arg.is_floating_point() and i not in optional for i, arg in enumerate(args)
+                ]
+                expected = recomputed_gradients(plain, args, needed, seeds)
                 args = args, *seeds
             try:
                 with torch.no_grad():
@@ -235,11 +274,17 @@ class Operator:
         if forced := os.environ.get(VARIABLE):
             raise BackendError(f"{VARIABLE}={forced} cannot run {self.name}: {reason}. Or unset {VARIABLE}.") from cause
 
-    def _warn(self, reason: str, is_backward: bool = False) -> None:
+    def _warn(self, reason: str, is_backward: bool = False, path: str = "torch") -> None:
         """Once for each kind of reason. The details after its colon differ between shapes, and name temporary files."""
         subject = f"The backward pass of {self.name}" if is_backward else self.name
-        message = f"{subject} runs on the slower torch path: {reason}."
+        message = f"{subject} runs on the slower {path} path: {reason}."
         warn_once(self._warnings.setdefault(reason.partition(":")[0], message))
+
+
+def _use(
+    backend: str, device: torch.device, dtype: torch.dtype, width: int, sizes: tuple[int, ...], form: Form
+) -> KernelUse:
+    return KernelUse(backend, device, dtype, width, sizes, form=form if backend == "triton" else ())
 
 
 def _close(found: Sequence[Any], expected: Sequence[Any]) -> bool:

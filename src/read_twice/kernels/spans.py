@@ -28,6 +28,11 @@ def row_spans(lengths: Tensor) -> Tensor:
     return torch.stack([rows, torch.zeros_like(rows), lengths], dim=1)
 
 
+def example_spans(device: torch.device, length: int) -> Tensor:
+    """Of one row that is padded, if it is long enough, for an operator's check on first use."""
+    return torch.tensor([[0, 0, max(1, length - 5)]], device=device)
+
+
 def list_spans(spans: Tensor | None, batch: int, length: int) -> list[list[int]]:
     return [[row, 0, length] for row in range(batch)] if spans is None else spans.tolist()
 

@@ -16,6 +16,9 @@ from torch import Tensor
 
 TILE = tl.constexpr(64)
 CHUNK = 256
+# Triton builds another binary when an address or a stride stops being a multiple of this. Such tensors are copied, so
+# that a call runs the binary that was checked on packed tensors of its sizes.
+SPECIALISED = 16
 
 
 def padded(width: int) -> int:
@@ -30,7 +33,7 @@ class Launch:
         self.sequences = state.shape[0]
         self.tasks = state.shape[0] * state.shape[1]
         self.is_whole, self.is_step = spans is None, spans is None and self.length == 1
-        self.spans = None if spans is None else spans.to(values.device, torch.int64).contiguous()
+        self.spans = None if spans is None else aligned(spans.to(values.device, torch.int64))
         self.tile_grid = (self.tasks * triton.cdiv(self.length, TILE.value),)
         # Long sums overflow float16, and the interpreter computes bfloat16 wrongly, so both go through float32.
         narrow = values.dtype == torch.bfloat16 and os.environ.get("TRITON_INTERPRET") != "1"
@@ -45,12 +48,21 @@ class Launch:
         return state.new_empty((self.batch * self.length // every + self.sequences + 1, *state.shape[1:]), dtype=dtype)
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, and at an address like that of a new tensor."""
+    is_usual = tensor.is_contiguous() and tensor.data_ptr() % SPECIALISED == 0
+    return tensor if is_usual else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def token_major(tensor: Tensor) -> Tensor:
     """The tensor with rows, heads and width packed, so that one token stride describes it. Copies only if needed."""
     batch, length, heads, width = tensor.shape
-    rows_follow = batch == 1 or tensor.stride(0) == length * tensor.stride(1)
+    stride, packed_stride = tensor.stride(1), heads * width
+    rows_follow = batch == 1 or tensor.stride(0) == length * stride
     heads_follow = tensor.stride(3) == 1 and (heads == 1 or tensor.stride(2) == width)
-    return tensor if rows_follow and heads_follow else tensor.clone(memory_format=torch.contiguous_format)
+    is_like_packed = (stride % SPECIALISED == 0, stride == 1) == (packed_stride % SPECIALISED == 0, packed_stride == 1)
+    is_usual = rows_follow and heads_follow and is_like_packed and tensor.data_ptr() % SPECIALISED == 0
+    return tensor if is_usual else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def on_device(tensor: Tensor) -> AbstractContextManager[Any]:

@@ -13,6 +13,7 @@ from read_twice.support.checks import require
 
 Indices = int | Iterable[int] | None
 GATES = "gate_bias"  # as PEFT's `modules_to_save` names them
+SCALE_TAG = "decay-scale:"
 Holders = list[list[Any]]  # for each gated layer, the modules that hold an `A_log`
 
 
@@ -48,6 +49,18 @@ def recorded_scales(config: GatedSSMConfig) -> Tensor:
     heads_per_layer, _ = config.head_shape
     scales = config.decay_scales or [[1.0] * heads_per_layer] * len(config.gated_layers)
     return torch.tensor(scales, dtype=torch.float64, device="cpu")
+
+
+def described_scale(config: PreTrainedConfig) -> str | None:
+    """The decay scale in words, such as "0.1" or "0.1 to 1". None if no gate has one."""
+    scales = [scale for layer in getattr(config, "decay_scales", None) or () for scale in layer]
+    ends = list(dict.fromkeys(f"{scale:.4g}" for scale in (min(scales, default=1), max(scales, default=1))))
+    return None if ends == ["1"] else " to ".join(ends)
+
+
+def scale_tags(config: PreTrainedConfig) -> list[str]:
+    scale = described_scale(config)
+    return [] if scale is None else [SCALE_TAG + scale.replace(" ", "-")]
 
 
 def gated_mixers(backbone: PreTrainedModel) -> list[Any]:

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import initialization as init
 
-from read_twice.configuration.gated_ssm import MAMBA2, GatedSSMConfig
+from read_twice.configuration.gated_ssm import GATED_SSM_TYPES, MAMBA2, GatedSSMConfig
 from read_twice.kernels.delta_rule.op import DELTA_RULE, delta_rule
 from read_twice.kernels.dispatch import Operator, warn_once
 from read_twice.kernels.layer_ops.op import gated, norm
-from read_twice.kernels.ssd_scan.op import SSD_SCAN, scan
+from read_twice.kernels.ssd_scan.op import SSD_SCAN, scan, scan_with_gates
 from read_twice.kernels.window_attention.full import FULL_ATTENTION
 from read_twice.modeling_gated_ssm.gates import (
+    SCALE_TAG,
     Indices,
     ScalableGate,
     adapter_gates,
@@ -23,6 +24,7 @@ from read_twice.modeling_gated_ssm.gates import (
     differs_from_stored,
     give_gates,
     recorded_scales,
+    scale_tags,
     set_scales,
 )
 from read_twice.modeling_gated_ssm.native import NativeDeltaMixer, NativeSSMMixer
@@ -46,6 +48,7 @@ from read_twice.runtime.layers import (
 )
 from read_twice.runtime.layout import Layout
 from read_twice.runtime.native_layers import NativeParts
+from read_twice.runtime.parts import Gate, RegisteredMixer, changed_gate, new_part
 from read_twice.runtime.pretrained import RecurrentPreTrainedModel, register_lora_targets
 from read_twice.support.checks import require_positive
 
@@ -87,6 +90,10 @@ class GateBias(ScalableGate):
         return step, self.A_log.float().exp()
 
 
+def new_token_gate(config: GatedSSMConfig) -> Gate | None:
+    return None if config.gate is None else new_part(config.gate, Gate.role, config.hidden_size, config.num_heads)
+
+
 class SSMMixer(nn.Module):
     """Mamba-2. One projection gives z and dt, and through a short convolution x, B and C. Then for each head:
 
@@ -122,6 +129,7 @@ class SSMMixer(nn.Module):
         self.in_proj = nn.Linear(config.hidden_size, sum(self.projected_parts), bias=config.use_bias)
         self.conv1d = ShortConv(sum(self.conv_parts), config.conv_kernel, config.use_conv_bias)
         self.gate_bias = GateBias(config)
+        self.token_gate = new_token_gate(config)
         if self.gated_norm != "none":
             self.norm = RMSNorm(inner, config.layer_norm_epsilon, config.n_groups)
         self.out_proj = output_projection(inner, config.hidden_size, config.use_bias, config.num_hidden_layers)
@@ -142,12 +150,16 @@ class SSMMixer(nn.Module):
         b = b.unflatten(-1, (self.groups, -1))
         c = c.unflatten(-1, (self.groups, -1))
         step, rate = self.gate_bias(dt)
+        log_gate = None if self.token_gate is None else changed_gate(self.token_gate, x, -step * rate)
         skip = self.D.float()
         shape = (layout.sequences, self.heads, b.shape[-1], values.shape[-1])
         start = step.new_zeros(shape) if state is None else state.matrix.float()
 
         def run(part: Layout) -> "tuple[Tensor, SSMState]":
-            output, end = scan(values, step, rate, b, c, skip, start, part.spans_on(values))
+            if log_gate is None:
+                output, end = scan(values, step, rate, b, c, skip, start, part.spans_on(values))
+            else:
+                output, end = scan_with_gates(values, step, log_gate, b, c, skip, start, part.spans_on(values))
             return output, SSMState(part.tail(tail, inputs), end)
 
         output, after = run(layout)
@@ -196,6 +208,7 @@ class DeltaMixer(nn.Module):
         self.in_proj_a = nn.Linear(config.hidden_size, self.heads, bias=False)
         self.conv1d = ShortConv(sum(self.conv_parts), config.conv_kernel, config.use_conv_bias)
         self.gate_bias = GateBias(config)
+        self.token_gate = new_token_gate(config)
         self.norm = RMSNorm(width, config.layer_norm_epsilon)
         self.out_proj = output_projection(inner, config.hidden_size, False, config.num_hidden_layers)
 
@@ -208,6 +221,8 @@ class DeltaMixer(nn.Module):
         v = v.unflatten(-1, (self.heads, -1))
         step, rate = self.gate_bias(project(self.in_proj_a, x))
         log_decay = -step * rate
+        if self.token_gate is not None:
+            log_decay = changed_gate(self.token_gate, x, log_decay)
         beta = project(self.in_proj_b, x).float().sigmoid()
         shape = (layout.sequences, self.heads, k.shape[-1], v.shape[-1])
         start = step.new_zeros(shape) if state is None else state.matrix.float()
@@ -241,6 +256,8 @@ def new_mixers(config: GatedSSMConfig, kind: str) -> list[tuple[MixerPlace, nn.M
     residual = config.residual_multiplier
     if kind == "mlp":
         return []
+    if kind not in GATED_SSM_TYPES:
+        return [(MixerPlace(names["recurrent"], 1.0, residual), RegisteredMixer(config, kind))]
     if kind == "full_attention":
         return [(MixerPlace(names["attention"], 1.0, residual), Attention(config, config.attention_settings))]
     if kind != "parallel":
@@ -304,7 +321,9 @@ class GatedSSMModel(RecurrentBackbone):
     @property
     def operators(self) -> tuple[Operator, ...]:  # type: ignore[override]
         """Those that its layers use."""
-        return tuple(dict.fromkeys(operator for kind in self.config.layer_types for operator in OPERATORS[kind]))
+        return tuple(
+            dict.fromkeys(operator for kind in self.config.layer_types for operator in OPERATORS.get(kind, ()))
+        )
 
     def scale_decay(self, scale: float, layers: Indices = None, heads: Indices = None) -> None:
         """Multiplies the decay rate of the chosen layers and heads by `scale`: A_log += log(scale).
@@ -349,6 +368,18 @@ class GatedSSMWithHead(RecurrentPreTrainedModel):
             self.model.scale_guard.check()
         elif hasattr(self, "peft_config") and differs_from_stored(self.config, self.model.stored_scales):
             give_gates(self, list(self.peft_config))
+
+    @property
+    def model_tags(self) -> list[str]:
+        """The tags of its card, and of its adapter's. One gives the decay scale."""
+        return [*self.__dict__.get("_tags", ()), *scale_tags(self.config)]
+
+    @model_tags.setter
+    def model_tags(self, tags: list[str] | None) -> None:
+        self.__dict__["_tags"] = [tag for tag in tags or () if not tag.startswith(SCALE_TAG)]
+
+    def add_model_tags(self, tags: list[str] | str) -> None:
+        self.model_tags = list(dict.fromkeys([*self.model_tags, *([tags] if isinstance(tags, str) else tags)]))
 
     def train(self, mode: bool = True) -> Any:
         """As in torch. Every process of a run calls this, where only one saves."""

@@ -17,7 +17,10 @@ class NativeGatedMixer(NativeMixer):
 
     takes_prompts = True
 
-    def __init__(self, mixer: Any, gate: Any, parts: NativeParts, width: int, norm_size: int | None) -> None:
+    def __init__(
+        self, mixer: Any, gate: Any, parts: NativeParts, width: int, norm_size: int | None, norm_groups: int
+    ) -> None:
+        parts.require_absent(mixer.token_gate)
         conv = parts.child(mixer, "conv1d", ShortConv)
         self.shapes = mixer.state_shapes
         (memory, channels), (heads, state_size, head_dim) = self.shapes
@@ -28,7 +31,7 @@ class NativeGatedMixer(NativeMixer):
             conv_bias=parts.weights(conv, "bias", channels),
             a_log=parts.weights(gate, "A_log", heads),
             dt_bias=parts.weights(gate, "dt_bias", heads),
-            norm=None if norm_size is None else parts.norm(mixer, "norm", norm_size),
+            norm=None if norm_size is None else parts.norm(mixer, "norm", norm_size, norm_groups),
             eps=0.0 if norm_size is None else mixer.norm.eps,
             heads=heads, head_dim=head_dim, groups=mixer.groups, size=state_size, kernel=memory + 1,
             min_step=min_step, max_step=max_step,
@@ -45,7 +48,7 @@ class NativeSSMMixer(NativeGatedMixer):
 
     def __init__(self, mixer: Any, gate: Any, parts: NativeParts, width: int) -> None:
         inner = mixer.projected_parts[0]
-        super().__init__(mixer, gate, parts, width, None if mixer.gated_norm == "none" else inner)
+        super().__init__(mixer, gate, parts, width, None if mixer.gated_norm == "none" else inner, mixer.groups)
         self.multipliers = None if mixer.multipliers is None else mixer.multipliers.on(CPU)
         self.fixed = dict(
             in_=parts.dense(mixer, "in_proj", width, sum(mixer.projected_parts)),
@@ -60,7 +63,7 @@ class NativeDeltaMixer(NativeGatedMixer):
 
     def __init__(self, mixer: Any, gate: Any, parts: NativeParts, width: int) -> None:
         (_, channels), (heads, state_size, head_dim) = mixer.state_shapes
-        super().__init__(mixer, gate, parts, width, head_dim)
+        super().__init__(mixer, gate, parts, width, head_dim, 1)
         self.unit_scales = mixer.unit_scales.on(CPU)
         self.fixed = dict(
             qkv=parts.dense(mixer, "in_proj_qkv", width, channels),

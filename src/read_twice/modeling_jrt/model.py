@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from read_twice.configuration.jrt import JRTConfig, LayerSettings
+from read_twice.configuration.jrt import TAYLOR, JRTConfig, LayerSettings
 from read_twice.kernels.dispatch import warn_once
-from read_twice.kernels.prefix_attention.op import PREFIX_ATTENTION, absorb, attend, empty_state
+from read_twice.kernels.prefix_attention.mapped import absorb_features, attend_features
+from read_twice.kernels.prefix_attention.op import PREFIX_ATTENTION, absorb, attend
 from read_twice.kernels.window_attention.full import FULL_ATTENTION
 from read_twice.kernels.window_attention.op import WINDOW_ATTENTION
 from read_twice.modeling_jrt.distilled import HybridAttention
@@ -33,6 +34,7 @@ from read_twice.runtime.layer_states import ConvState, LinearState, linear_state
 from read_twice.runtime.layers import Constant, MLPSettings, RMSNorm, ShortConv, SwiGLU, output_projection, project
 from read_twice.runtime.layout import Layout
 from read_twice.runtime.native_layers import NativeParts
+from read_twice.runtime.parts import FeatureMap, RegisteredMixer, mapped_features, new_part
 from read_twice.runtime.pretrained import register_lora_targets
 from read_twice.support.checks import require
 
@@ -84,7 +86,7 @@ class PrefixLinearAttention(nn.Module):
         S_i = S_0 + sum_{j <= i} f(k_j) v_j^T    z_i = z_0 + sum_{j <= i} f(k_j)
 
     and the output is their ratio, y_i = f(q_i)^T S_i / (f(q_i) . z_i). The state is (S, z), whatever the length. Based
-    may also shrink it by a fixed factor for each head and token, `linear_log_decay`.
+    may also shrink it by a fixed factor for each head and token, `linear_log_decay`. A user's `feature_map` replaces f.
     """
 
     state_kind = "linear"
@@ -94,6 +96,11 @@ class PrefixLinearAttention(nn.Module):
         self.heads = layer.linear_num_heads
         self.feature_dim = layer.feature_dim
         self.state_shapes = linear_state_shapes(self.heads, layer.feature_dim, layer.linear_head_dim)
+        self.feature_map = None
+        if config.feature_map != TAYLOR:
+            self.feature_map = new_part(config.feature_map, FeatureMap.role, self.heads, layer.feature_dim)
+            features = self.heads, self.feature_map.features
+            self.state_shapes = [(*features, layer.linear_head_dim), features]
         self.log_decay = None if layer.linear_log_decay is None else Constant(layer.linear_log_decay)
         self.use_encoder = layer.use_encoder
         self.use_official_mask = layer.use_encoder and layer.use_official_mask
@@ -113,27 +120,38 @@ class PrefixLinearAttention(nn.Module):
         k = project(k_proj, x)
         if layout.key_mask is not None and self.use_official_mask:
             k = k * layout.key_mask[:, : x.shape[1], None].to(x.device)
-        return k.unflatten(-1, (self.heads, -1)), project(v_proj, x).unflatten(-1, (self.heads, -1))
+        return self._by_head(k), project(v_proj, x).unflatten(-1, (self.heads, -1))
 
-    def _starting_state(self, x: Tensor, k: Tensor, v: Tensor, layout: Layout) -> LinearState:
-        state = empty_state(layout.sequences, self.heads, k.shape[-1], v.shape[-1], x.device)
+    def _by_head(self, x: Tensor) -> Tensor:
+        """Queries or keys. The kernels compute Taylor features themselves."""
+        x = x.unflatten(-1, (self.heads, -1))
+        return x if self.feature_map is None else mapped_features(self.feature_map, x)
+
+    def _absorb(self, *arguments: Any) -> LinearState:
+        return LinearState(*(absorb if self.feature_map is None else absorb_features)(*arguments))
+
+    def _starting_state(self, x: Tensor, layout: Layout) -> LinearState:
+        state = LinearState(
+            *(x.new_zeros(layout.sequences, *shape, dtype=torch.float32) for shape in self.state_shapes)
+        )
         if self.use_encoder and layout.prefix is not None:
             encoded = self._project(self.encoder_k_proj, self.encoder_v_proj, x[:, : layout.prefix_width], layout)
-            state = absorb(*encoded, state, layout.prefix.to(x.device))
-        return LinearState(*state)
+            state = self._absorb(*encoded, state, layout.prefix.to(x.device))
+        return state
 
     def forward(self, x: Tensor, layout: Layout, state: LinearState | None) -> Mixed:
-        q = project(self.q_proj, x).unflatten(-1, (self.heads, -1))
+        q = self._by_head(project(self.q_proj, x))
         k, v = self._project(self.k_proj, self.v_proj, x, layout)
-        before = state or self._starting_state(x, k, v, layout)
+        before = state or self._starting_state(x, layout)
         start = before.sums.float(), before.norms.float()  # FSDP narrows a block's inputs
         decay = None if self.log_decay is None else self.log_decay.on(x.device)
-        output, end = attend(q, k, v, start, layout.spans_on(v), decay)
+        operator: Any = attend if self.feature_map is None else attend_features
+        output, end = operator(q, k, v, start, layout.spans_on(v), decay)
         if decay is not None:
             output = output * project(self.decay_proj, x)[..., None]
 
         def state_after(part: Layout) -> LinearState:
-            return LinearState(*absorb(k, v, start, part.spans_on(v), decay))
+            return self._absorb(k, v, start, part.spans_on(v), decay)
 
         return Mixed(project(self.o_proj, output.flatten(2)), LinearState(*end), state_after)
 
@@ -157,7 +175,7 @@ MIXERS: dict[str, Any] = {
 def jrt_block(config: JRTConfig, index: int) -> RecurrentBlock:
     """One layer: the mixer that `layer_types` names, and then a SwiGLU MLP."""
     layer = config.for_layer(index)
-    mixer = MIXERS[layer.type](config, layer)
+    mixer = MIXERS[layer.type](config, layer) if layer.type in MIXERS else RegisteredMixer(config, layer.type)
     mlp = None
     if config.intermediate_size:
         branches = 2 * config.num_hidden_layers

@@ -31,6 +31,7 @@ class NativeLinearAttention(NativeMixer):
     kernel = "linear_layer"
 
     def __init__(self, mixer: Any, parts: NativeParts, width: int) -> None:
+        parts.require_absent(mixer.feature_map)
         self.shapes = mixer.state_shapes
         heads = mixer.heads
         keys = heads * mixer.feature_dim

@@ -192,7 +192,7 @@ class NativeAttention(NativeMixer):
             v=parts.dense(mixer, "v_proj", width, groups * head_dim),
             out=parts.dense(mixer, "o_proj", mixer.query_heads * head_dim, width),
             q_norm=parts.norm(mixer, "q_norm", head_dim) if mixer.use_qk_norm else None,
-            k_norm=parts.norm(mixer, "k_norm", head_dim) if mixer.use_qk_norm else None,
+            k_norm=parts.norm(mixer, "k_norm", head_dim, like="q_norm") if mixer.use_qk_norm else None,
             eps=mixer.q_norm.eps if mixer.use_qk_norm else 0.0,
             width=head_dim,
             turned=2 * len(self.rates),

@@ -242,8 +242,12 @@ class RecurrentBackbone(RecurrentPreTrainedModel):
             if cache is not None and rewind is not None:
                 rewinds.append(rewind)
         runner.finish()
-        hidden = self.norm(hidden)
-        hidden = layout.restore(hidden, blank if before is None else before.last_hidden)
+        hidden = self.norm(layout.restore(hidden, blank))
+        if layout.mask is not None:  # padding that comes before this call's first real token
+            is_early = (layout.mask.cumsum(1) == 0)[..., None].to(hidden.device)
+            hidden = torch.where(
+                is_early, (blank if before is None else before.last_hidden)[:, None].to(hidden), hidden
+            )
 
         if cache is not None:
             finished = _FinishedCall(before, layout, input_ids, hidden, rewinds)

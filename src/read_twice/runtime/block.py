@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from read_twice.configuration.base import RecurrentConfig
+from read_twice.runtime.hooks import hooks_in_callers_columns
 from read_twice.runtime.layer_states import LayerState, NoState, ParallelState, flatten_state, unflatten_state
 from read_twice.runtime.layers import RMSNorm, multiplied
 from read_twice.runtime.layout import Layout
@@ -98,13 +99,15 @@ class RecurrentBlock(GradientCheckpointingLayer):
     def run(self, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
         """`advance` as a call of the module, so that hooks, sharding and checkpointing apply."""
         tensors = () if state is None else (tensor.to(hidden.device) for tensor in flatten_state(state))
-        hidden, *after, rewind = self(hidden, layout, *tensors)
+        with hooks_in_callers_columns(self, layout):
+            hidden, *after, rewind = self(hidden, layout, *tensors)
         return Mixed(hidden, unflatten_state(self.state_kind, after), rewind)
 
     def forward(self, hidden: Tensor, layout: Layout, *tensors: Tensor) -> tuple[Any, ...]:
         """Checkpointing passes gradients only through tensors that are arguments and results in their own right."""
         state = unflatten_state(self.state_kind, tensors) if tensors else None
-        hidden, after, rewind = self.advance(hidden, layout, state)
+        with hooks_in_callers_columns(self, layout):  # again, since checkpointing repeats only this method
+            hidden, after, rewind = self.advance(hidden, layout, state)
         return hidden, *flatten_state(after), rewind if layout.is_recorded else None
 
 

@@ -15,6 +15,7 @@ from read_twice.runtime.layer_states import LayerState, alone_in_memory
 from read_twice.runtime.signature import Signature
 from read_twice.runtime.snapshot import Recording, Snapshot
 from read_twice.runtime.state_file import Upgrade, read_state, state_metadata
+from read_twice.runtime.state_views import LayerViews, changed_state
 from read_twice.support.tensor_files import write_tensors
 
 CacheT = TypeVar("CacheT", bound="RecurrentCache")
@@ -24,8 +25,8 @@ class RecurrentCache(Cache):
     """A model's state, which can be copied, indexed, rolled back, differentiated and saved.
 
     A forward call replaces the tensors and never changes them, so copies are free and independent. `snapshot`, `sign`,
-    `memo`, `commit`, `replace_layer`, `transaction`, `in_transaction` and `unrecorded` are for the package's own code,
-    and may change.
+    `memo`, `commit`, `own_layer`, `replace_layer`, `transaction`, `in_transaction` and `unrecorded` are for the
+    package's own code, and may change.
     """
 
     model_type: ClassVar[str]
@@ -41,6 +42,7 @@ class RecurrentCache(Cache):
         self._is_draft = False
         self._in_transaction = False
         self._memo: dict[Any, Any] = {}
+        self._handed_out: dict[int, LayerState] = {}  # by `layers`, so that the user may write to them
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -80,6 +82,17 @@ class RecurrentCache(Cache):
     def snapshot(self) -> Snapshot | None:
         """The contents, as a value that later calls leave as it is. None while the cache is empty."""
         return self._snapshot
+
+    @property
+    def layers(self) -> Any:
+        """Each layer's state, whose tensors have names. They can be read, assigned, or changed in place."""
+        return LayerViews(self)
+
+    @layers.setter
+    def layers(self, states: Sequence[Any]) -> None:
+        if len(states) or hasattr(self, "_snapshot"):  # transformers' constructor sets an empty list
+            for own, other in zip(self.layers, states, strict=True):
+                own.copy_(other)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The caller's tokens, padding included, without those that `generate` added.
@@ -127,6 +140,7 @@ class RecurrentCache(Cache):
     def reset(self) -> None:
         """Empties the cache, after which any model of its kind can use it."""
         self._snapshot, self._signature = None, Signature()
+        self._handed_out = {}
         self._forget_recordings()
 
     def copy(self: CacheT) -> CacheT:
@@ -134,12 +148,16 @@ class RecurrentCache(Cache):
         twin = type(self)()
         twin._snapshot, twin._signature = self._snapshot, Signature(self._signature.fingerprint)
         twin._recordings = copy.copy(self._recordings)
+        for index in self._handed_out if self._snapshot is not None else ():
+            twin.own_layer(index)
         return twin
 
     __copy__ = copy
 
     def __deepcopy__(self: CacheT, memo: dict[int, Any]) -> CacheT:
-        return self.copy()
+        twin = self.copy()
+        twin._snapshot = None if self._snapshot is None else self._snapshot.map(Tensor.clone)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         snapshot = None if self._snapshot is None else self._snapshot.map(alone_in_memory)
@@ -297,13 +315,29 @@ class RecurrentCache(Cache):
             self._recordings = [recording] if self._cropped else [*self._recordings, recording]
             self._cropped = False
 
-    def replace_layer(self, index: int, state: LayerState) -> None:
+    def own_layer(self, index: int) -> LayerState:
+        """One layer's state, in memory that no other cache shares.
+
+        Args:
+            index: the layer.
+        """
+        assert self._snapshot is not None
+        state = self._snapshot.states[index]
+        if self._handed_out.get(index) is not state:
+            state = changed_state(state, Tensor.clone)
+            self.replace_layer(index, state, is_own=True)
+        return state
+
+    def replace_layer(self, index: int, state: LayerState, is_own: bool = False) -> None:
         """Replaces one layer's state.
 
         Args:
             index: the layer.
             state: its new state, after the same tokens.
+            is_own: whether no other cache shares its memory.
         """
+        if is_own:
+            self._handed_out[index] = state
         assert self._snapshot is not None
         states = self._snapshot.states
         self.commit(self._snapshot._replace(states=(*states[:index], state, *states[index + 1 :])))

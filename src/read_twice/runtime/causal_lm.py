@@ -14,13 +14,17 @@ from read_twice.runtime.backbone import RecurrentBackbone, the_input
 from read_twice.runtime.cache import RecurrentCache, either_cache
 from read_twice.runtime.generate import RecurrentGenerationMixin
 from read_twice.runtime.labels import checked_labels, next_token_targets, require_real_tokens
-from read_twice.runtime.layers import is_stock, multiplied, project
+from read_twice.runtime.layers import multiplied, project
 from read_twice.runtime.layout import Layout
-from read_twice.runtime.native_layers import NativeLayers
+from read_twice.runtime.native_layers import NativeLayers, is_mirrored
 from read_twice.runtime.native_steps import STEPS_AT_ONCE, NativeSteps
 from read_twice.runtime.plan import ReadingPlan
 from read_twice.runtime.pretrained import RecurrentPreTrainedModel
 from read_twice.runtime.trl import is_trls_forward, naming_prompts
+
+# What a native step takes the place of, beside the layers.
+HEAD_METHODS = ("forward",)
+BACKBONE_METHODS = ("forward", "_run_layers")
 
 
 @dataclass
@@ -159,12 +163,11 @@ class RecurrentCausalLM(RecurrentPreTrainedModel, RecurrentGenerationMixin):
 
     def _calls_only_its_layers(self) -> bool:
         """Whether `forward` is ours alone: not overridden, hooked, compiled or sharded."""
-        pairs = (self, RecurrentCausalLM), (self.model, RecurrentBackbone)
-        return all(
-            type(module).forward is owner.forward
-            and is_stock(module, type(module))
-            and module._compiled_call_impl is None
-            for module, owner in pairs
+        return (
+            is_mirrored(self, RecurrentCausalLM, HEAD_METHODS)
+            and is_mirrored(self.model, RecurrentBackbone, BACKBONE_METHODS)
+            and self._compiled_call_impl is None
+            and self.model._compiled_call_impl is None
         )
 
     def _native_steps(self, cache: RecurrentCache, length: int) -> NativeSteps | None:

@@ -61,7 +61,7 @@ class Chooser:
         allowed = self.grammar._allowed_tokens(ids, size)
         if any(int(allowed[row].count_nonzero()) != 1 for row in rows):
             return None
-        self._noise((len(ids), size))  # drawn all the same
+        self._noise((len(ids), size), ids.device)  # drawn all the same
         return torch.from_numpy(allowed.numpy().argmax(1)).to(ids.device)
 
     def choose(self, ids: Tensor, logits: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Chooser:
         masks_last = self.grammar is not None and self.grammar is self.processors[-1]
         scores = _through(self.processors[: -1 if masks_last else None], ids, logits).float().contiguous()
         rows, size = scores.shape
-        noise = self._noise(scores.shape)
+        noise = self._noise(scores.shape, scores.device)
         allowed = self.processors[-1]._allowed_tokens(ids, size) if masks_last else None
         tokens = torch.empty(rows, dtype=torch.int64, device="cpu")
         for row in range(rows):
@@ -83,10 +83,10 @@ class Chooser:
             return tokens
         return self._plainly(ids, self.processors[-1](ids, scores) if masks_last else scores, noise)
 
-    def _noise(self, shape: Sequence[int]) -> Tensor | None:
+    def _noise(self, shape: Sequence[int], device: torch.device) -> Tensor | None:
         if not self.samples:
             return None
-        return torch.empty(shape, dtype=torch.float32, device="cpu").exponential_(generator=self.generator)
+        return torch.empty(shape, dtype=torch.float32, device=device).exponential_(generator=self.generator)
 
     def _plainly(self, ids: Tensor, scores: Tensor, noise: Tensor | None) -> Tensor:
         if not self.samples:

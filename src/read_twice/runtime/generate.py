@@ -22,6 +22,7 @@ from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively
 from read_twice.runtime.cache import RecurrentCache, either_cache
 from read_twice.runtime.choosing import Chooser
 from read_twice.runtime.decoding import Decoder, adaptive_threads, sync_torch_threads, write_tokens
+from read_twice.runtime.hooks import is_watched
 from read_twice.runtime.plan import ReadingPlan, first_given, plan_for_options, plan_reading, with_prompt_arguments
 from read_twice.support.checks import require
 
@@ -326,6 +327,7 @@ class RecurrentGenerationMixin(GenerationMixin):
             not (call.plan.iterative or call.plan.is_draft or call.cache.is_croppable)
             and getattr(self.prepare_inputs_for_generation, "__func__", None) is own  # PEFT replaces it for a prompt
             and self._calls_only_its_layers()
+            and not is_watched(self.model.layers)  # our loop drops the rows that have stopped
             and self.device.type == "cpu"
             and is_plain_inference()
             and runs_natively(input_ids)

@@ -80,12 +80,20 @@ class ParallelState(NamedTuple):
     attention: KeyValues
 
 
+class MixerState(NamedTuple):
+    """A layer of a kind that the user registered."""
+
+    state: Tensor  # [batch, *state_shape]
+
+
 class NoState(NamedTuple):
     """A layer that is only an MLP."""
 
 
 ANY_LENGTH = -1  # in the shape of a state that grows
-LayerState = ConvState | Window | KeyValues | LinearState | HybridState | SSMState | ParallelState | NoState
+LayerState = (
+    ConvState | Window | KeyValues | LinearState | HybridState | SSMState | ParallelState | MixerState | NoState
+)
 
 # Saved states use these names.
 STATE_KINDS: dict[str, type[LayerState]] = {
@@ -96,6 +104,7 @@ STATE_KINDS: dict[str, type[LayerState]] = {
     "hybrid": HybridState,
     "ssm": SSMState,
     "parallel": ParallelState,
+    "mixer": MixerState,
     "none": NoState,
 }
 

@@ -12,11 +12,14 @@ from transformers import initialization as init
 
 from read_twice.kernels.layer_ops.op import conv, gated, linear, norm
 from read_twice.runtime.layout import Layout
+from read_twice.support.authorship import module_name_of
 
 
 def is_stock(module: nn.Module, kind: type) -> bool:
     """Whether calling the module would run `kind.forward` and nothing else: no adapter, hook or offloading."""
     if type(module) is not kind or "forward" in module.__dict__:
+        return False
+    if kind in (nn.Linear, nn.Embedding) and module_name_of(kind.forward) != kind.__module__:  # assigned
         return False
     has_own_hooks = (
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

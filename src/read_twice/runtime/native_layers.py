@@ -1,4 +1,4 @@
-"""Runs a whole layer as one native call, wherever that would skip nothing: no adapter, hook, offloading or gradient."""
+"""Runs a whole layer as one native call, wherever that skips nothing: no edit, adapter, hook, offload or gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from read_twice.kernels.dispatch import Operator
+from read_twice.kernels.dispatch import Operator, warn_once
 from read_twice.kernels.extension import load, packed
 from read_twice.kernels.layer_ops.native import MAX_NATIVE_ROWS, NativeDense, UnreadableError, native_weights
 from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively, torch_is_quick
+from read_twice.kernels.mirror import survey
 from read_twice.kernels.quantized.format import Packing
 from read_twice.kernels.quantized.op import integer_products_agree, quantized_dense
 from read_twice.runtime.block import Mixed, RecurrentBlock, Shapes
@@ -18,8 +19,32 @@ from read_twice.runtime.layer_states import LayerState, NoState, ParallelState
 from read_twice.runtime.layers import FusedSwiGLU, RMSNorm, SquaredReLU, SwiGLU, is_stock
 from read_twice.runtime.layout import Layout
 from read_twice.runtime.quantization import QuantizedLinear
+from read_twice.support.authorship import is_users_code
 
 Arguments = dict[str, Any]  # of a native kernel, by the names of its fields
+
+
+def say_why_slower(reason: str) -> None:
+    warn_once(f"The model runs in Python, which is slower than its native steps, because {reason}.")
+
+
+def is_mirrored(module: nn.Module, kind: type, methods: tuple[str, ...] = ()) -> bool:
+    """Whether calling the module runs only what native code was written for. It says so if the user's code is why not.
+
+    With `methods`, the module may be of a subclass of `kind`, and only those count.
+    """
+    own = type(module)
+    surveyed = survey(kind, methods)
+    overridden = [name for name in methods if getattr(own, name) is not getattr(kind, name)]
+    assigned = surveyed.methods & module.__dict__.keys()
+    if (overridden or (own is not kind and not methods)) and is_users_code(own):
+        say_why_slower(f"it uses {own.__name__}")
+    elif surveyed.edit is not None:
+        say_why_slower(f"{surveyed.edit} has changed")
+    for name in assigned:
+        if is_users_code(getattr(module.__dict__[name], "__func__", module.__dict__[name])):
+            say_why_slower(f"{kind.__name__}.{name} was assigned")
+    return not (overridden or assigned or surveyed.edit) and is_stock(module, own if methods else kind)
 
 
 class CallQueue:
@@ -68,9 +93,16 @@ class NativeParts:
     @staticmethod
     def child(parent: nn.Module, name: str, kind: type) -> Any:
         module: Any = parent._modules[name]
-        if not is_stock(module, kind):
-            raise UnreadableError(f"{name} has an adapter, a hook or another class.")
+        if not is_mirrored(module, kind):
+            raise UnreadableError(f"{name} has an adapter, a hook or other code.")
         return module
+
+    @staticmethod
+    def require_absent(part: nn.Module | None) -> None:
+        """For a part that the user may have added."""
+        if part is not None:
+            say_why_slower(f"it uses {type(part).__name__}")
+            raise UnreadableError("A part of the user's has no native form.")
 
     def weights(self, module: nn.Module, name: str, size: int) -> tuple[int, int]:
         if name not in module._parameters:
@@ -80,8 +112,14 @@ class NativeParts:
             self.held.append(tensor.data)
         return described
 
-    def norm(self, parent: nn.Module, name: str, size: int) -> tuple[int, int]:
+    def norm(
+        self, parent: nn.Module, name: str, size: int, groups: int = 1, like: str | None = None
+    ) -> tuple[int, int]:
+        """Native code gives it `groups`, and the epsilon of the norm that `like` names."""
         module = self.child(parent, name, RMSNorm)
+        if module.groups != groups or module.eps != getattr(parent._modules[like or name], "eps", None):
+            say_why_slower(f"the settings of {name} have changed")
+            raise UnreadableError(f"{name} has other settings.")
         stored = self.weights(module, "weight", size)
         if not module.is_zero_centered:
             return stored
@@ -183,9 +221,7 @@ MLP_PROJECTIONS: dict[type, dict[str, str]] = {
 
 
 def _native_mlp(block: RecurrentBlock, parts: NativeParts) -> Arguments:
-    kind = type(block._modules[block.names.mlp])
-    if kind not in MLP_PROJECTIONS:
-        raise UnreadableError("The MLP has no native form.")
+    kind = next((each for each in MLP_PROJECTIONS if isinstance(block._modules[block.names.mlp], each)), SwiGLU)
     mlp = parts.child(block, block.names.mlp, kind)
     settings = mlp.settings
     width = block.width
@@ -197,8 +233,11 @@ def _native_mlp(block: RecurrentBlock, parts: NativeParts) -> Arguments:
 
 
 def _native_mixer(block: RecurrentBlock, name: str, parts: NativeParts) -> NativeMixer:
-    kind = type(block._modules[name])
-    if "native_form" not in vars(kind):  # a subclass may compute otherwise
+    mixer: Any = block._modules[name]
+    kind = next((each for each in type(mixer).__mro__ if "native_form" in vars(each)), None)
+    if kind is None:
+        for part in filter(is_users_code, map(type, mixer.modules())):
+            say_why_slower(f"it uses {part.__name__}")
         raise UnreadableError("The mixer has no native form.")
     return parts.child(block, name, kind).native_form(parts, block.width)
 
@@ -212,12 +251,13 @@ class NativeLayer:
         self.residual_in_fp32 = block.residual_in_fp32
         names = block.names
         mixers = [_native_mixer(block, place.name, parts) for place in block.places]
+        first_norm = names.norm if mixers else names.mlp_norm
         self.fixed = dict(
             norm=parts.norm(block, names.norm, self.width) if mixers else None,
-            mlp_norm=parts.norm(block, names.mlp_norm, self.width) if block.has_mlp else None,
+            mlp_norm=parts.norm(block, names.mlp_norm, self.width, like=first_norm) if block.has_mlp else None,
             mlp=_native_mlp(block, parts) if block.has_mlp else None,
             width=self.width,
-            eps=block._modules[names.norm if mixers else names.mlp_norm].eps,
+            eps=block._modules[first_norm].eps,
             mixer_multiplier=block.places[0].output_multiplier if len(mixers) == 1 else 1.0,
         )
         self.mixer: NativeMixer
@@ -309,7 +349,7 @@ class NativeLayers(LayerRunner):
 
 
 def _native_form(block: RecurrentBlock, parts: NativeParts) -> NativeLayer | None:
-    if not is_stock(block, RecurrentBlock):
+    if not is_mirrored(block, RecurrentBlock):
         return None
     try:
         return NativeLayer(block, parts)

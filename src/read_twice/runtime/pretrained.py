@@ -60,6 +60,7 @@ class RecurrentPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    _has_trained = False
     _no_split_modules = ["RecurrentBlock"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
 
@@ -74,7 +75,20 @@ class RecurrentPreTrainedModel(PreTrainedModel):
             mode: true for training, and false for inference.
         """
         warn_if_untested()
+        if mode and self.publisher is not None and self.base_model is not self and not self._has_trained:
+            self._has_trained = True
+            self.publisher.check_before_training(self)
         return super().train(mode)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        """As in transformers, in a saved folder's copy of this code. The package writes a model's code itself.
+
+        Args:
+            auto_class: the Auto class that loads it.
+        """
+        if cls.publisher is None:
+            super().register_for_auto_class(auto_class)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear | nn.Embedding) and not isinstance(module, QuantizedLinear):
@@ -94,9 +108,14 @@ class RecurrentPreTrainedModel(PreTrainedModel):
             pretrained_model_name_or_path: a folder or hub id: one of ours, an official JRT or Based, a Mamba-2 in the
                 state-spaces or transformers format, or a published hybrid.
             *args: as in transformers.
-            **kwargs: transformers' options, such as `dtype` and `device_map`, and config fields to override.
+            **kwargs: transformers' options, such as `dtype` and `device_map`, and config fields to override. A folder
+                with a subclass, a registered part or edited code needs `trust_remote_code=True`.
         """
         source = pretrained_model_name_or_path
+        if source is not None and cls.publisher is not None:
+            own_class = cls.publisher.class_to_load(cls, os.fspath(source), kwargs)
+            if own_class is not cls:
+                return own_class.from_pretrained(source, *args, **_with_config_for(own_class, kwargs))
         register_quantization()
         foreign = None
         if source is not None and cls.foreign_reader is not None:
@@ -117,6 +136,8 @@ class RecurrentPreTrainedModel(PreTrainedModel):
             raise OSError(f"{damaged} is truncated or damaged ({error}). Copy or download it again.") from error
 
         missing, unused = _apart_from_heads(model, info["missing_keys"], info["unexpected_keys"])
+        if cls.publisher is not None:
+            missing = cls.publisher.start_new_weights(model, missing, *args)
         misshapen = [f"{name} {tuple(a)} instead of {tuple(b)}" for name, a, b in info["mismatched_keys"]]
         faults = {"missing": missing, "unexpected": unused, "misshapen": not allows_resizing and misshapen}
         if any(faults.values()):
@@ -215,6 +236,14 @@ class RecurrentPreTrainedModel(PreTrainedModel):
             if was_spare and mask not in range(new_num_tokens, embeddings.num_embeddings):
                 self.config.mask_token_id = None  # its row is now a real token's, or gone
         return embeddings
+
+
+def _with_config_for(model_class: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """An Auto class has already read the config, as one of the package's. A folder's model may need its own class."""
+    given = options.get("config")
+    if not isinstance(given, RecurrentConfig) or type(given) is model_class.config_class:
+        return options
+    return options | {"config": model_class.config_class.from_dict(given.to_dict())}
 
 
 def _apart_from_heads(

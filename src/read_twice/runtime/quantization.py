@@ -123,11 +123,17 @@ def gather_quantized(model: nn.Module) -> None:
     gather_in_huge_pages([each for each in model.parameters() if each.dtype == torch.uint8 and each.is_cpu])
 
 
+def is_stored_as_integers(name: str) -> bool:
+    """For the name of a projection or an embedding."""
+    *parents, last = name.split(".")
+    return last not in KEPT_AS_FLOATS and {"token_gate", "feature_map"}.isdisjoint(parents)
+
+
 def modules_to_quantize(model: nn.Module, bits: int) -> Iterator[tuple[str, Any, Packing]]:
     """The name of each projection and embedding that is stored as integers, the module, and the sizes of its bytes."""
     for name, module in list(model.named_modules()):
         last = name.rpartition(".")[2]
-        if type(module) in (nn.Linear, nn.Embedding) and last not in KEPT_AS_FLOATS:
+        if type(module) in (nn.Linear, nn.Embedding) and is_stored_as_integers(name):
             outputs, inputs = module.weight.shape
             yield name, module, Packing(8 if last in AT_EIGHT_BITS else bits, inputs, outputs)
 

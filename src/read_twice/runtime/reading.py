@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.hooks import is_watched
 from read_twice.runtime.layout import real_first, take
 from read_twice.runtime.plan import ReadingPlan
 from read_twice.runtime.snapshot import History
@@ -175,7 +176,10 @@ class Prefiller:
         history, unread = self._skip_history(ids, mask)
         arrangement = self._arrange(tokens, unread)
         self.backbone.limits.require_readable(int(arrangement.lengths.max()) - self.plan.generated)
-        all_hidden = self._read_pieces(arrangement)
+        if is_watched(self.backbone.layers):
+            all_hidden = self._read_in_callers_columns(arrangement, unread)
+        else:
+            all_hidden = self._read_pieces(arrangement)
 
         # The backbone recorded what it was sent, but the cache must know what the caller sent.
         assert self.cache.snapshot is not None
@@ -224,6 +228,21 @@ class Prefiller:
             piece = slice(start, start + self.plan.chunk_size)
             pieces.append(self._call(tokens[:, piece], real[:, piece]).hidden_states)
         return _join_pieces(pieces)
+
+    def _read_in_callers_columns(self, arrangement: Arrangement, unread: Tensor) -> HiddenStates | None:
+        """For hooks: one piece, which ends in the caller's columns. Whatever was added comes before those."""
+        tokens, lengths, _, prefix_lengths, official_mask = arrangement
+        if tokens.shape[1] == 0:
+            return None
+        if self.cache.is_initialized:
+            unread = unread[:, int(unread.any(0).int().argmax()) :]
+        added = lengths - unread.sum(1)
+        is_added = torch.arange(int(added.max()), device=added.device).flip(0) < added[:, None]
+        real = torch.cat([is_added, unread], dim=1)
+        places = (real.cumsum(1) - 1).clamp(min=0)
+        official = None if official_mask is None else take(official_mask, places)
+        output = self._call(take(tokens, places), real, prefix_lengths=prefix_lengths, official_mask=official)
+        return output.hidden_states and tuple(take(layer, real_first(real)) for layer in output.hidden_states)
 
     def _call(self, tokens: Tensor, mask: Tensor | None = None, **prefix: Tensor | None) -> Any:
         given = {"input_ids" if tokens.dim() == 2 else "inputs_embeds": tokens, "attention_mask": mask}

@@ -38,7 +38,8 @@ def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for name, given in tensors.items():
         tensor = given.detach().cpu()
         memory = tensor.untyped_storage()
-        is_alone = memory.data_ptr() not in seen and memory.nbytes() == tensor.nbytes and tensor.is_contiguous()
+        is_packed = tensor.is_contiguous() and tensor.stride()[-1:] in ((), (1,))  # one entry may have any stride
+        is_alone = memory.data_ptr() not in seen and memory.nbytes() == tensor.nbytes and is_packed
         seen.add(memory.data_ptr())
         result[name] = tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
     return result

@@ -51,6 +51,7 @@ INCIDENTAL = {
     "_name_or_path",
     "architectures",
     "auto_map",
+    "custom_code",
     "dtype",
     "format_version",
     "transformers_version",

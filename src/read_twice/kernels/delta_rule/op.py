@@ -20,7 +20,7 @@ from read_twice.kernels.dispatch import (
     operator_name,
     recomputed_gradients,
 )
-from read_twice.kernels.spans import check_shapes
+from read_twice.kernels.spans import check_shapes, example_spans
 
 
 def delta_rule(
@@ -110,5 +110,10 @@ _delta_kernels: dict[str, Kernel] = {"reference": delta_reference, "torch": delt
 if importlib.util.find_spec("fla") is not None:
     _delta_kernels["triton"] = delta_triton
 DELTA_RULE = Operator(
-    "the gated delta rule", _delta_kernels, _delta_example, {"triton": delta_triton_backward}, sizes=_delta_sizes
+    "the gated delta rule",
+    _delta_kernels,
+    _delta_example,
+    {"triton": delta_triton_backward},
+    sizes=_delta_sizes,
+    optional=lambda device, length, *_: {6: example_spans(device, length)},
 )

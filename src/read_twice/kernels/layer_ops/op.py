@@ -42,6 +42,7 @@ LAYER_STEPS = Operator(
         "cpu": functools.partial(_each_step, norm_native, conv_native, linear_native),
     },
     _step_example,
+    steps=(norm_plain, conv_plain),
 )
 
 

@@ -16,7 +16,7 @@ from read_twice.kernels.prefix_attention.chunked import attend_chunked
 from read_twice.kernels.prefix_attention.features import feature_count, keeping_no_tables, query_features
 from read_twice.kernels.prefix_attention.native import attend_native, attend_native_backward
 from read_twice.kernels.prefix_attention.reference import attend_reference
-from read_twice.kernels.spans import check_shapes
+from read_twice.kernels.spans import check_shapes, example_spans
 
 State = tuple[Tensor, Tensor]
 
@@ -127,10 +127,15 @@ def _example(
     return *tensors, norms, None, None
 
 
+def _decay_and_spans(device: torch.device, length: int, heads: int, *_: int) -> dict[int, Tensor]:
+    return {5: torch.full((heads,), -0.01, device=device), 6: example_spans(device, length)}
+
+
 PREFIX_ATTENTION = Operator(
     "prefix linear attention",
     {"reference": attend_reference, "torch": attend_chunked, "cpu": attend_native, "triton": _attend_triton},
     _example,
     {"cpu": attend_native_backward, "triton": _attend_triton_backward},
     sizes=_attention_sizes,
+    optional=_decay_and_spans,
 )

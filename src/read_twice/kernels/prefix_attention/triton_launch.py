@@ -10,7 +10,7 @@ from torch import Tensor
 from read_twice.kernels.prefix_attention.features import feature_table
 from read_twice.kernels.prefix_attention.triton_backward import input_gradients_kernel, state_gradients_kernel
 from read_twice.kernels.prefix_attention.triton_kernels import BLOCK, outputs_kernel, states_kernel, step_kernel
-from read_twice.kernels.triton_common import CHUNK, TILE, Launch, on_device, padded, token_major
+from read_twice.kernels.triton_common import CHUNK, TILE, Launch, aligned, on_device, padded, token_major
 
 
 class _Attention(Launch):
@@ -19,8 +19,8 @@ class _Attention(Launch):
         super().__init__(v, sums, spans)
         self.q, self.k, self.v = None if q is None else token_major(q), token_major(k), token_major(v)
         self.strides = 0 if self.q is None else self.q.stride(1), self.k.stride(1), self.v.stride(1)
-        self.state = sums.float().contiguous(), norms.float().contiguous()
-        self.log_decay = None if log_decay is None else log_decay.float().contiguous()
+        self.state = aligned(sums.float()), aligned(norms.float())
+        self.log_decay = None if log_decay is None else aligned(log_decay.float())
         self.table = feature_table(k.shape[3], v.device)
         heads, count, width = sums.shape[1:]
         self.sizes = {"HEADS": heads, "DIM": k.shape[3], "WIDTH": width, "COUNT": count, "WIDTH_TILE": padded(width)}
@@ -84,7 +84,7 @@ def attend_triton_backward(
                 -(scaled * output).sum(-1).contiguous(),
                 call.new_tokens(call.q),
             )
-        d_final = d_sums.float().contiguous(), d_norms.float().contiguous()
+        d_final = aligned(d_sums.float()), aligned(d_norms.float())
         d_state, d_ends = tuple(map(torch.empty_like, call.state)), call.slots(tile)
         d_k, d_v, shared = call.new_tokens(call.k), call.new_tokens(call.v), (*call.table, call.log_decay, call.spans)
         state_gradients_kernel[call.walk_grid](

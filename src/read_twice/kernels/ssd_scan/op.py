@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from read_twice.kernels.dispatch import Operator, example_tensors, in_full_precision, needs_gradient, operator_name
-from read_twice.kernels.spans import check_shapes
-from read_twice.kernels.ssd_scan.chunked import scan_chunked
+from read_twice.kernels.spans import check_shapes, example_spans
+from read_twice.kernels.ssd_scan.chunked import scan_chunked, scan_gated
 from read_twice.kernels.ssd_scan.native import scan_native, scan_native_backward
 from read_twice.kernels.ssd_scan.reference import scan_reference
 
@@ -42,6 +42,14 @@ def scan(
         state, output = in_full_precision(scan_chunked, x.device, *args)
     else:
         state, output = _opaque(*args)
+    return output, state
+
+
+def scan_with_gates(
+    x: Tensor, dt: Tensor, log_gate: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Tensor, spans: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`scan` with S <- exp(log_gate) S + dt b x^T, in torch. `log_gate` is shaped like dt, and at most 0."""
+    state, output = in_full_precision(scan_gated, x.device, x, dt, log_gate, b, c, skip, state, spans)
     return output, state
 
 
@@ -98,4 +106,5 @@ SSD_SCAN = Operator(
     _example,
     {"cpu": scan_native_backward, "triton": _scan_triton_backward},
     sizes=_scan_sizes,
+    optional=lambda device, length, *_: {7: example_spans(device, length)},
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from read_twice.kernels.ssd_scan.gradients import finish
 from read_twice.kernels.ssd_scan.triton_backward import input_gradients_kernel, state_gradients_kernel
 from read_twice.kernels.ssd_scan.triton_kernels import BLOCK, outputs_kernel, states_kernel, step_kernel
-from read_twice.kernels.triton_common import CHUNK, TILE, Launch, on_device, padded, token_major
+from read_twice.kernels.triton_common import CHUNK, TILE, Launch, aligned, on_device, padded, token_major
 
 
 class _Scan(Launch):
@@ -18,7 +18,7 @@ class _Scan(Launch):
         x, dt, rate, b, c, skip, state, spans = args
         super().__init__(x, state, spans)
         self.x, self.b, self.c = map(token_major, (x, b, c))
-        self.dt, self.rate, self.skip, self.state = (tensor.float().contiguous() for tensor in (dt, rate, skip, state))
+        self.dt, self.rate, self.skip, self.state = (aligned(tensor.float()) for tensor in (dt, rate, skip, state))
         self.inputs = self.x, self.dt, self.rate, self.b, self.c, self.skip
         self.strides = self.x.stride(1), self.b.stride(1), self.c.stride(1)
         heads, size, width = state.shape[1:]
@@ -60,7 +60,7 @@ def scan_triton_backward(args: Sequence[Any], d_final: Tensor, d_output: Tensor)
         starts, _ = call.states(TILE.value)
         d_ends = torch.empty_like(starts)
         state_gradients_kernel[call.walk_grid](
-            d_output, call.dt, call.rate, call.c, d_final.float().contiguous(), d_state, d_ends, call.spans,
+            d_output, call.dt, call.rate, call.c, aligned(d_final.float()), d_state, d_ends, call.spans,
             d_output.stride(1), call.strides[2], call.length, MODE=call.mode, num_stages=2, **call.sizes,
         )  # fmt: skip
         input_gradients_kernel[call.tile_grid](
