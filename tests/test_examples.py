@@ -37,6 +37,20 @@ def test_the_examples_run(tmp_path, capsys):
     assert f"codes.txt:31] {fact('Hana')}" in capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("ignore:The model runs in Python")
+def test_the_examples_of_gates_and_of_changed_models_run(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    run_example("gates.py")
+    _, as_trained, _, forgetful = capsys.readouterr().out.splitlines()
+    assert "2.4-1" in as_trained
+    assert "2.4-1" not in forgetful
+    run_example("own_feature_map.py", tmp_path / "map")
+    assert str(list(range(10))) in capsys.readouterr().out
+    run_example("own_gate.py", tmp_path / "gate")
+    before, after = map(float, re.findall(r": (\d+\.\d+)", capsys.readouterr().out))
+    assert after < before
+
+
 def test_the_examples_of_tools_run(tmp_path, capsys):
     model = saved_selecting(tmp_path, slots=1024)
     run_example("call_tools.py", model)

@@ -155,6 +155,24 @@ def test_a_readers_file_with_a_shelf_still_opens(name, model_name):
     close(seen[0], load_file(BEFORE_4 / "expected.safetensors")[name])
 
 
+def test_a_hybrid_in_our_format_and_its_readers_file_still_open():
+    folder, seen = BEFORE_4.parent / "gated_ssm-hybrid-v4", []
+    reader = Reader.load(folder / "reader-v3.safetensors", load_model(str(folder)), byte_tokenizer(chat=True))
+    reader.ask("Which code has Bianca?", max_new_tokens=1, logits_processor=[lambda _, x: seen.append(x[0, :259]) or x])
+    close(seen[0], load_file(folder / "expected.safetensors")["reader"])
+
+
+@pytest.mark.filterwarnings("ignore:The model runs in Python")
+@torch.no_grad()
+def test_a_checkpoint_with_parts_of_its_own_still_opens(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    folder = BEFORE_4.parent / "custom-code-v4"
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    expected = load_file(folder / "expected.safetensors")
+    cache = model.cache_class.load(folder / "own-state.safetensors")
+    close(model(expected["input_ids"][:, 9:], cache=cache).logits, expected["logits"][:, 9:])
+
+
 def test_an_index_with_headings_and_a_shelf_still_opens():
     folder = ROOT / "tests" / "released"
     model = AutoModelForCausalLM.from_pretrained(folder / "jrt-slots-v2")

@@ -165,10 +165,10 @@ def beside_ik(bench: Harness, hybrid: Hybrid) -> None:
     if "Qwen" not in hybrid.name or not bench.wants(**decode):
         return
     ik = IkLlamaCpp(hybrid.llama.cache)
-    found = ik.first_logits(hybrid.peer.file("Q8_0"), 20)
-    require_agreement(
-        "ik_llama.cpp", found, hybrid.ours("int8")(torch.arange(20)[None]).logits[0, -1, : len(found)], 0.2
-    )
+    found = ik.first_logits(hybrid.peer.file("F32"), 20)
+    exact = GatedSSMForCausalLM.from_pretrained(hybrid.published, dtype="float32")
+    require_agreement("ik_llama.cpp", found, exact(torch.arange(20)[None]).logits[0, -1, : len(found)], 1e-2)
+    del exact
     ids = torch.arange(PROMPT)[None]
     calls = {f"ours, {kind}": partial(timed_generate, hybrid.ours(kind), ids, NEW_TOKENS + 1) for kind in OURS}
     calls |= {f"ik_llama.cpp, {kind}": partial(ik.time, hybrid.peer.file(kind), PROMPT, NEW_TOKENS) for kind in THEIRS}

@@ -70,7 +70,7 @@ def main() -> None:
     if args.plot and not PLOTTED.keys() <= {row["case"]["work"] for row in rows}:
         parser.error(f"{args.results} holds nothing of the `lengths` suite")
     print(
-        "# All benchmark results\n\nWritten by `benchmarks/speed/report.py`; [speed.md](speed.md) gives the method.\n"
+        "# All benchmark results\n\nWritten by `benchmarks/speed/report.py`; [Speed and memory](../../docs/results/speed.md) gives the method.\n"
     )
     for machine in {json.dumps(row["machine"]) for row in rows}:
         print(", ".join(f"{name} {value}" for name, value in json.loads(machine).items()), end="\n\n")

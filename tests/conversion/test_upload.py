@@ -130,6 +130,22 @@ def test_adapters_and_official_checkpoints_come_from_the_hub(hub, tmp_path, monk
     close(AutoModelForCausalLM.from_pretrained("me/adapter")(IDS).logits, expected)
 
 
+def test_cards_give_the_decay_scale(hub, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(saved_text_model("ssm", tmp_path / "ssm"))
+    model.add_model_tags("mine")
+    for layers, scale, tag in ((None, "0.1", "decay-scale:0.1"), (0, "0.01 to 0.1", "decay-scale:0.01-to-0.1")):
+        model.scale_decay(0.1, layers)
+        model.push_to_hub("me/scaled")
+        card = card_in(hub.repositories["me/scaled"])
+        assert [each for each in card.data.tags if "decay" in each or each == "mine"] == ["mine", tag]
+        assert card.text.count("decay scale is") == card.text.count(f"decay scale is {scale}:") == 1
+    adapter = get_peft_model(model, LoraConfig())
+    adapter.save_pretrained(tmp_path / "adapter")
+    assert tag in card_in(files_in(tmp_path / "adapter")).data.tags
+    adapter.push_to_hub("me/adapter", tags=adapter.model_tags)
+    assert tag in card_in(hub.repositories["me/adapter"]).data.tags
+
+
 def test_an_adapters_local_base_is_not_uploaded(hub, tmp_path):
     pushed_adapter(saved_text_model("ssm", tmp_path / "ssm"))
     assert set(hub.repositories["me/adapter"]) == {"README.md", "adapter_config.json", "adapter_model.safetensors"}

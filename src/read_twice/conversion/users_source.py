@@ -48,12 +48,15 @@ class UsersModule:
             self._define(name, value)
         else:
             own_name = getattr(value, "__name__", "")
-            home = sys.modules.get(getattr(value, "__module__", ""))
-            require(
-                home is not None and not is_users_code(home) and getattr(home, own_name, None) is value,
-                f"its code uses `{name}`, a {type(value).__name__} from outside; keep that in the config or a weight",
-            )
-            assert home is not None
+            written_in = str(getattr(value, "__module__", ""))
+            places = (
+                sys.modules.get(each) for each in (written_in.partition(".")[0], written_in)
+            )  # the public one first
+            home = next((each for each in places if getattr(each, own_name, None) is value), None)
+            if home is None or is_users_code(home):
+                raise ValueError(
+                    f"its code uses `{name}`, a {type(value).__name__}; keep that in the config or a weight"
+                )
             self.imports.append(f"from {home.__name__} import {own_name}" + ("" if name == own_name else f" as {name}"))
 
     def _define(self, name: str, value: Any) -> None:
