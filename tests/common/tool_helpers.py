@@ -1,12 +1,16 @@
 """A small invented benchmark in BFCL's files."""
 
+import functools
 import json
+import runpy
+from types import SimpleNamespace
 
-from llguidance import LLMatcher
+import torch
+from helpers import ROOT
 from training_helpers import write_jsonl
 
 from read_twice.studies.tools.bfcl import CATEGORIES
-from read_twice.tools.grammar import Grammar, lexicon_of
+from read_twice.tools.grammar import Grammar, GrammarLogitsProcessor, lexicon_of
 
 THINGS = ("owl", "elm", "fog", "ink", "oar", "yam")
 
@@ -32,7 +36,7 @@ def write_bfcl(folder):
 
 def evaluate(tmp_path, model, out, *extra):
     folder = str(tmp_path / "bfcl") if (tmp_path / "bfcl").exists() else write_bfcl(tmp_path / "bfcl")
-    options = ["--style", "compact", "--max-new-tokens", "14", "--device", "cpu", "--batch-size", "4"]
+    options = ["--style", "json", "--max-new-tokens", "14", "--device", "cpu", "--batch-size", "4"]
     return ["tools", "eval", model, "--data", folder, "--out", str(tmp_path / out), *options, *extra]
 
 
@@ -63,6 +67,18 @@ def names_allow(prompter, text, names):
     grammar = Grammar(lexicon_of(prompter.tokenizer, prompter.ends))
     tools = [{"name": name} for name in names]
     reply = prompter.format.grammar(grammar, tools, is_single=False, words=None, names_only=True)
-    ids = prompter.tokenizer.encode(text.removesuffix("<|end|>"), add_special_tokens=False)
-    matcher = LLMatcher(grammar.lexicon.backend, grammar.finish(reply), log_level=0)
-    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+    return can_write(prompter.tokenizer, prompter.ends, grammar.finish(reply), text.removesuffix("<|end|>"))
+
+
+def can_write(tokenizer, ends, grammar, text):
+    """Whether a grammar lets a model write the text, and then end. `text` may be ids."""
+    ids = tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
+    processor = GrammarLogitsProcessor(lexicon_of(tokenizer, ends), [grammar], prompt_length=0)
+    has_followed = processor._matcher(0, tuple(ids)) is not None
+    return has_followed and bool(processor._allowed_tokens(torch.tensor([ids]), len(tokenizer))[0, ends[0]])
+
+
+@functools.cache
+def benchmark(name):
+    """A script of benchmarks/quality, as a module."""
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks" / "quality" / f"{name}.py")))

@@ -116,7 +116,7 @@ def add_selection_arguments(parser: argparse.ArgumentParser | argparse._Argument
     parser.add_argument(
         "--embedder", type=_embedder, default=AUTO_EMBEDDER, metavar="MODEL",
         help="the sentence-transformers model that helps to pick, or none "
-        "(default: all-MiniLM-L6-v2 for passages, none for tools)",
+        "(default: all-MiniLM-L6-v2)",
     )  # fmt: skip
 
 
@@ -126,7 +126,7 @@ def add_bfcl_argument(parser: argparse.ArgumentParser, flag: str) -> None:
 
 def add_tool_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--style", choices=STYLES, help="how tools are shown (default: as the model was tuned, or json)"
+        "--style", choices=STYLES, help="how tools are shown (default: as tuned, else by the template, else ours)"
     )
     parser.add_argument(
         "--repeats", type=positive, help="times the tools and request are read (default: as tuned, or 1)"

@@ -9,6 +9,7 @@ from read_twice.conversion.loading import lineage
 from read_twice.server.settings import DEFAULT_CACHE_MIB, ServerSettings
 from read_twice.support.checks import require, require_integer
 from read_twice.support.dependencies import needs
+from read_twice.tools.prompts import STYLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--chat-template", metavar="NAME", help="with-tools, plain or a Jinja file, as in `sft`")
     add_selection_arguments(parser)
+    parser.add_argument(
+        "--style", choices=STYLES, help="how tools are shown (default: as tuned, else by the template, else primed)"
+    )
+    parser.add_argument(
+        "--no-confirm", action="store_true", help="send an untrained model's calls at once, though they may write"
+    )
+    parser.add_argument(
+        "--read-only", action="append", default=[], metavar="TOOL", help="a tool that only reads. Repeatable"
+    )
     parser.add_argument("--device", help="default: the fastest for the model")
     parser.add_argument("--dtype", help="default: float32 on a CPU, otherwise as stored")
     parser.add_argument("--reasoning", choices=("on", "off", "auto"), help="default: as the chat template has it")
@@ -90,4 +100,7 @@ def _settings(args: argparse.Namespace, documents: dict[str, str]) -> ServerSett
         seed=args.default_seed,
         api_key=args.api_key,
         allows_any_origin=args.enable_cors,
+        style=args.style,
+        confirms=not args.no_confirm,
+        read_only=tuple(args.read_only),
     )

@@ -22,12 +22,11 @@ from read_twice.studies.tools.conversations import held_out_entries
 from read_twice.studies.tools.evaluation import Evaluation
 from read_twice.studies.tools.pools import ORDERS, Retrieval
 from read_twice.studies.tools.report import OWN_TOOLS, write_report
-from read_twice.studies.tools.styles import default_style, recorded_repeats, recorded_style
 from read_twice.support.checks import require
 from read_twice.support.dependencies import needs
 from read_twice.support.settings import require_claimable
 from read_twice.text.records import Sources
-from read_twice.tools.prompts import STYLES, Prompting, tuned_style, usual_style
+from read_twice.tools.prompts import Prompting, recorded_style, usual_style
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,13 +72,14 @@ def run(args: argparse.Namespace) -> None:
     model, tokenizer = open_study_model(args)
     if args.decay_scale is not None:
         scale_decay(model, args.decay_scale)
-    untuned = STYLES[0] if serving is None else usual_style(tokenizer).style
-    style = args.style or recorded_style(args.out) or default_style(model, tokenizer, args.model, untuned)
-    repeats = args.repeats or recorded_repeats(args.out) or (tuned_style(tokenizer) or Prompting()).repeats
+    usual = recorded_style(args.out) or usual_style(tokenizer)
+    style = args.style or usual.style
+    repeats = args.repeats or usual.repeats
     if not args.style and PartialState().is_main_process:
         print(f"Showing the tools in the style {style}.")
     evaluation = Evaluation(retrieval, Prompting(style, repeats), max_new_tokens=args.max_new_tokens, serving=serving)
     sizes = [OWN_TOOLS] if args.as_offered else args.pool_sizes
     results = evaluation.run(args.out, model, tokenizer, splits, sizes, args.limit, args.batch_size)
     if PartialState().is_main_process:
-        print(f"\n{write_report(args.out, results, args.beta is not None or args.select)}\nWrote {args.out}")
+        report = write_report(args.out, results, args.beta is not None or args.select)
+        print(f"\n{report}\nWrote {args.out}")

@@ -5,18 +5,15 @@ from dataclasses import replace
 
 from read_twice.cli.options import add_bfcl_argument, add_tool_prompt_arguments, positive
 from read_twice.cli.training import add_training_arguments, parse_trainer_flags, training_job
-from read_twice.configuration.base import slots_of
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
 from read_twice.studies.tools.fine_tuning import fine_tune_on_calls
 from read_twice.studies.tools.overlap import Overlap
 from read_twice.studies.tools.pools import ORDERS
-from read_twice.studies.tools.styles import default_style, recorded_style
 from read_twice.studies.tools.training_set import Sampling
 from read_twice.support.checks import require
 from read_twice.text.templates import set_chat_template
-from read_twice.tools.own_template import has_own_template
-from read_twice.tools.prompts import BRIEF, STYLES, TEMPLATE, Prompting
+from read_twice.tools.prompts import BRIEF, PAPER, Prompting, recorded_style, usual_style
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,22 +34,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _resumed_style(args: argparse.Namespace) -> str | None:
-    return recorded_style(parse_trainer_flags(args, args.output_dir).resume_from_checkpoint or args.output_dir)
+    recorded = recorded_style(parse_trainer_flags(args, args.output_dir).resume_from_checkpoint or args.output_dir)
+    return None if recorded is None else recorded.style
 
 
 def run(args: argparse.Namespace) -> None:
     require(0 <= args.renamed <= 1, f"--renamed must be a share from 0 to 1, not {args.renamed}.")
-    args.style, args.repeats = args.style or _resumed_style(args), args.repeats or 1
+    args.style = args.style or _resumed_style(args)
+    args.repeats = args.repeats or 1
     job = training_job(args, **{"learning_rate": 2e-4} if args.lora else {})
     overlap = Overlap([entry for category in CATEGORIES for entry in read_entries(category, args.bfcl)])
     model = load_model(args.model, keep_adapter=bool(args.lora), dtype="float32")
     tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
     if args.chat_template is not None:
         set_chat_template(tokenizer, args.chat_template)
-    untuned = BRIEF if slots_of(model.config) else STYLES[0]
-    if args.chat_template is not None and has_own_template(tokenizer):
-        untuned = TEMPLATE
-    style = args.style or (STYLES[0] if job.checkpoint else default_style(model, tokenizer, args.model, untuned))
+    style = args.style or (PAPER if job.checkpoint else usual_style(tokenizer, ours=BRIEF).style)
     job = replace(job, flags={**(job.flags or {}), "--style": style})
     prompting = Prompting(style, args.repeats)
     sampling = Sampling(prompting, args.max_tools, args.max_length, args.order, args.single_calls, args.renamed)

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-records", type=positive, metavar="N", help="read only the first of the data")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train adapters instead of all weights")
     parser.add_argument(
-        "--style", choices=STYLES, help="for every model (default: the recipe's, or a hybrid's template)"
+        "--style", choices=STYLES, help="for every model (default: as tuned, else its template, else the recipe's)"
     )
     parser.add_argument("--only", nargs="+", metavar="ARM", help="do these arms and no report, to share out the work")
     add_serving_arguments(parser)

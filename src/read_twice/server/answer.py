@@ -15,6 +15,7 @@ from read_twice.support.checks import require
 from read_twice.text.detokenizer import Detokenizer
 from read_twice.text.encoding import TextGuard
 from read_twice.text.reasoning import REASONING, may_open_reasoning, split_reasoning
+from read_twice.tools.consent import question_in
 
 
 def without_start_of(marks: Iterable[str], text: str) -> str:
@@ -50,7 +51,7 @@ class PartialAnswer:
         self._decoded.add([], is_last=True)
         self._send(is_last=True)
         result = self.result
-        result.is_cut = not self.has_ended and result.new_tokens >= self.job.options["max_new_tokens"]
+        result.is_cut |= not self.has_ended
         outrun = self.limits and self.limits.warning_after(result.prompt_tokens + result.new_tokens - 1)
         if outrun and outrun not in result.warnings:
             result.warnings.append(outrun)
@@ -60,24 +61,27 @@ class PartialAnswer:
 
     def _send(self, is_last: bool) -> None:
         reasoning, words = self._split(is_last)
-        reasoning = self.guard.special.sub("", reasoning)
-        words = self.guard.special.sub("", words)
         sent = self.result
-        if places := [words.index(stop) for stop in self.job.stop if stop in words]:
+        is_json = self.prepared.tools.schema is not None
+        is_question = bool(question_in({"role": "assistant", "content": words})) if is_last else False
+        stops = () if is_json or is_question else self.job.stop  # a stop would leave either invalid
+        if places := [words.index(stop) for stop in stops if stop in words]:
             words = words[: min(places)]
             self.has_ended = True
         elif not is_last:
-            words = without_start_of(self.job.stop, words)
-        delta = Delta(reasoning[len(sent.reasoning) :], words[len(sent.text) :])
-        sent.reasoning, sent.text = sent.reasoning + delta.reasoning, sent.text + delta.text
+            words = without_start_of(stops, words)
+        delta = Delta(self.guard.special.sub("", reasoning)[len(sent.reasoning) :], words[len(sent.text) :])
+        sent.reasoning += delta.reasoning
+        sent.text += delta.text
         if any(delta) or (sent.new_tokens == 1 and not is_last):
             self.channel.send(delta)
 
     def _split(self, is_last: bool) -> tuple[str, str]:
         """The reasoning and the words so far. At the end it also reads the calls, which are sent only whole."""
         text = self.prepared.opening + self._decoded.text
+        tools = self.prepared.tools
         if self.job.prompt is not None:
-            return "", text
+            return "", self.guard.special.sub("", text)
         reasoning, words = split_reasoning(text)
         if reasoning is not None:
             is_open = not is_last and not words
@@ -85,12 +89,15 @@ class PartialAnswer:
             words = words.lstrip()
         elif not is_last and may_open_reasoning(text):
             return "", ""
-        if self.form is not None and is_last:
-            words, calls = self.form.parse(words, self.prepared.tools.shown)
-            self.result.calls = self.prepared.tools.checked(calls)
-        elif self.form is not None:
+        if is_last:
+            reply = tools.read(self.form, words, self.has_ended, self.guard.special)
+            self.result.calls = reply.calls
+            self.result.proposed = reply.proposed
+            self.result.is_cut = not reply.is_finished
+            return (reasoning or "").strip(), reply.text
+        if self.form is not None:
             words = words[: self.form.start_of_calls(words)].rstrip()
-        return (reasoning or "").strip(), words
+        return (reasoning or "").strip(), self.guard.special.sub("", words) if tools.schema is None else words
 
 
 class Penalties(LogitsProcessor):

@@ -59,7 +59,8 @@ class Result:
     """A whole answer.
 
     Attributes:
-        is_cut: whether the limit on tokens ended it.
+        proposed: calls that wait for the user's yes.
+        is_cut: whether a limit, such as that on tokens, ended it.
         sources: the passages that were picked for it, if any were.
         found: whether they match the question well, or None if nothing was picked.
         shown: the names of the tools that the model saw.
@@ -68,6 +69,7 @@ class Result:
     text: str = ""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
+    proposed: list[Call] = field(default_factory=list)
     is_cut: bool = False
     prompt_tokens: int = 0
     cached_tokens: int = 0

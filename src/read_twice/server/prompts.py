@@ -4,7 +4,6 @@ import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -13,6 +12,7 @@ from read_twice.documents.reader import Reader
 from read_twice.documents.select import Selector
 from read_twice.runtime.plan import copies_of_prompt
 from read_twice.server.job import Job
+from read_twice.server.settings import ServerSettings
 from read_twice.support.checks import require
 from read_twice.text.encoding import TextGuard
 from read_twice.text.frame import Exchange
@@ -20,6 +20,7 @@ from read_twice.text.messages import Message
 from read_twice.text.reasoning import open_block
 from read_twice.text.templates import Renderer, UnfitTemplateError
 from read_twice.tools.caller import NONE, ToolCaller, ToolPrompt, ToolRequest, has_used_tools
+from read_twice.tools.consent import marked_read_only, question_in
 from read_twice.tools.prompts import BRIEF, PRIMED, Prompting, ToolPrompter, usual_style
 
 SYSTEM_ROLES = ("system", "developer")
@@ -46,18 +47,19 @@ class Prepared:
 
 
 class Prompter:
-    """`defaults` are the server's values for the chat template's variables."""
+    """Makes each job's prompt, as the server's settings say."""
 
     def __init__(
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         selector: Selector | None,
-        defaults: dict[str, Any],
+        settings: ServerSettings,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
-        self.defaults = defaults
+        self.settings = settings
+        self.defaults = settings.variables
         self.guard = TextGuard(tokenizer)
         self.renderer = Renderer(tokenizer)
         self.caller = ToolCaller(model, tokenizer, selector)
@@ -67,7 +69,7 @@ class Prompter:
         return ToolPrompter(self.tokenizer, prompting, json.loads(variables))
 
     def _tool_prompter(self, job: Job, needs_plain_turns: bool = False) -> ToolPrompter:
-        prompting = usual_style(self.tokenizer)
+        prompting = Prompting(self.settings.style) if self.settings.style else usual_style(self.tokenizer)
         if needs_plain_turns and prompting.style != BRIEF:
             prompting = Prompting(PRIMED)
         known = {name: value for name, value in self.defaults.items() if self.renderer.mentions(name)}
@@ -84,8 +86,17 @@ class Prompter:
             raise ValueError(f"{error.fault} Start the server with --chat-template {error.choice}.") from None
 
     def _request(self, job: Job, messages: Sequence[Message]) -> ToolRequest:
-        copies = copies_of_prompt(self.model, job.options)
-        return ToolRequest(messages, job.tools, job.choice, job.named, job.is_single, job.shows_all, job.schema, copies)
+        return ToolRequest(
+            messages=messages,
+            tools=marked_read_only(job.tools, dict.fromkeys(self.settings.read_only, True)),
+            choice=job.choice,
+            named=job.named,
+            is_single=job.is_single,
+            shows_all=job.shows_all,
+            schema=job.schema,
+            copies=copies_of_prompt(self.model, job.options),
+            confirms=self.settings.confirms,
+        )
 
     def _chat(self, job: Job, reader: Reader | None) -> Prepared:
         """A step with tools is `Toolbox`'s. Any other chat reads as it would if none had been offered."""
@@ -108,7 +119,7 @@ class Prompter:
         if prompter is None or job.schema is None:
             return plain
         grammar = self.caller.grammar(prompter, self._request(job, messages), [], plain.opening)
-        return replace(plain, prompter=prompter, tools=ToolPrompt(plain.ids, [], grammar))
+        return replace(plain, prompter=prompter, tools=ToolPrompt(plain.ids, [], grammar, schema=job.schema))
 
     def _continuing(self, job: Job, reader: Reader) -> Prepared:
         """A state has read the template's start already, so tools can only be shown in the turns after it."""
@@ -116,7 +127,9 @@ class Prompter:
             return self._about(reader, job, job.messages)
         prompter = self._tool_prompter(job, needs_plain_turns=True)
         tools = self.caller.prepare(prompter, self._request(job, job.messages))
-        about = self._about(reader, job, prompter.plain_turns(tools.shown, job.messages))
+        if tools.settled is not None:
+            return Prepared([], tools=tools)
+        about = self._about(reader, job, prompter.plain_turns(tools.shown, tools.messages))
         return replace(about, prompter=prompter, tools=tools)
 
     def _plain(self, job: Job) -> Prepared:
@@ -150,7 +163,7 @@ def _last_question(messages: Sequence[Message]) -> str:
 
 
 def _with_name_in_text(message: Message) -> Message:
-    if message["role"] == "tool" or not message.get("name") or not message["content"]:
+    if message["role"] == "tool" or not message.get("name") or not message["content"] or question_in(message):
         return message
     unnamed = {key: value for key, value in message.items() if key != "name"}
     return unnamed | {"content": f"{message['name']}: {message['content']}"}

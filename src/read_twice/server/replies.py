@@ -30,9 +30,8 @@ def event(data: Json) -> str:
 
 def _ours(result: Result) -> Json:
     sources = [asdict(source) for source in result.sources]
-    return {
-        OUR_FIELD: {"sources": sources, "found": result.found, "tools_shown": result.shown, "warnings": result.warnings}
-    }
+    tools = {"tools_shown": result.shown, "proposed": [call._asdict() for call in result.proposed]}
+    return {OUR_FIELD: {"sources": sources, "found": result.found, **tools, "warnings": result.warnings}}
 
 
 def _usage(results: Sequence[Result], read: str, written: str) -> Json:

@@ -14,7 +14,8 @@ from read_twice.support.checks import require
 from read_twice.text.messages import Message, read_messages
 from read_twice.text.tables import MAX_DEPTH, require_writable
 from read_twice.text.tool_definitions import Schema
-from read_twice.tools.caller import AUTO, NONE, REQUIRED, checked_tools
+from read_twice.tools.caller import AUTO, NONE, REQUIRED, checked_tools, require_strict
+from read_twice.tools.grammar import REPLY
 
 COLDEST = 1e-5  # a lower temperature is greedy
 OUR_OPTIONS = ("prompt_repeats", "prefix_strategy")
@@ -277,6 +278,8 @@ def _schema_of(name: str, kind: Any, holder: Any) -> Schema | None:
         return None if kind == "text" else {"type": "object"}
     require(kind == "json_schema", f'The `type` of `{name}` must be "text", "json_object" or "json_schema".')
     require(isinstance(holder, dict) and isinstance(holder.get("schema"), dict), f"`{name}` needs its `schema`.")
+    if holder.get("strict"):
+        require_strict(holder["schema"], REPLY)
     return holder["schema"]
 
 

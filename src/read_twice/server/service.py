@@ -28,7 +28,7 @@ from read_twice.runtime.plan import copies_of_prompt, plan_for_options, plan_rea
 from read_twice.server.answer import PartialAnswer, Penalties, Streaming
 from read_twice.server.batch import Batch, Row
 from read_twice.server.cache import LRUCache, StoredStates
-from read_twice.server.job import Channel, Job, Result
+from read_twice.server.job import Channel, Delta, Job, Result
 from read_twice.server.prompts import Prepared, Prompter
 from read_twice.server.settings import DEFAULT_MAX_TOKENS, MAX_UNBROKEN, ServerSettings, say
 from read_twice.support.checks import require
@@ -56,7 +56,7 @@ class Service:
         self.selector = selector_for(
             self.model, templated, settings.slots, self._embedder_source if has_slots else None
         )
-        self.prompter = Prompter(self.model, templated, self.selector, settings.variables)
+        self.prompter = Prompter(self.model, templated, self.selector, settings)
         self.store, is_ours = LRUCache(settings.cache_mib * 2**20), isinstance(self.model.config, RecurrentConfig)
         self.states = StoredStates(self.model, self.prompter.renderer.special_ids, self.store) if is_ours else None
         self.batch = Batch(self.model) if is_ours else None
@@ -127,6 +127,9 @@ class Service:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             prepared = self.prompter.prepare(job, None if job.document is None else self._reader(job.document))
+            if (settled := prepared.tools.settled) is not None:
+                channel.send(Delta("", settled.text))
+                return channel.finish(Result(settled.text, calls=settled.calls))
             result.shown = [tool["name"] for tool in prepared.tools.shown]
             ids, state = self._read_ahead(job, prepared, result, pause)
             job = replace(job, options=job.options | {"max_new_tokens": self._longest_answer(job, len(ids), prepared)})

@@ -32,6 +32,7 @@ class ServerSettings:
         variables: of the chat template, unless a request has its own.
         max_length: of a prompt with its answer.
         seed: from which requests without one get theirs.
+        style, confirms, read_only: as `Toolbox` has them.
     """
 
     model: str
@@ -46,6 +47,9 @@ class ServerSettings:
     seed: int | None = None
     api_key: str | None = None
     allows_any_origin: bool = False
+    style: str | None = None
+    confirms: bool = True
+    read_only: tuple[str, ...] = ()
 
     @property
     def embedder_name(self) -> str:

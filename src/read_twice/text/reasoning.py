@@ -6,14 +6,18 @@ from typing import Any
 
 from read_twice.text.templates import ASK, Renderer
 
+# gpt-oss writes each part of a reply in a channel. The words of these headings are ordinary tokens.
+ANALYSIS = "<|channel|>analysis<|message|>"
+ANSWER_HEADING = "<|channel|>final<|message|>"
+NEXT_CHANNEL = "<|start|>assistant"
 REASONING = {  # how a block opens, and how it closes
     **{f"<{tag}>": f"</{tag}>" for tag in ("think", "thinking", "thought", "reasoning", "scratch_pad", "seed:think")},
     "[THINK]": "[/THINK]",
-    "<|channel|>analysis<|message|>": "<|end|>",
+    ANALYSIS: "<|end|>",
+    "<|channel>thought": "<channel|>",
     "Here is my thought process:": "Here is my response:",
 }
 OPENING = re.compile(rf"\s*({'|'.join(map(re.escape, REASONING))})")
-ANSWER_HEADING = "<|start|>assistant<|channel|>final<|message|>"  # gpt-oss's, whose words are ordinary tokens
 SWITCHES = ("enable_thinking", "thinking")  # Qwen's, SmolLM3's and Nemotron 3's variable; DeepSeek's and Granite's
 THINK, NO_THINK = "/think", "/no_think"  # Nemotron Nano 2 looks for these in the system message
 
@@ -43,11 +47,13 @@ def open_block(prompt: str) -> str:
 def split_reasoning(reply: str) -> tuple[str | None, str]:
     """The block of reasoning that a reply starts with, or None, and the rest. One that never ends leaves no rest."""
     if not (opening := OPENING.match(reply)):
-        return None, reply
+        return None, reply.removeprefix(ANSWER_HEADING)
     reasoning, _, answer = reply[opening.end() :].partition(REASONING[opening[1]])
-    return reasoning, answer.removeprefix(ANSWER_HEADING)
+    if opening[1] == ANALYSIS and (NEXT_CHANNEL + ANSWER_HEADING).startswith(answer):
+        return reasoning, ""
+    return reasoning, answer.removeprefix(NEXT_CHANNEL).removeprefix(ANSWER_HEADING)
 
 
 def may_open_reasoning(start: str) -> bool:
-    """Whether a reply that starts so could yet turn out to open a block."""
-    return any(mark.startswith(start.lstrip()) for mark in REASONING)
+    """Whether a reply that starts so could yet turn out to open a block, or an answer's heading."""
+    return any(mark.startswith(start.lstrip()) for mark in (*REASONING, ANSWER_HEADING))

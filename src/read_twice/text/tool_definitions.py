@@ -1,20 +1,18 @@
 """Reads the definitions of tools and calls to them, and turns their parameters into JSON Schemas."""
 
-import functools
 import inspect
-import json
-import warnings
+import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from read_twice.support.checks import require
 from read_twice.text.tables import Unfilled, decoded, require_object
 
 Tool = dict[str, Any]  # its `name`, and perhaps a `description` and a JSON Schema as `parameters`
 ToolCall = dict[str, Any]  # as OpenAI's, with an object as the function's `arguments`
+CHOICES = re.compile(r"\s*\(choices:\s*(.*?)\)\s*$", re.IGNORECASE)  # as transformers reads them in a docstring
 
 
 def read_tools(value: Any, name: str) -> list[Tool]:
@@ -23,7 +21,7 @@ def read_tools(value: Any, name: str) -> list[Tool]:
 
 def read_tool(given: Any) -> Tool:
     """OpenAI's, with or without the wrapper, MCP's, Anthropic's, xLAM's, Seal-Tools', or a typed Python function."""
-    if hasattr(given, "model_dump"):  # as MCP's and OpenAI's libraries hold them
+    if hasattr(given, "model_dump") and not callable(given):  # as MCP's and OpenAI's libraries hold them
         given = given.model_dump(by_alias=True)
     given = _from_function(given) if callable(given) else decoded(given, "A tool")
     require_object(given, "A tool")
@@ -32,6 +30,8 @@ def read_tool(given: Any) -> Tool:
         given = names | {key: given.get(key) for key in ("parameters", "required")}
     tool = {key: item for key, item in _unwrapped(given).items() if item is not None and key != "type"}
     require(isinstance(tool.get("name"), str) and tool["name"], "Each tool needs a `name`.")
+    if given.get("annotations") is not None:  # MCP's, which may stand beside OpenAI's wrapper
+        tool.setdefault("annotations", given["annotations"])
     for key in {"input_schema", "inputSchema"} & tool.keys():
         tool.setdefault("parameters", tool.pop(key))
     if "parameters" in tool:
@@ -40,19 +40,28 @@ def read_tool(given: Any) -> Tool:
 
 
 def _from_function(function: Callable[..., Any]) -> dict[str, Any]:
-    """transformers wants a docstring that describes every argument, and here types alone will do."""
+    """pydantic gives the schema of its types, and its docstring may describe its arguments in Google's style."""
+    from pydantic import PydanticUserError, TypeAdapter
+
+    name = getattr(function, "__name__", repr(function))
+    refusal = f"The function {name} cannot be a tool ({{}}). Give its JSON Schema."
+    for parameter in inspect.signature(function).parameters.values():
+        require(parameter.annotation is not parameter.empty, refusal.format(f"`{parameter.name}` has no type"))
     try:
-        with suppress(DocstringParsingException):
-            return get_json_schema(function)
-        described = functools.wraps(function)(lambda: None)
-        listed = "".join(f"\n    {name}: {name}" for name in inspect.signature(function).parameters)
-        summary = (inspect.getdoc(function) or function.__name__).partition("\nArgs:")[0]
-        described.__doc__ = f"{summary}\n\nArgs:{listed}"
-        return get_json_schema(described)
-    except (TypeHintParsingException, DocstringParsingException) as error:
-        raise ValueError(
-            f"The function {function.__name__} cannot be a tool ({error}). Give its JSON Schema."
-        ) from None
+        schema = TypeAdapter(function).json_schema()
+    except (PydanticUserError, NameError) as error:
+        raise ValueError(refusal.format(str(error).splitlines()[0])) from None
+    require(schema.get("type") != "array", refusal.format("it takes arguments only by position"))
+    summary, described, _ = parse_google_format_docstring(inspect.getdoc(function) or name)
+    for key, item in schema.get("properties", {}).items():
+        item.pop("title", None)
+        about = described.get(key) or item.get("description") or key
+        if choices := CHOICES.search(about):
+            item["enum"] = decoded(choices[1], f"The choices of `{key}`")
+        item["description"] = CHOICES.sub("", about)
+    if schema.get("additionalProperties") is False:  # as is any object that lists its keys
+        del schema["additionalProperties"]
+    return {"name": name, "description": summary or name, "parameters": {"type": "object"} | schema}
 
 
 def _schema(tool: Tool) -> dict[str, Any]:
@@ -167,8 +176,6 @@ TYPE_NAMES = {  # other data sets' names for BFCL's types
 }  # fmt: skip
 SCHEMA_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}  # JSON Schema's, for BFCL's
 JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
-DEFINITIONS = ("$defs", "definitions")
-MAX_SCHEMA = 2**20  # characters
 
 
 def type_name(given: Any) -> str:
@@ -188,28 +195,24 @@ def with_type_names(schema: Any, renamed: Mapping[str, str]) -> Any:
     return schema | changed | inner
 
 
-def standard_schema(schema: Any, closes_objects: bool = False) -> Any:
-    """With JSON Schema's names for types. With `closes_objects`, one that lists its keys may have no others.
+def standard_schema(schema: Any) -> Any:
+    """With JSON Schema's names for types.
 
     Only keywords that hold schemas are followed, so a default value or an example stays as it is.
     """
     if not isinstance(schema, Mapping):
         return schema
     result = dict(schema)
-    inner = functools.partial(standard_schema, closes_objects=closes_objects)
     if isinstance(result.get("type"), str) and result["type"] not in JSON_TYPES:
         kind = type_name(result["type"])
         result["type"] = SCHEMA_TYPES.get(kind, kind)
     for keyword, value in schema.items():
-        if keyword in ("properties", *DEFINITIONS) and isinstance(value, Mapping):
-            result[keyword] = {name: inner(item) for name, item in value.items()}
+        if keyword in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
+            result[keyword] = {name: standard_schema(item) for name, item in value.items()}
         elif keyword in ("anyOf", "oneOf", "prefixItems") and isinstance(value, list):
-            result[keyword] = list(map(inner, value))
+            result[keyword] = list(map(standard_schema, value))
         elif keyword in ("items", "additionalProperties"):
-            result[keyword] = inner(value)
-    is_extended = any(keyword in schema for keyword in ("allOf", "anyOf", "oneOf", "$ref", "patternProperties"))
-    if closes_objects and schema.get("properties") and not is_extended:
-        result.setdefault("additionalProperties", False)
+            result[keyword] = standard_schema(value)
     return result
 
 
@@ -217,56 +220,3 @@ def in_json_schema(tool: Tool) -> Tool:
     """As chat templates take it."""
     parameters = standard_schema(tool.get("parameters") or {"type": "object", "properties": {}})
     return {"name": tool["name"], "description": tool.get("description", ""), "parameters": parameters}
-
-
-def obstacle_in(schema: Any) -> str | None:
-    """Why llguidance cannot enforce all of a schema, if it cannot."""
-    text = json.dumps(schema)
-    require(len(text) <= MAX_SCHEMA, f"A schema may have at most {MAX_SCHEMA:,} characters. Shorten it.")
-    return _obstacle_in(text)
-
-
-@functools.lru_cache(maxsize=4096)
-def _obstacle_in(text: str) -> str | None:
-    from llguidance import LLMatcher
-
-    _, remarks = LLMatcher.validate_grammar_with_warnings(f"start: %json {text}")
-    return " ".join(remarks[0].split("\n")[0].split(": ", 1)[-1].split())[:200] if remarks else None
-
-
-def arguments_schema(tool: Tool) -> Schema:
-    """What a call's arguments are held to. What cannot be enforced is left free, with a warning that names it.
-
-    In a tool that is `strict`, it is refused instead.
-    """
-    given = tool.get("parameters") or {}
-    schema = {"type": "object"} | standard_schema(given, closes_objects=True)
-    require(schema["type"] == "object", f"The `parameters` of {tool['name']} must describe an object.")
-    if not given or given.get("properties") == {}:
-        schema.setdefault("additionalProperties", False)
-    schema.pop("x-guidance", None)
-    properties = dict(schema.get("properties") or {})
-    definitions = definitions_of(schema)
-    for name, parameter in properties.items():
-        if obstacle := obstacle_in(parameter | definitions if isinstance(parameter, dict) else parameter):
-            give_up(tool, f"its parameter `{name}`", obstacle)
-            kind = {"type": parameter.get("type")} if isinstance(parameter, dict) else {}
-            properties[name] = {} if obstacle_in(kind) else kind
-    schema |= {"properties": properties}
-    if obstacle := obstacle_in(schema):
-        give_up(tool, "its `parameters` as a whole", obstacle)
-        required = [name for name in properties if name in (given.get("required") or ())]
-        schema = {"type": "object", "properties": properties, "required": required} | definitions
-        schema |= {"additionalProperties": not properties}
-    return {"type": "object"} if obstacle_in(schema) else schema
-
-
-def definitions_of(schema: Schema) -> Schema:
-    """What a parameter's own schema needs beside it, to stand alone."""
-    return {keyword: schema[keyword] for keyword in DEFINITIONS if keyword in schema}
-
-
-def give_up(tool: Tool, part: str, obstacle: str) -> None:
-    message = f"A call to {tool['name']} cannot be held to {part} ({obstacle})."
-    require(not tool.get("strict"), f"{message} Change that, or set the tool's `strict` to false.")
-    warnings.warn(f"{message} Check that yourself.", stacklevel=2)

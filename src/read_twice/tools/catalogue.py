@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ MAX_TOOLS = 10_000
 KEPT_CATALOGUES = 8
 KEPT_KEYS = 2 * MAX_TOOLS
 LONGEST_TOOL = 256  # tokens that are scored
+LONGEST_TEXT = 16 * LONGEST_TOOL  # characters of a tool that are kept for that
 LONGEST_QUERY = 192  # tokens, from the end of a request
 RIVAL = 0.95  # of the way from the mean score to the best
 SERVED = 0.8  # where a tool that is already chosen scores this much for a part, the part needs no other
@@ -44,7 +45,21 @@ def text_of_tool(tool: Tool) -> str:
     about = [
         f"{spaced(name)}: {item.get('description', '')}" for name, item in parameters.items() if isinstance(item, dict)
     ]
-    return " ".join(" ".join([f"{spaced(tool['name'])}: {tool.get('description', '')}", *about]).split())
+    return " ".join(" ".join([f"{spaced(tool['name'])}: {tool.get('description', '')}", *about]).split())[:LONGEST_TEXT]
+
+
+class Choice(NamedTuple):
+    """What a request picks from a list of tools.
+
+    Attributes:
+        groups: for each part of the request that needs a tool of its own, the best and its close rivals.
+        fits: whether the best of all fits the request at all.
+        ranking: all the tools, best first.
+    """
+
+    groups: list[list[Tool]]
+    fits: bool
+    ranking: list[Tool]
 
 
 class Catalogues:
@@ -62,11 +77,7 @@ class Catalogues:
         self._corpora: OrderedDict[tuple[str, ...], Corpus] = OrderedDict()
         self._keys: dict[tuple[int, ...], Tensor] = {}
 
-    def choose(self, tools: Sequence[Tool], request: str) -> tuple[list[list[int]], bool]:
-        """For each part of the request that needs a tool of its own, the indices of the best and its close rivals.
-
-        Also whether the best of all fits the request at all.
-        """
+    def choose(self, tools: Sequence[Tool], request: str) -> Choice:
         texts = [text_of_tool(tool) for tool in tools]
         order = sorted(range(len(tools)), key=lambda index: (texts[index], tools[index]["name"]))
         corpus = self._corpus(tuple(texts[index] for index in order))
@@ -88,7 +99,11 @@ class Catalogues:
                 whole[:] = [index for index in whole if index != best]
                 groups.append((part, with_rivals(row)))
         in_order = (group for _, group in sorted(groups, key=lambda pair: pair[0]))
-        return [[order[index] for index in group] for group in in_order], bool(fits[0].max() >= FITS)
+        return Choice(
+            groups=[[tools[order[index]] for index in group] for group in in_order],
+            fits=bool(fits[0].max() >= FITS),
+            ranking=[tools[order[index]] for index in strengths[0].argsort(descending=True, stable=True).tolist()],
+        )
 
     def _scores(self, queries: list[list[int]], corpus: Corpus) -> tuple[Tensor, Tensor]:
         """Each [queries, tools]: relative scores, and how well each tool fits, from about 0 for not at all to 1."""

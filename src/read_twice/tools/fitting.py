@@ -1,7 +1,8 @@
 """Fits a conversation with tools into the slots. What matters least goes first."""
 
+import bisect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from read_twice.documents.corpus import Corpus, SplitText
 from read_twice.documents.outline import split_units
@@ -30,8 +31,13 @@ class Fitter:
         self.selector = selector
         self.budget = budget
 
-    def fit(self, messages: Sequence[Message], groups: Groups, context: str) -> tuple[list[int], list[Tool]]:
-        """The prompt, and the tools that it shows. `context` stands before the latest request."""
+    def fit(
+        self, messages: Sequence[Message], groups: Groups, spare: Sequence[Tool], context: str
+    ) -> tuple[list[int], list[Tool]]:
+        """The prompt, and the tools that it shows. The first of the `spare` tools fill any room that is left.
+
+        `context` stands before the latest request.
+        """
         system, *earlier, latest = exchanges_of(messages)
         groups = [list(group) for group in groups]
         budget = self.budget
@@ -39,9 +45,9 @@ class Fitter:
         if context:
             latest[0] = latest[0] | {"content": f"{context}\n\n{question}"}
 
-        def rendered(has_example: bool, history: Sequence[list[Message]] = ()) -> list[int]:
+        def rendered(has_example: bool, history: Sequence[list[Message]] = (), more: int = 0) -> list[int]:
             chat = [message for part in (system, *history, latest) for message in part]
-            return self.prompter.prompt(in_order(groups), chat, has_example)
+            return self.prompter.prompt([*in_order(groups), *spare[:more]], chat, has_example)
 
         while len(ids := rendered(True)) > budget.prompt and any(group[1:] for group in groups):
             max(groups, key=len).pop()
@@ -61,13 +67,17 @@ class Fitter:
                     f"The instructions, the request, the latest results{tool} take {len(ids):,} tokens, and there are "
                     f"{budget.slots:,} slots. Shorten them, or use more --slots."
                 )
+        history: list[list[Message]] = []
         for count in range(1, len(earlier) + 1):
-            if len(longer := rendered(has_example, earlier[-count:])) > budget.prompt:
+            if len(rendered(has_example, earlier[-count:])) > budget.prompt:
                 unread = len(earlier) - count + 1
                 warnings.warn(f"The slots have no room for the first {unread} of the user's messages.", stacklevel=2)
                 break
-            ids = longer
-        return ids, in_order(groups)
+            history = earlier[-count:]
+        needed = in_order(groups)
+        spare = [tool for tool in spare if tool not in needed]
+        more = _most(len(spare), lambda count: len(rendered(has_example, history, count)) <= budget.prompt)
+        return rendered(has_example, history, more), [*needed, *spare[:more]]
 
     def _with_an_excerpt(self, exchange: list[Message], question: str, excess: int) -> list[Message] | None:
         """The exchange with only some passages of its longest result, or None if that is too short to have passages."""
@@ -90,6 +100,15 @@ class Fitter:
             return None
         warnings.warn("A tool's result does not fit the slots, so the model read only passages of it.", stacklevel=2)
         return [message | {"content": text} if n == place else message for n, message in enumerate(exchange)]
+
+
+def _most(limit: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to `limit` that fits. None above twice that is tried, since long prompts are slow to make."""
+    bound = 1
+    while bound <= limit and fits(bound):
+        bound *= 2
+    tried = range(bound // 2 + 1, min(bound, limit + 1))
+    return bound // 2 + bisect.bisect(tried, False, key=lambda count: not fits(count))
 
 
 def exchanges_of(messages: Sequence[Message]) -> list[list[Message]]:

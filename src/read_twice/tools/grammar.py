@@ -11,11 +11,13 @@ from torch import Tensor
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from read_twice.support.checks import require
-from read_twice.text.reasoning import REASONING
-from read_twice.text.tool_definitions import obstacle_in, standard_schema
+from read_twice.text.reasoning import ANALYSIS, ANSWER_HEADING, NEXT_CHANNEL, REASONING
+from read_twice.tools.schemas import enforceable
 
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,2}/?"  # before a reply. Any amount would let a model write nothing else.
+MOST_ITEMS = 20_000  # ways in which a reply may go on at one place; llguidance allows a tenth of that
+REPLY = "the reply"  # as the owner of a schema
 
 
 class Lexicon:
@@ -38,6 +40,9 @@ class Lexicon:
         """Its special tokens, and the stretches between them."""
         return [piece for piece in self._special.split(text) if piece]
 
+    def has_special(self, text: str) -> bool:
+        return bool(self._special.search(text))
+
 
 @functools.lru_cache(maxsize=4)
 def _lexicon(tokenizer: PreTrainedTokenizerBase, ends: tuple[int, ...], size: int) -> Lexicon:
@@ -55,27 +60,61 @@ class Grammar:
     def __init__(self, lexicon: Lexicon) -> None:
         self.lexicon = lexicon
         self.rules = list[str]()
+        self._spells_special_tokens = False
 
     def rule(self, expression: str, options: str = "") -> str:
         self.rules.append(f"r{len(self.rules)}{options}: {expression}")
         return f"r{len(self.rules) - 1}"
+
+    def define(self, name: str, expression: str) -> None:
+        """Gives its body to a rule that was made empty, so that its parts could refer to it."""
+        self.rules[int(name.removeprefix("r"))] += expression
 
     def marks(self, text: str) -> str:
         """Text of a template's, in which special tokens are meant."""
         special = self.lexicon.special
         return " ".join(f"<[{special[p]}]>" if p in special else literal(p) for p in self.lexicon.pieces(text)) or '""'
 
+    def around(self, before: str, terminal: str, after: str) -> str:
+        """Ordinary text between two `marks`. It is one lexeme with the text next to it, as the lexer never goes back."""
+        special = self.lexicon.special
+        heads = self.lexicon.pieces(before)
+        tails = self.lexicon.pieces(after)
+        lead = heads.pop() if heads and heads[-1] not in special else ""
+        trail = tails.pop(0) if tails and tails[0] not in special else ""
+        self._spells_special_tokens |= self.lexicon.has_special(terminal)
+        name = f"T{len(self.rules)}"
+        self.rules.append(f"{name}: {literal(lead)} ({terminal}) {literal(trail)}")
+        return f"{self.marks(''.join(heads))} {name} {self.marks(''.join(tails))}"
+
     def until(self, end: str) -> str:
         """Any text up to the first `end`, and that."""
-        first, *rest = self.lexicon.pieces(end)
-        if first in self.lexicon.special:
-            return f"{ANY_TEXT} {self.marks(end)}"
-        return f"{self.rule(f'{ANY_TEXT} {literal(first)}', '[lazy]')} {self.marks(''.join(rest))}"
+        return self.around("", ANY_TEXT, end) if self.lexicon.has_special(end) else self.until_spelled(end)
+
+    def until_spelled(self, end: str) -> str:
+        """Any text up to the first `end` in ordinary tokens, and that."""
+        return self.rule(f"{ANY_TEXT} {literal(end)}", "[lazy]")
 
     def json(self, schema: Any, separators: tuple[str, str] = (", ", ": ")) -> str:
         """On one line, since free white space is a way never to finish."""
-        layout = {"whitespace_flexible": False, "item_separator": separators[0], "key_separator": separators[1]}
-        return self.rule(f"%json {json.dumps(({} if schema is True else schema) | {'x-guidance': layout})}")
+        layout = {
+            "whitespace_flexible": False,
+            "item_separator": separators[0],
+            "key_separator": separators[1],
+            "json_allow_general_unicode_escapes": True,
+        }
+        text = json.dumps(schema | {"x-guidance": layout}, ensure_ascii=False)
+        self._spells_special_tokens |= self.lexicon.has_special(text)
+        return self.rule(f"%json {text}")
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether each part of a reply stands under a heading, as gpt-oss's do."""
+        return all(mark in self.lexicon.special for mark in ("<|channel|>", "<|message|>"))
+
+    def answer(self, words: str) -> str:
+        """The words, under any heading that they need."""
+        return f"{self.marks(ANSWER_HEADING)} ({words})" if self.has_channels else words
 
     def balanced_text(self) -> str:
         """Any text whose brackets and quotes are closed, such as a Python call's arguments."""
@@ -83,18 +122,22 @@ class Grammar:
         plain = r"""/[^()\[\]{}'"]+/"""
         strings = [r"""/'([^'\\]|\\.)*'/""", r"""/"([^"\\]|\\.)*"/"""]
         nested = [f'"{opening}" {name} "{closing}"' for opening, closing in ("()", "[]", "{}")]
-        self.rules[-1] += f"({' | '.join([plain, *strings, *nested])})*"
+        self.define(name, f"({' | '.join([plain, *strings, *nested])})*")
         return name
 
     def finish(self, reply: str, open_reasoning: str = "") -> str:
         """The whole grammar. A reply may reason first, and must end a block that its prompt has opened."""
         if open_reasoning:
             thought = self.until(REASONING[open_reasoning])
+        elif self.has_channels:
+            thought = f"({self.marks(ANALYSIS)} {self.until(REASONING[ANALYSIS] + NEXT_CHANNEL)})?"
         else:
-            marks = [mark for mark in REASONING if mark in self.lexicon.special]
-            blocks = [f"{self.marks(mark)} {self.until(REASONING[mark])}" for mark in marks]
+            marks = [mark for mark in REASONING if self.lexicon.pieces(mark)[0] in self.lexicon.special]
+            blocks = [self.around(mark, ANY_TEXT, REASONING[mark]) for mark in marks]
             thought = f"({' | '.join(blocks)})?" if blocks else ""
-        return "\n".join([f"start: {thought} ({reply})", *self.rules])
+        # llguidance tokenizes the text that it forces, and would make a special token of a value that spells one.
+        options = ['%llguidance {"no_forcing": true}'] if self._spells_special_tokens else []
+        return "\n".join([*options, f"start: {thought} ({reply})", *self.rules])
 
 
 def literal(text: str) -> str:
@@ -102,12 +145,8 @@ def literal(text: str) -> str:
 
 
 def json_reply(grammar: Grammar, schema: Any) -> str:
-    """A reply that is one JSON value. A schema that cannot be enforced whole is refused."""
-    require(isinstance(schema, dict), "A schema must be an object.")
-    schema = standard_schema({key: value for key, value in schema.items() if key != "x-guidance"}, closes_objects=True)
-    obstacle = obstacle_in(schema)
-    require(obstacle is None, f"The schema cannot be enforced ({obstacle}). Change that part.")
-    return f"{SPACE} {grammar.json(schema)}"
+    """A reply that is one JSON value."""
+    return grammar.answer(f"{SPACE} {grammar.json(enforceable(schema, REPLY))}")
 
 
 class GrammarLogitsProcessor(LogitsProcessor):
@@ -116,11 +155,13 @@ class GrammarLogitsProcessor(LogitsProcessor):
     _may_be_skipped = True
 
     def __init__(self, lexicon: Lexicon, grammars: Sequence[str | None], prompt_length: int | None = None) -> None:
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
         self.lexicon = lexicon
         self.prompt_length = prompt_length
-        self._starts = [text and _checked(LLMatcher(lexicon.backend, text, log_level=0)) for text in grammars]
+        limits = LLParserLimits(max_items_in_row=MOST_ITEMS, step_max_items=25 * MOST_ITEMS, verbose_errors=False)
+        new_matcher = functools.partial(LLMatcher, lexicon.backend, log_level=0, limits=limits)
+        self._starts = [text and _checked(new_matcher(text)) for text in grammars]
         self._latest: dict[tuple[int, tuple[int, ...]], Any] = {}  # the last step's matchers, by prompt and tokens
         self._asked: tuple[list[list[int]], Tensor] | None = None  # the last step's tokens and mask
 
@@ -154,27 +195,35 @@ class GrammarLogitsProcessor(LogitsProcessor):
             prompt = row // copies
             if not self._starts[prompt] or any(token in self.lexicon.ends for token in written):
                 continue
-            if (matcher := self._matcher(prompt, written)) is not None:
-                matchers[prompt, written] = matcher
-                mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)[:size]
-                _checked(matcher)
-                allowed[row, : len(mask)] = mask
-                allowed[row, len(mask) :] = False
+            if (matcher := self._matcher(prompt, written)) is None:
+                allowed[row] = False
+                allowed[row, list(self.lexicon.ends)] = True
+                continue
+            matchers[prompt, written] = matcher
+            mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)[:size]
+            _checked(matcher)
+            allowed[row, : len(mask)] = mask
+            allowed[row, len(mask) :] = False
         self._latest = matchers
         self._asked = (rows, allowed)
         return allowed
 
     def _matcher(self, prompt: int, written: tuple[int, ...]) -> Any:
-        """None for a row that has left the grammar, as a beam that was ruled out or an assistant's draft may."""
+        """None for a row that has left the grammar, as a beam that was ruled out or an assistant's draft may.
+
+        Such a row may only end.
+        """
         before = self._latest.get((prompt, written[:-1])) if written else None
         matcher, unread = (self._starts[prompt], written) if before is None else (before, written[-1:])
         matcher = matcher.deep_copy()  # type: ignore[union-attr]
-        return matcher if matcher.try_consume_tokens(list(unread)) == len(unread) else None
+        consumed = matcher.try_consume_tokens(list(unread))
+        _checked(matcher)
+        return matcher if consumed == len(unread) else None
 
 
 def _checked(matcher: Any) -> Any:
-    if matcher.is_error():
-        raise ValueError(
-            f"The grammar cannot be followed ({matcher.get_error().splitlines()[0]}). Simplify the schema."
-        )
+    """llguidance raises nothing itself."""
+    if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
+        cause = (matcher.get_error() or matcher.stop_reason()).splitlines()[0]
+        raise ValueError(f"The grammar cannot be followed ({cause:.200}). Simplify the schema.")
     return matcher

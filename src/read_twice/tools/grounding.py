@@ -1,11 +1,11 @@
-"""Checks an untrained model's calls against what was said. The rules know English only.
+"""Traces the values in an untrained model's calls to the conversation. It changes no call.
 
-Such a model has two habits: it fills optional parameters with inventions, and it stops after one call where a request
-lists several things.
+Such a model has two habits: it invents what it was not told, and it stops after one call where a request lists several
+things. The rules know English only. In another language, they ask more often than is needed.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from transformers import LogitsProcessor, PreTrainedTokenizerBase
 from read_twice.text.tool_definitions import Tool
 from read_twice.tools.call_format import CallFormat
 from read_twice.tools.calls import Call
+from read_twice.tools.schemas import leaves
 
 NUMBER = re.compile(r"\d+(?:,\d{3}\b)*(?:\.\d+)?")
 NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
@@ -35,14 +36,6 @@ def _numbers(text: str) -> set[float]:
 
 def _stems(text: str) -> set[str]:
     return {word[:STEM] for word in re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())}
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value
 
 
 class Grounding:
@@ -70,46 +63,27 @@ class Grounding:
         if isinstance(value, str):
             stems = _stems(value)
             return bool(value) and (value.lower() in self.said or 2 * len(stems & self.stems) >= len(stems) > 0)
-        return isinstance(value, dict | list) and any(self._was_said(name, leaf) for leaf in _leaves(value))
+        return isinstance(value, dict | list) and any(self._was_said(name, leaf) for leaf in leaves(value))
 
-    def _without_inventions(self, call: Call) -> Call:
-        schema = self.tools[call.name].get("parameters") or {}
-        required = schema.get("required") or ()
-        kept = {
-            name: value for name, value in call.arguments.items() if name in required or self._was_said(name, value)
-        }
-        return Call(call.name, kept)
+    def guessed(self, call: Call) -> list[str]:
+        return [name for name, value in call.arguments.items() if not self._was_said(name, value)]
+
+    def missing(self, call: Call) -> list[str]:
+        required = (self.tools[call.name].get("parameters") or {}).get("required") or ()
+        return [name for name in self.guessed(call) if name in required]
 
     def unused(self, calls: Sequence[Call]) -> set[float | str]:
         """What the request lists, and none of the calls has."""
-        values = [leaf for call in calls for leaf in _leaves(call.arguments)]
+        values = [leaf for call in calls for leaf in leaves(call.arguments)]
         text = " ".join(f"{value:f}" if isinstance(value, float) else str(value) for value in values)
         used = {round(number / scale, 9) for number in _numbers(text) for scale in SCALES[:7]}
         return self.listed - used - _stems(" ".join([text, *(name for call in calls for name in call.arguments)]))
 
-    def kept(self, calls: Sequence[Call]) -> list[Call]:
-        """Without invented optional arguments. A tool is called again only for something that the request lists."""
-        result: list[Call] = []
-        for call in map(self._without_inventions, calls):
-            earlier = [other for other in result if other.name == call.name]
-            is_repeat = any(
-                all(other.arguments.get(name) == x for name, x in call.arguments.items()) for other in earlier
-            )
-            if not earlier or (not is_repeat and self._is_asked_for(call, earlier[-1])):
-                result.append(call)
-        return result
-
-    def _is_asked_for(self, call: Call, earlier: Call) -> bool:
-        changed = {name: value for name, value in call.arguments.items() if value != earlier.arguments.get(name, value)}
-        return bool(self.listed and changed) and all(self._was_said(name, value) for name, value in changed.items())
-
     def wants_more(self, calls: Sequence[Call]) -> bool:
-        """Whether a tool or something listed is still in no call, and the last call was of use."""
-        kept = self.kept(calls)
-        before = self.kept(calls[:-1])
-        is_new_tool = not any(call.name == kept[-1].name for call in before)
-        was_of_use = len(kept) > len(before) and (is_new_tool or self.unused(kept) != self.unused(before))
-        return was_of_use and bool(self.unused(kept))
+        """Whether something listed is still in no call, and the last call was of use."""
+        *before, last = calls
+        is_new_tool = not any(call.name == last.name for call in before)
+        return (is_new_tool or self.unused(calls) != self.unused(before)) and bool(self.unused(calls))
 
 
 class KeepCalling(LogitsProcessor):

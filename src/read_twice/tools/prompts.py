@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from read_twice.support.checks import require
-from read_twice.support.settings import read_settings
+from read_twice.support import settings
 from read_twice.text.encoding import TextGuard
 from read_twice.text.frame import Framer
 from read_twice.text.messages import Message
@@ -20,11 +20,18 @@ from read_twice.text.templates import ASK, Renderer, set_chat_template
 from read_twice.text.tool_definitions import Tool, in_json_schema, with_type_names
 from read_twice.tools.call_format import ONE_A_LINE, PYTHON_LIST, CallFormat
 from read_twice.tools.calls import Call, write_calls
-from read_twice.tools.own_template import OwnTemplate, has_own_template, own_template
+from read_twice.tools.own_template import RECORD, OwnTemplate, has_own_template, own_template, refusal_of
+from read_twice.tools.schemas import referred_part
+from read_twice.training import resuming
 
-TEMPLATE, PRIMED, BRIEF = "template", "primed", "brief"  # the model's own template; ours with an example, and without
-STYLES = ("json", "compact", TEMPLATE, PRIMED, BRIEF)
-RECORD, RECORD_VERSION = "tool_prompt", 1  # in a tuned model's tokenizer_config.json
+PAPER = "json"  # the gating paper's
+TEMPLATE = "template"  # the model's own
+PRIMED = "primed"  # ours, with an example
+BRIEF = "brief"  # ours, for a model that has learned it
+STYLES = (PAPER, TEMPLATE, PRIMED, BRIEF)
+COMPACT = "compact"  # no longer a choice, but models were tuned in it
+STORED_STYLES = (*STYLES, COMPACT)
+RECORD_VERSION = 1
 NO_CALL = "None of these tools fits."  # for a training record that has no words in place of a call
 
 LIST_INSTRUCTION = "Reply only with calls to these functions, as [name(parameter=value), ...], or with [] if none fits."
@@ -62,7 +69,7 @@ EXAMPLES = [
 class Prompting:
     """How a model is shown its tools, and how many times it reads them and the request."""
 
-    style: str = "json"
+    style: str = PAPER
     repeats: int = 1
 
 
@@ -71,9 +78,9 @@ def describe(tool: Tool, style: str) -> str:
     tool = in_json_schema(tool) | ({} if style in (PRIMED, BRIEF) else {"parameters": _in_bfcl_words(tool)})
     schema = tool["parameters"]
     about = str(tool["description"]).split()
-    if style == "json":
+    if style == PAPER:
         return json.dumps(tool, ensure_ascii=False)
-    if style != "compact":
+    if style != COMPACT:
         return "\n".join([" ".join([f"{tool['name']}:", *about]), *_parameter_lines(schema, schema, "")])
     listed = (
         f"{name}{'' if name in schema.get('required', ()) else '?'}: {item.get('type', 'any')}"
@@ -106,8 +113,7 @@ def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     schema = dict(schema) if isinstance(schema, dict) else {}
     first: Any = next(iter(schema.get("anyOf") or ()), {})
     schema = (first if isinstance(first, dict) else {}) | schema
-    *_, section, name = ["", "", *str(schema.get("$ref", "")).split("/")]
-    referred = root.get(section, {}).get(name) if isinstance(root.get(section), dict) else None
+    referred = referred_part(root, schema["$ref"]) if isinstance(schema.get("$ref"), str) else None
     return (referred if isinstance(referred, dict) else {}) | schema
 
 
@@ -130,7 +136,8 @@ class ToolPrompter:
     """Makes the prompts of one style.
 
     Attributes:
-        format: in which the model is to write its calls; None for a template whose own is not understood.
+        format: in which the model is to write its calls; None for a template whose own is not supported.
+        is_trained: whether the model was trained to call tools in this style, and so decides for itself.
         open_reasoning: the mark of a block of reasoning that each prompt leaves open, if it does.
     """
 
@@ -139,10 +146,11 @@ class ToolPrompter:
     ) -> None:
         style = prompting.style
         repeats = prompting.repeats
-        require(style in STYLES, f"The style must be one of {', '.join(STYLES)}, not {style!r}.")
+        require(style in STORED_STYLES, f"The style must be one of {', '.join(STYLES)}, not {style!r}.")
         variables = variables or {}
         self.style = style
         self.repeats = repeats
+        self.is_trained = style != PRIMED or tuned_style(tokenizer) == prompting
         self.guard = TextGuard(tokenizer)
         if style in (PRIMED, BRIEF) and not tokenizer.chat_template:
             set_chat_template(tokenizer := copy.copy(tokenizer), "plain")
@@ -162,6 +170,11 @@ class ToolPrompter:
             self.framer = Framer(tokenizer, variables=variables)
         ends = (self.renderer.turn_end, self.renderer.call_end, tokenizer.eos_token_id)
         self.ends = [token for token in dict.fromkeys(ends) if token is not None]
+
+    def supported_format(self) -> CallFormat:
+        if self.format is None:
+            raise ValueError(refusal_of(self.tokenizer))
+        return self.format
 
     def prompt(self, tools: Sequence[Tool], messages: Sequence[Message], has_example: bool = True) -> list[int]:
         """The ids up to the reply."""
@@ -245,12 +258,22 @@ def tuned_style(tokenizer: PreTrainedTokenizerBase) -> Prompting | None:
         is_known = isinstance(record, dict) and record.get("version") == RECORD_VERSION
         require(is_known, f"The tokenizer's `{RECORD}` is of a newer release. Upgrade read-twice.")
         return Prompting(record["style"], record["repeats"])
-    run = Path(tokenizer.name_or_path, "training_run.json")  # all that an earlier release left
-    flags = read_settings(run).get("settings", {}) if tokenizer.name_or_path and run.is_file() else {}
-    return Prompting(flags["--style"], flags.get("--repeats") or 1) if flags.get("--style") in STYLES else None
+    if not tokenizer.name_or_path:
+        return None
+    folder = Path(tokenizer.name_or_path)  # earlier releases left only the run's settings, which a study keeps above
+    return recorded_style(folder) or (recorded_style(folder.parent) if folder.name == "model" else None)
 
 
-def usual_style(tokenizer: PreTrainedTokenizerBase) -> Prompting:
+def recorded_style(folder: str | Path) -> Prompting | None:
+    """That of the evaluation, the study's arm or the `tools sft` run in a folder."""
+    for name, section, prefix in ((settings.NAME, "prompting", ""), (resuming.NAME, "settings", "--")):
+        path = Path(folder) / name
+        fields: Any = settings.read_settings(path).get(section) if path.is_file() else None
+        if isinstance(fields, dict) and fields.get(f"{prefix}style") in STORED_STYLES:
+            return Prompting(fields[f"{prefix}style"], fields.get(f"{prefix}repeats") or 1)
+    return None
+
+
+def usual_style(tokenizer: PreTrainedTokenizerBase, ours: str = PRIMED) -> Prompting:
     """The one that the model was tuned in, or else its template's own, or else ours."""
-    has_own_format = has_own_template(tokenizer) and own_template(tokenizer).format is not None
-    return tuned_style(tokenizer) or Prompting(TEMPLATE if has_own_format else PRIMED)
+    return tuned_style(tokenizer) or Prompting(TEMPLATE if has_own_template(tokenizer) else ours)

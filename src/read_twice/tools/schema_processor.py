@@ -8,7 +8,7 @@ from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from read_twice.support.checks import require
 from read_twice.text.reasoning import open_block, split_reasoning
-from read_twice.tools.caller import checked_tools
+from read_twice.tools.caller import ToolPrompt, checked_tools
 from read_twice.tools.calls import Call
 from read_twice.tools.grammar import ANY_TEXT, Grammar, GrammarLogitsProcessor, json_reply, lexicon_of
 from read_twice.tools.prompts import ToolPrompter, usual_style
@@ -19,7 +19,8 @@ PROMPT_END = 16  # tokens, in which a template may have opened a block of reason
 class SchemaLogitsProcessor(LogitsProcessor):
     """Holds a reply to a JSON Schema, or to valid calls of some tools. Make one for each call of `generate`.
 
-    Calls are in the format of the model's chat template, or the one that it was tuned in, or else `[f(a=1)]`.
+    Calls are in the format of the model's chat template, or the one that it was tuned in, or else `[f(a=1)]`. It sends
+    no call, and so proposes none. A reply that breaks a keyword which no grammar can enforce is a ValueError.
 
     Args:
         tokenizer: the model's tokenizer.
@@ -44,13 +45,17 @@ class SchemaLogitsProcessor(LogitsProcessor):
         self._prompter = ToolPrompter(tokenizer, usual_style(tokenizer))
         require(schema is not None or self._tools, "Give a `schema`, or `tools`.")
         require(not (schema is not None and self._tools and required), "With both, pass `required=False`.")
-        self._tokenizer, self._grammar = tokenizer, Grammar(lexicon_of(tokenizer, self._prompter.ends))
-        described = getattr(schema, "model_json_schema", lambda: schema)()
+        self._tokenizer = tokenizer
+        self._grammar = Grammar(lexicon_of(tokenizer, self._prompter.ends))
+        described: Any = getattr(schema, "model_json_schema", lambda: schema)()
+        self._reading = ToolPrompt([], self._tools, None, schema=described)
         self._reply = ANY_TEXT if schema is None else json_reply(self._grammar, described)
-        if self._tools and (form := self._prompter.format) is not None:
+        if self._tools:
+            form = self._prompter.supported_format()
             self._reply = form.grammar(self._grammar, self._tools, not parallel, None if required else self._reply)
         self._inner: GrammarLogitsProcessor | None = None
         self._prompts: Tensor | None = None
+        self._openings: list[str] = []  # of a block of reasoning, in each prompt
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """Rules out every next token that would make the reply invalid.
@@ -62,15 +67,25 @@ class SchemaLogitsProcessor(LogitsProcessor):
         Returns:
             A copy of `scores`, with -inf for those tokens.
         """
+        self._allowed_tokens(input_ids, scores.shape[1])
         return self._for(input_ids)(input_ids, scores)
 
     def _allowed_tokens(self, input_ids: Tensor, size: int) -> Tensor:
-        return self._for(input_ids)._allowed_tokens(input_ids, size)
+        inner = self._for(input_ids)
+        allowed = inner._allowed_tokens(input_ids, size)
+        ends = list(self._grammar.lexicon.ends)
+        for row in allowed[:, ends].any(1).nonzero().flatten().tolist():
+            if allowed[row].count_nonzero() == allowed[row, ends].count_nonzero():  # it can only end, so check it now
+                opening = self._openings[row * len(self._openings) // len(allowed)]
+                written = input_ids[row, inner.prompt_length :]
+                self.calls(opening + self._tokenizer.decode(written, clean_up_tokenization_spaces=False))
+        return allowed
 
     def _for(self, input_ids: Tensor) -> GrammarLogitsProcessor:
         if self._inner is None or self._prompts is None:
             endings = self._tokenizer.batch_decode(input_ids[:, -PROMPT_END:])
-            grammars = [self._grammar.finish(self._reply, open_block(ending)) for ending in endings]
+            self._openings = [open_block(ending) for ending in endings]
+            grammars = [self._grammar.finish(self._reply, opening) for opening in self._openings]
             self._inner = GrammarLogitsProcessor(self._grammar.lexicon, grammars)
             self._prompts = input_ids
         is_same_call = input_ids[:, : self._prompts.shape[1]].equal(self._prompts)
@@ -78,10 +93,10 @@ class SchemaLogitsProcessor(LogitsProcessor):
         return self._inner
 
     def calls(self, reply: str) -> list[Call]:
-        """The calls that a reply has finished.
+        """The calls that a reply has finished. It is a ValueError if one is not valid.
 
         Args:
             reply: the new tokens, decoded with their special tokens.
         """
-        form = self._prompter.format
-        return [] if form is None else form.parse(split_reasoning(reply)[1], self._tools).calls
+        text = split_reasoning(reply)[1].lstrip()
+        return self._reading.read(self._prompter.format, text, True, self._prompter.guard.special).calls

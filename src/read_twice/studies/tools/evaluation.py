@@ -19,7 +19,7 @@ from read_twice.studies.tools.pools import Pools, Retrieval
 from read_twice.studies.tools.report import OWN_TOOLS, Results
 from read_twice.support.checks import require
 from read_twice.tools.call_format import PYTHON_LIST
-from read_twice.tools.caller import AUTO, ToolCaller, ToolPrompt, ToolReply, ToolRequest
+from read_twice.tools.caller import AUTO, InvalidReply, ToolCaller, ToolPrompt, ToolRequest
 from read_twice.tools.fitting import NoRoom
 from read_twice.tools.grammar import ANY_TEXT, SPACE, Grammar, GrammarLogitsProcessor, lexicon_of
 from read_twice.tools.prompts import Prompting, ToolPrompter
@@ -132,19 +132,25 @@ class Asker:
         except NoRoom as error:  # as a user would get no call
             warnings.warn(f"{entry.id} counts as unanswered. {error}", stacklevel=2)
             return ToolPrompt([], [], None)
-        cure = "Use smaller pools, --style compact or fewer --max-new-tokens."
+        cure = "Use smaller pools, --select or fewer --max-new-tokens."
         require_room(self.model, len(prompt.ids) + self.evaluation.max_new_tokens, cure, may_extrapolate=True)
         return prompt
 
     def _under_grammar(self, prompts: list[ToolPrompt]) -> list[Row]:
-        """The output is the calls that a user would get. A model that is shown no tool can make none."""
+        """A model that is shown no tool can make no call."""
         asked = [prompt for prompt in prompts if prompt.shown]
-        replies = iter(self.caller.answer(self.prompter, asked, self.evaluation.max_new_tokens) if asked else ())
-        rows: list[Row] = []
-        for reply in (next(replies) if prompt.shown else ToolReply([], "", []) for prompt in prompts):
-            calls = json.dumps([call._asdict() for call in reply.calls], ensure_ascii=False)
-            rows.append({"output": calls if reply.calls or reply.is_finished else "", "text": reply.text})
-        return rows
+        written = iter(self.caller.write(self.prompter, asked, self.evaluation.max_new_tokens) if asked else ())
+        return [self._row_of(prompt, next(written) if prompt.shown else []) for prompt in prompts]
+
+    def _row_of(self, prompt: ToolPrompt, ids: list[int]) -> Row:
+        """The output is the calls that a user would get, at once or after a yes."""
+        try:
+            reply = self.caller.read_reply(self.prompter, prompt, ids, len(ids) < self.evaluation.max_new_tokens)
+        except InvalidReply as error:
+            return {"output": "", "text": str(error), "proposed": False}
+        calls = [call._asdict() for call in (*reply.calls, *reply.proposed)]
+        output = json.dumps(calls, ensure_ascii=False) if calls or reply.is_finished else ""
+        return {"output": output, "text": reply.text, "proposed": bool(reply.proposed)}
 
     def _freely(self, prompts: list[ToolPrompt]) -> list[Row]:
         asked = [prompt for prompt in prompts if prompt.ids]
@@ -163,9 +169,7 @@ class Asker:
 
     def _holding_names(self, prompts: list[ToolPrompt]) -> GrammarLogitsProcessor:
         """Lets each reply call only the tools that its prompt shows, with any arguments, or make no call."""
-        form = self.prompter.format
-        if form is None:
-            raise ValueError("The chat template writes calls in a way that is not understood. Use --style json.")
+        form = self.prompter.supported_format()
         lexicon = lexicon_of(self.tokenizer, self.caller.ends(self.prompter))
         no_call = f'{SPACE} "[" "]"' if form == PYTHON_LIST else ANY_TEXT
         grammars = []

@@ -33,7 +33,7 @@ class Part:
     `gated` is swept over `scales`, and with `reads_twice` one more copy does that. `training` holds fields of
     `TrainingArguments`, and all is repeated for each of `seeds`. Pools of `constrained_sizes` are measured again with
     the names constrained, and all sizes again at each of `betas`. A `style` holds for every model. Without one, a model
-    has the style that it was tuned in, a published hybrid its own template, and any other `sampling`'s.
+    has the style that it was tuned in, or else its own template's, or else `sampling`'s.
     """
 
     baselines: tuple[Arm, ...]
@@ -123,7 +123,7 @@ RECIPES = {
         "lora": Part(
             baselines=(Arm("teacher", SMOLLM2), Arm("converted", SMOLLM2, preset="faithful")),
             lora=16,
-            sampling=Sampling(Prompting("compact"), 4, 512, "best_first", single_calls=True, renamed=0.5),
+            sampling=Sampling(Prompting(BRIEF), 4, 1024, "best_first", single_calls=True, renamed=0.5),
             training=SCHEDULE
             | {"learning_rate": 1e-3, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
             | {"max_steps": 100, "save_steps": 20},

@@ -42,7 +42,11 @@ def write_report(folder: Path, results: Results, is_imperfect: bool, name: str =
         for label, cells in curves.items()
         for size, rates in cells.items()
     ]
-    report = table(["", "Tools", "Questions", *(f"{title}, %" for title in titles)], lines) + more
+    report = table(["", "Tools", "Questions", *(f"{title}, %" for title in titles)], lines)
+    proposals = sum(row.get("proposed", False) for cells in results.values() for rows in cells.values() for row in rows)
+    if proposals:
+        report += f"\nProposals, which wait for the user's yes, are scored as calls. {proposals:,} replies had one.\n"
+    report += more
     write_text(folder / f"{name}.md", report)
     if any(OWN_TOOLS in cells for cells in curves.values()):
         return report

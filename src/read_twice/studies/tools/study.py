@@ -24,13 +24,12 @@ from read_twice.studies.tools.pools import Retrieval
 from read_twice.studies.tools.recipes import Arm, Part
 from read_twice.studies.tools.report import Results, write_report
 from read_twice.studies.tools.seeds import write_seed_report
-from read_twice.studies.tools.styles import default_style, recorded_style
 from read_twice.studies.tools.training_set import Sampling, TrainingData
 from read_twice.studies.trainings import Trainings
 from read_twice.support.checks import require
 from read_twice.text.records import Sources
 from read_twice.tools.own_template import own_template
-from read_twice.tools.prompts import TEMPLATE, Prompting, record_style
+from read_twice.tools.prompts import TEMPLATE, Prompting, record_style, recorded_style, usual_style
 from read_twice.training.adapting import with_lora_on_projections
 from read_twice.training.callbacks import MemoryLengthCallback
 from read_twice.training.fine_tuning import answer_collator
@@ -125,9 +124,10 @@ class Study:
             return arm.source
         return str(folder.resolve())
 
-    def _sampling(self, arm: Arm, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Sampling:
-        sampling, style = self.part.sampling, self.part.style or recorded_style(self.folder / arm.name)
-        style = style or default_style(model, tokenizer, arm.source, otherwise=sampling.prompting.style)
+    def _sampling(self, arm: Arm, tokenizer: PreTrainedTokenizerBase) -> Sampling:
+        sampling = self.part.sampling
+        usual = recorded_style(self.folder / arm.name) or usual_style(tokenizer, ours=sampling.prompting.style)
+        style = self.part.style or usual.style
         if style == TEMPLATE:
             own_template(tokenizer)  # refuses a tokenizer without one before the folder is tied to this style
         length = sampling.max_length if style == sampling.prompting.style else max(sampling.max_length, ROOMY_EXAMPLE)
@@ -143,16 +143,16 @@ class Study:
             is_gated or arm.source != part.gated,
             f"{arm.source} has no decay to scale, which takes {SUPPORTED}. Give it as a --baseline.",
         )
-        sampling = self._sampling(arm, model, tokenizer)
+        sampling = self._sampling(arm, tokenizer)
         settings = {"base": fingerprint(model), "scale": arm.scale, "lora": part.lora, "data": self.data_digest}
         settings |= asdict(sampling) | {"training": part.training, "flags": self.trainings.flags}
         self.trainings.claim(folder, settings, VERSION)
+        record_style(tokenizer, sampling.prompting)
 
         def fine_tune(training: TrainingArguments, checkpoint: str | None) -> None:
             if arm.scale != 1:
                 scale_decay(model, arm.scale)
             examples, dropped = self.data.examples(tokenizer, sampling, training.seed, slots_of(model.config))
-            record_style(tokenizer, sampling.prompting)
             if training.should_log:
                 print(f"Fine-tuning {arm.name}.\n{dropped}", end="")
             parts = {
