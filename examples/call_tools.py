@@ -21,5 +21,5 @@ for request in REQUESTS:
     start = time.perf_counter()
     reply = toolbox.call(request, max_new_tokens=64)
     calls = [f"{name}({', '.join(f'{key}={value!r}' for key, value in given.items())})" for name, given in reply.calls]
-    print(f"\nQ: {request}\nA: {', '.join(calls) or reply.text}  ({time.perf_counter() - start:.1f} s)")
+    print(f"\nQ: {request}\nA: {' '.join([*calls, *reply.text.splitlines()])}  ({time.perf_counter() - start:.1f} s)")
     print(f"   Shown: {', '.join(reply.shown) or 'none'}", flush=True)

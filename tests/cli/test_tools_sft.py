@@ -19,7 +19,7 @@ def test_a_fine_tuned_model_writes_the_call_that_it_was_taught(kind, tmp_path, c
     records = [{"query": text, "tools": [tool("go")], "answers": [{"name": "go", "arguments": {}}]} for text in "abc"]
     data = write_jsonl(tmp_path / "calls.jsonl", [*records, records[0] | {"query": "Count 1 elm."}])
     options = ["--lora", "8"] if kind == "llama" else ["--decay-scale", "0.5"]
-    options += ["--style", "compact", "--max_steps", "60", "--learning_rate", "2e-2", "--use_cpu"]
+    options += ["--style", "json", "--max_steps", "60", "--learning_rate", "2e-2", "--use_cpu"]
     command = ["tools", "sft", model, "--data", data, "--bfcl", write_bfcl(tmp_path / "bfcl"), "--output_dir", out]
     assert main([*command, *options]) == 0
     assert "Dropped 1 of 4 turns, for a question of the evaluation" in capsys.readouterr().out

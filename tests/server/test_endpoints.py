@@ -145,6 +145,18 @@ def test_a_reply_is_held_to_its_schema(client, stream):
 
 
 @STREAMED_OR_NOT
+def test_json_is_returned_whole_and_valid_or_not_at_all(client, stream):
+    def reply(schema):
+        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        return chat(client, "Hi", response_format=form, max_tokens=40, stream=stream, stop="b")
+
+    answer = reply({"const": "a<|end|>b"})
+    assert (json.loads(answer.text), answer.finish) == ("a<|end|>b", "stop")
+    with pytest.raises(openai.APIError, match="not valid"):
+        reply({"const": 1, "not": {"type": "integer"}})
+
+
+@STREAMED_OR_NOT
 def test_reasoning_is_kept_out_of_the_content(client, stream):
     with writing(TOKENIZER, "<think> é < b </think>\n\nYes é.<|end|>"):
         answer = chat(client, "Hi", max_tokens=60, stream=stream, stop=" b")
@@ -202,7 +214,11 @@ def test_responses_make_calls_and_take_their_results(client):
         ({"n": 2}, "`n` only as 1"),
         ({"logprobs": True}, "`logprobs`"),
         ({"response_format": {"type": "xml"}}, "`response_format`"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": UNENFORCEABLE}}}, "uniqueItems"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": UNENFORCEABLE, "strict": True}}},
+            "`uniqueItems` of `a`",
+        ),
+        ({"tools": [{"type": "function", "function": {"name": "a", "parameters": {"required": 5}}}]}, "must be a list"),
         ({"generation_config": {"num_beams": 0}}, "from 1 to 8"),
         ({"generation_config": {"num_beams": 9}}, "from 1 to 8"),
         ({"generation_config": {"bad_words_ids": [[{}]]}}, "bad_words_ids"),

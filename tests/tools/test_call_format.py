@@ -1,18 +1,13 @@
 """One `CallFormat` writes, parses and constrains, in each template's notation and in ours."""
 
-import random
-
-import jsonschema
 import pytest
-import torch
 from helpers import byte_tokenizer
 from tool_helpers import names_allow
 from tool_templates import TEMPLATES, tool_tokenizer
 
-from read_twice.text.tool_definitions import arguments_schema
 from read_twice.tools.call_format import ONE_A_LINE, PYTHON_LIST
 from read_twice.tools.calls import Call
-from read_twice.tools.grammar import ANY_TEXT, Grammar, GrammarLogitsProcessor, lexicon_of
+from read_twice.tools.grammar import ANY_TEXT, Grammar, lexicon_of
 from read_twice.tools.own_template import own_template
 from read_twice.tools.prompts import Prompting, ToolPrompter
 
@@ -74,37 +69,6 @@ def test_a_reply_cut_anywhere_gives_only_whole_calls(form):
     found = [form.parse(text[:end], TOOLS).calls for end in range(len(text) + 1)]
     assert all(calls == CALLS[: len(calls)] for calls in found)
     assert sorted(set(map(len, found))) == [0, 1, 2, 3]
-
-
-@EACH_FORMAT
-def test_any_finished_reply_is_valid(form):
-    generator, finished = torch.Generator().manual_seed(0), []
-    closers = [TOKENIZER.eos_token_id, *TOKENIZER.encode("\"'\n</}]),", add_special_tokens=False)]
-    for seed in range(12):
-        processor, ids = GrammarLogitsProcessor(LEXICON, [grammar_of(form)]), torch.zeros(1, 1, dtype=torch.long)
-        script = TOKENIZER.encode("\n</parameter>" * 40, add_special_tokens=False)
-        for step in range(300):
-            scores = torch.randn(1, len(TOKENIZER), generator=generator)
-            scores[0, closers] += 2 * random.Random(seed).random()
-            scores[0, script[step]] += 9 * (step > 60)  # or a string without quotes would never end
-            ids = torch.cat([ids, processor(ids, scores).argmax(-1, keepdim=True)], dim=1)
-            if ids[0, -1] == TOKENIZER.eos_token_id:
-                finished.append(form.parse(TOKENIZER.decode(ids[0, 1:-1]), TOOLS).calls)
-                break
-    assert len(finished) >= 6
-    assert all(finished)
-    plots = [call for calls in finished for call in calls if call.name == "plot"]
-    assert plots
-    for call in plots:
-        jsonschema.validate(call.arguments, TOOLS[0]["parameters"])
-
-
-def test_what_cannot_be_enforced_is_warned_of_by_name_or_refused():
-    tool = {"name": "tag", "parameters": {"properties": {"names": {"type": "array", "uniqueItems": True}}}}
-    with pytest.warns(UserWarning, match=r"tag cannot be held to its parameter `names` .*uniqueItems"):
-        assert arguments_schema(tool)["properties"] == {"names": {"type": "array"}}
-    with pytest.raises(ValueError, match=r"`names`.*`strict`"):
-        arguments_schema(tool | {"strict": True})
 
 
 @pytest.mark.parametrize(

@@ -1,35 +1,52 @@
+"""Tracing a call's values to what was said."""
+
 import pytest
 
 from read_twice.tools.calls import Call
 from read_twice.tools.grounding import Grounding
 
-TOOLS = [{"name": "sail", "parameters": {"required": ["port"]}}]
+PARAMETERS = {"deck": {"enum": ["upper", "lower"]}, "cabins": {"type": "integer", "default": 1}}
 
 
-def grounding(request):
-    return Grounding(request, request, TOOLS)
+def grounding(request, required=("port",)):
+    tool = {"name": "sail_ship", "parameters": {"properties": PARAMETERS, "required": list(required)}}
+    return Grounding(request, request, [tool])
 
 
 @pytest.mark.parametrize(
-    ("request_", "optional", "is_kept"),
+    ("request_", "arguments", "verdict"),
     [
-        ("Sail to Oban with two cars", {"cars": 2}, True),
-        ("Sail to Oban at 5% off", {"discount": 0.05}, True),
-        ("Sail to Oban at night", {"at_night": True}, True),
-        ("Sail to Oban, in miles", {"unit": "mile"}, True),
-        ("Sail to Oban", {"cars": 2}, False),
-        ("Sail to Oban, the one up north", {"speed": 100}, False),
-        ("Sail to Oban", {"unit": "km"}, False),
+        ("Sail with twenty-five cars", {"cars": 25}, "said"),
+        ("Sail at 5% off", {"discount": 0.05}, "said"),
+        ("Sail at night", {"at_night": True}, "said"),
+        ("Sail, in miles", {"unit": "mile"}, "said"),
+        ("Sail", {"cabins": 1}, "said"),
+        ("Sail for a month", {"days": 30}, "guessed"),
+        ("Sail, and pay in dollars", {"currency": "USD"}, "guessed"),
+        ("Sail on 14 May", {"date": "2027-05-14"}, "guessed"),
+        ("Sail", {"at_night": False}, "guessed"),
+        ("Sail with some cars", {"cars": 100}, "missing"),
+        ("Sail the one up north", {"speed": 100}, "missing"),
+        ("Sail", {"currency": "USD"}, "missing"),
+        ("Sail quickly", {"deck": "upper"}, "missing"),
+        ("Sail the ship", {"vessel": "the ship"}, "missing"),
+        ("Sail it", {"vessel": "it"}, "missing"),
+        ("Sail, and tell Bob", {"to": "bob@example.com"}, "missing"),
     ],
 )
-def test_an_optional_argument_stays_only_if_it_was_said(request_, optional, is_kept):
-    (call,) = grounding(request_).kept([Call("sail", {"port": "Skye"} | optional)])
-    assert call.arguments == {"port": "Skye"} | (optional if is_kept else {})
+def test_a_required_value_is_said_or_guessed_or_missing(request_, arguments, verdict):
+    traced = grounding(request_, required=arguments)
+    call = Call("sail_ship", arguments)
+    assert ("missing" if traced.missing(call) else "guessed" if traced.guessed(call) else "said") == verdict
 
 
-def test_a_tool_is_called_again_only_for_what_the_request_lists():
-    oban, mull, skye = (Call("sail", {"port": port}) for port in ("Oban", "Mull", "Skye"))
-    both = grounding("Sail to Oban and Mull.")
-    assert both.kept([oban, mull, oban, skye]) == [oban, mull]
+def test_an_optional_value_is_never_missing():
+    call = Call("sail_ship", {"port": "Oban", "cars": 2})
+    assert (grounding("Sail to Oban").missing(call), grounding("Sail to Oban").guessed(call)) == ([], ["cars"])
+
+
+def test_a_further_call_is_an_echo_unless_its_values_were_said():
+    oban, mull, skye = (Call("sail_ship", {"port": port}) for port in ("Oban", "Mull", "Skye"))
+    both = grounding("Compare Oban with Mull.")
+    assert [both.is_echo(call, [oban]) for call in (mull, oban, skye)] == [False, True, True]
     assert (both.wants_more([oban]), both.wants_more([oban, mull])) == (True, False)
-    assert grounding("Sail from Mull to Oban.").kept([oban, mull]) == [oban]

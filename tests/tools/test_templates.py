@@ -3,7 +3,6 @@
 import datetime
 import enum
 import functools
-import json
 import warnings
 from typing import Annotated, Literal
 
@@ -13,14 +12,13 @@ from pydantic import BaseModel, Field
 from tool_helpers import benchmark, can_write
 
 from read_twice import Call, SchemaLogitsProcessor
-from read_twice.text.encoding import shared_start
 from read_twice.text.messages import read_messages
 from read_twice.text.reasoning import split_reasoning
 from read_twice.text.tool_definitions import in_json_schema
 from read_twice.tools.caller import ToolPrompt, ToolReply, checked_tools
 from read_twice.tools.grammar import ANY_TEXT, Grammar, lexicon_of
-from read_twice.tools.own_template import EMPTY_THOUGHT, FALCON_H1, GRANITE_3, OPEN_THOUGHT, has_own_template
-from read_twice.tools.prompts import BRIEF, TEMPLATE, Prompting, ToolPrompter, record_style, usual_style
+from read_twice.tools.own_template import EMPTY_THOUGHT, OPEN_THOUGHT
+from read_twice.tools.prompts import TEMPLATE, ToolPrompter, usual_style
 
 pytest.importorskip("trl", reason="the templates are TRL's")
 FUZZ = benchmark("grammar_fuzz")

@@ -15,8 +15,10 @@ from tool_templates import tool_tokenizer
 from transformers import AutoTokenizer
 
 from read_twice import Call, SchemaLogitsProcessor, Toolbox
+from read_twice.text.encoding import TextGuard
 from read_twice.tools.caller import OpeningState, ToolCaller
-from read_twice.tools.prompts import BRIEF, Prompting, record_style, usual_style
+from read_twice.tools.catalogue import JUDGING, likelihoods
+from read_twice.tools.prompts import BRIEF, Prompting, ToolPrompter, record_style, usual_style
 
 TOKENIZER = byte_tokenizer(chat=True)
 THINGS = [f"{first}{second}" for first in ("ka", "lo", "mi", "nu", "po") for second in ("bar", "dex", "fin", "gum")]
@@ -36,7 +38,7 @@ def toolbox(tools=TOOLS, tokenizer=TOKENIZER, **options):
 
 def prompt_of(box, request, **options):
     """The text that the model reads, and the tools that it shows."""
-    with mock.patch.object(ToolCaller, "answer", lambda caller, prompter, prompts, *_: prompts):
+    with mock.patch.object(ToolCaller, "answer", lambda caller, prompter, prompt, *_: prompt):
         prompt = box.call(request, **options)
     return TOKENIZER.decode(prompt.ids), [tool["name"].removeprefix("count_") for tool in prompt.shown]
 
@@ -90,9 +92,31 @@ def test_which_tools_are_shown():
     assert prompt_of(box, [*said("How many pobar?", "Nine."), *said("And for 2020?")])[1] == ["pobar"]
 
 
-def test_the_default_embedder_has_no_say_over_tools(monkeypatch):
-    monkeypatch.setattr("read_twice.documents.embedder.DEFAULT_EMBEDDER", "/a/folder/that/cannot/be/loaded")
-    assert prompt_of(toolbox(embedder="auto"), "Count mifin")[1] == ["mifin"]
+def test_the_model_is_asked_only_what_an_embedder_leaves_open():
+    box = toolbox([described("physician"), described("kabar"), described("kadex")], embedder=tiny_embedder())
+    catalogues = box._caller.catalogues
+
+    def choice(request, favourite):
+        def judge(tools, _):
+            return torch.tensor([30.0 * (tool["name"] == favourite) for tool in tools])
+
+        found = catalogues.choose(box._tools, request, judge)
+        return found.groups[0][0]["name"], found.fits
+
+    with mock.patch.object(catalogues, "_scores", lambda *_: (scores.clone(), scores[:, :3].clone())):
+        scores = torch.tensor([[0.3, 0.2, -0.5, 0, 0]])  # of kabar, kadex and physician, and of the background
+        assert choice("Hm", "count_kadex") == ("count_kadex", True)
+        assert choice("Hm", "chat") == choice("Hm", "count_physician") == ("count_kabar", False)
+        scores = torch.tensor([[1.0, 0.2, 0, 0, 0]])
+        assert choice("Hm", "count_kadex") == ("count_kabar", True)
+
+
+def test_a_requests_likelihood_is_that_of_its_own_tokens():
+    model = byte_teacher()
+    shown = TOKENIZER.encode(f"{JUDGING}a: b\n\nRequest:")
+    ids = torch.tensor([[*shown, *TOKENIZER.encode(" Go")]])
+    loss = model(ids, labels=ids.masked_fill(torch.arange(ids.shape[1]) < len(shown), -100)).loss
+    close(likelihoods(model, TextGuard(TOKENIZER), [{"name": "a", "description": "b"}], "Go"), -3 * loss[None])
 
 
 def test_an_embedder_finds_a_tool_by_another_word():
@@ -159,6 +183,18 @@ def test_a_released_record_of_a_style_still_opens():
         assert usual_style(tokenizer) == Prompting("brief", 2)
     with mock.patch.dict(tokenizer.init_kwargs, tool_prompt={"version": 2}), pytest.raises(ValueError, match="Upgrade"):
         usual_style(tokenizer)
+
+
+def test_the_style_is_as_tuned_or_else_the_templates_or_else_ours(tmp_path):
+    assert [usual_style(own).style for own in (tool_tokenizer(), TOKENIZER)] == ["template", "primed"]
+    tokenizer = tool_tokenizer()
+    tokenizer.name_or_path = str(tmp_path / "model")
+    (tmp_path / "settings.json").write_text('{"prompting": {"style": "json", "repeats": 2}}')  # of a study's arm
+    assert usual_style(tokenizer) == Prompting("json", 2)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "training_run.json").write_text('{"settings": {"--style": "compact"}}')
+    prompt = ToolPrompter(tokenizer, usual_style(tokenizer)).prompt([described("x")], said("Go"))
+    assert "none fits.\ncount_x(n: any) Counts x.\n\nGo" in tokenizer.decode(prompt)
 
 
 def test_plain_generate_can_be_held_to_a_schema_or_to_tools():

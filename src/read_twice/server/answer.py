@@ -51,7 +51,7 @@ class PartialAnswer:
         self._decoded.add([], is_last=True)
         self._send(is_last=True)
         result = self.result
-        result.is_cut |= not self.has_ended
+        result.is_cut = result.is_cut or not self.has_ended
         outrun = self.limits and self.limits.warning_after(result.prompt_tokens + result.new_tokens - 1)
         if outrun and outrun not in result.warnings:
             result.warnings.append(outrun)
@@ -63,11 +63,12 @@ class PartialAnswer:
         reasoning, words = self._split(is_last)
         sent = self.result
         is_json = self.prepared.tools.schema is not None
-        is_question = bool(question_in({"role": "assistant", "content": words})) if is_last else False
+        is_question = is_last and question_in({"role": "assistant", "content": words}) is not None
         stops = () if is_json or is_question else self.job.stop  # a stop would leave either invalid
         if places := [words.index(stop) for stop in stops if stop in words]:
             words = words[: min(places)]
             self.has_ended = True
+            sent.is_cut = False
         elif not is_last:
             words = without_start_of(stops, words)
         delta = Delta(self.guard.special.sub("", reasoning)[len(sent.reasoning) :], words[len(sent.text) :])

@@ -27,10 +27,12 @@ from read_twice.text.tables import require_writable
 from read_twice.text.tool_definitions import Schema, Tool, read_tools
 from read_twice.tools.call_format import CallFormat, Parsed
 from read_twice.tools.calls import Call
-from read_twice.tools.catalogue import MAX_TOOLS, Catalogues, Choice
+from read_twice.tools.catalogue import MAX_TOOLS, Catalogues, Choice, likelihoods
 from read_twice.tools.consent import (
     DECLINED,
+    LEFT_OUT,
     Question,
+    in_words,
     is_no,
     is_yes,
     only_reads,
@@ -38,7 +40,7 @@ from read_twice.tools.consent import (
     question_in,
     with_answers_joined,
 )
-from read_twice.tools.fitting import Fitter, Groups, exchanges_of, in_order
+from read_twice.tools.fitting import Fitter, Groups, exchanges_of
 from read_twice.tools.grammar import ANY_TEXT, REPLY, Grammar, GrammarLogitsProcessor, json_reply, lexicon_of
 from read_twice.tools.grounding import Grounding, KeepCalling
 from read_twice.tools.prompts import ToolPrompter, calls_of
@@ -183,10 +185,25 @@ class ToolPrompt(NamedTuple):
             words = special.sub("", words)
         require_valid_calls(calls, self.shown)
         reply = ToolReply(calls, words, [tool["name"] for tool in self.shown], has_ended and is_whole)
-        return self._with_question(reply, self.grounding) if self.confirms and self.grounding else reply
+        if self.grounding is None:
+            return reply
+        kept: list[Call] = []
+        notices = []
+        for call in calls:
+            if self.grounding.is_echo(call, kept):
+                notices.append(LEFT_OUT.format(call=in_words(call)))
+            else:
+                kept.append(call)
+        reply = replace(reply, calls=kept)
+        if self.confirms:
+            reply = self._with_question(reply, self.grounding)
+        return replace(reply, text="\n".join(filter(None, [*notices, reply.text])))
 
     def _with_question(self, reply: ToolReply, grounding: Grounding) -> ToolReply:
-        """Only a call that reads, with values that were given, goes out. The user is asked about every other."""
+        """Only a call that reads, with values that were given or are mere settings, goes out.
+
+        The user is asked about every other.
+        """
         readers = {tool["name"] for tool in self.shown if only_reads(tool)}
         sent = []
         proposed = []
@@ -195,7 +212,7 @@ class ToolPrompt(NamedTuple):
         for call in reply.calls:
             if missing := grounding.missing(call):
                 needed += [(call.name, name) for name in missing]
-            elif call.name in readers and not grounding.guessed(call):
+            elif call.name in readers and all(grounding.is_setting(call, name) for name in grounding.guessed(call)):
                 sent.append(call)
             else:
                 proposed.append(call)
@@ -336,9 +353,12 @@ class ToolCaller:
         choice = self._pick(tools, answer)
         return choice.fits and choice.ranking[0]["name"] not in question.tools
 
-    def _pick(self, tools: Sequence[Tool], text: str) -> Choice:
+    def _pick(self, tools: Sequence[Tool], text: str, asks_model: bool = False) -> Choice:
+        """A model with an encoder is never asked, since it was not trained to score a prompt's own tokens."""
+        judge = functools.partial(likelihoods, self.model, self.catalogues.guard)
+        has_encoder = isinstance(self.model.config, RecurrentConfig) and self.model.config.has_encoder
         with self._lock:
-            return self.catalogues.choose(tools, text)
+            return self.catalogues.choose(tools, text, judge if asks_model and not has_encoder else None)
 
     def _choose(self, prompter: ToolPrompter, request: ToolRequest, offered: list[Tool]) -> tuple[Groups, list[Tool]]:
         """The tools that this step must show, and those that it shows too as far as there is room.
@@ -355,16 +375,18 @@ class ToolCaller:
         asked = latest[0]["content"]
         before = earlier[-1] if len(earlier) > 1 else []
         was_asked_back = bool(before) and before[-1]["content"].rstrip().endswith("?") and not is_no(asked)
-        choice = self._pick(offered, asked)
+        choice = self._pick(offered, asked, asks_model=not prompter.is_trained)
         if before and not choice.fits and (was_asked_back or FOLLOW_UP.match(asked) or request.choice == REQUIRED):
-            choice = self._pick(offered, f"{before[0]['content']} {asked}")
+            choice = self._pick(offered, f"{before[0]['content']} {asked}", asks_model=not prompter.is_trained)
         called = {call.name for message in latest for call in calls_of(message)}
         waiting = [group for group in choice.groups if not any(tool["name"] in called for tool in group)]
 
         if not prompter.is_trained:  # such a model calls whatever it is shown, so the scores must decide for it
             if request.choice == AUTO and not (choice.fits and waiting):
                 return [], []
-            return (waiting or choice.groups)[: 1 if request.is_single else None], []
+            groups = (waiting or choice.groups)[: 1 if request.is_single else None]
+            has_had_its_say = self.catalogues.embedder is not None  # on the rivals, all of which it would call
+            return [group[:1] for group in groups] if has_had_its_say else groups, []
         if called and latest[-1]["role"] == "tool":  # a result may point to a tool that the request did not
             led_on = self._pick(offered, latest[-1]["content"])
             waiting += [led_on.ranking[:1]] if led_on.fits else []
@@ -410,7 +432,9 @@ class ToolCaller:
     def _opening_of(self, prompter: ToolPrompter, prompt: ToolPrompt) -> list[int]:
         """Another request's prompt, with which this one shares all that is fixed. Unselected tools are part of that."""
         tools = prompt.shown if self.selector is None or not prompt.shown else [ANOTHER_TOOL]
-        return prompter.prompt(tools, [*(m for m in prompt.messages[:1] if m["role"] == "system"), {"role": "user", "content": "~"}])
+        return prompter.prompt(
+            tools, [*(m for m in prompt.messages[:1] if m["role"] == "system"), {"role": "user", "content": "~"}]
+        )
 
     @torch.no_grad()
     def write(

@@ -3,22 +3,24 @@
 import json
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.documents.corpus import Chunk, Corpus, Encoder, SplitText
 from read_twice.documents.embedder import Embedder
-from read_twice.documents.scorers import BM25, relative, standardised
+from read_twice.documents.scorers import BM25, relative
 from read_twice.documents.units import Unit, Vocabulary
 from read_twice.documents.words import FUNCTION_WORDS, words_of
 from read_twice.text.encoding import TextGuard
 from read_twice.text.tool_definitions import Tool
+from read_twice.tools.prompts import PRIMED, describe
 
 MAX_TOOLS = 10_000
 KEPT_CATALOGUES = 8
@@ -28,10 +30,25 @@ LONGEST_TEXT = 16 * LONGEST_TOOL  # characters of a tool that are kept for that
 LONGEST_QUERY = 192  # tokens, from the end of a request
 RIVAL = 0.95  # of the way from the mean score to the best
 SERVED = 0.8  # where a tool that is already chosen scores this much for a part, the part needs no other
-FITS, PART_FITS = 0.7, 0.8  # of the way from an embedder's similarity of unrelated texts to that of matching ones
+# A fit is 0 at an embedder's similarity of unrelated texts, and 1 at that of a request and its tool. In those units:
+FITS = 0.7
+PART_FITS = 0.8
+BM25_WEIGHT = 0.05
+SHARED_WORD = 0.1  # what it adds to the fit that a tool has any word of substance in common with the request
+CLOSE = 0.6  # a tool that is this near the best gets the language model's opinion too
+NAT_IN_RANK = 0.2  # what a nat of that opinion counts for between tools
+NAT_IN_FIT = 0.1  # and against small talk
 WORD_FITS = 0.75  # without an embedder, for each word of substance that a tool shares with the request
 PART_END = re.compile(r"(?<=[.!?;])\s+|\n+|,?\s+(?:and then|and also|after that|as well as|then|and)\s+")
-SHORTEST_PART, MOST_PARTS = 3, 12  # words; parts
+SHORTEST_PART = 3  # words
+MOST_PARTS = 12
+MOST_JUDGED = 3  # tools
+JUDGED_TOOL = 96  # tokens
+JUDGED_REQUEST = 48
+JUDGING = "Each function is followed by a user's request that calls for it.\n\nFunction "
+SMALL_TALK = {"name": "chat", "description": "Replies to a greeting, small talk or a general question."}
+
+Judge = Callable[[Sequence[Tool], str], Tensor]  # as `likelihoods`, for one model
 
 
 def spaced(name: str) -> str:
@@ -46,6 +63,22 @@ def text_of_tool(tool: Tool) -> str:
         f"{spaced(name)}: {item.get('description', '')}" for name, item in parameters.items() if isinstance(item, dict)
     ]
     return " ".join(" ".join([f"{spaced(tool['name'])}: {tool.get('description', '')}", *about]).split())[:LONGEST_TEXT]
+
+
+@torch.no_grad()
+def likelihoods(model: PreTrainedModel, guard: TextGuard, tools: Sequence[Tool], request: str) -> Tensor:
+    """[tools], the logarithm of how likely a language model finds the request after each tool.
+
+    A model that cannot say which tool to call still knows that "Pay Jin $30" follows one that sends money.
+    """
+    asked = guard.plain(f" {request.strip()}")[:JUDGED_REQUEST]
+    found = []
+    for tool in tools:
+        shown = guard.plain(JUDGING + describe(tool, PRIMED)[:LONGEST_TEXT])[:JUDGED_TOOL]
+        ids = torch.tensor([guard.start_tokens + shown + guard.plain("\n\nRequest:") + asked], device=model.device)
+        logits = model(ids[:, :-1], use_cache=False, logits_to_keep=len(asked)).logits[0, -len(asked) :]
+        found.append(-F.cross_entropy(logits.float(), ids[0, -len(asked) :], reduction="sum"))
+    return torch.stack(found).cpu()
 
 
 class Choice(NamedTuple):
@@ -77,13 +110,17 @@ class Catalogues:
         self._corpora: OrderedDict[tuple[str, ...], Corpus] = OrderedDict()
         self._keys: dict[tuple[int, ...], Tensor] = {}
 
-    def choose(self, tools: Sequence[Tool], request: str) -> Choice:
+    def choose(self, tools: Sequence[Tool], request: str, judge: Judge | None = None) -> Choice:
+        """A `judge` settles what an embedder leaves open: which of a few tools is meant, and whether any is."""
         texts = [text_of_tool(tool) for tool in tools]
         order = sorted(range(len(tools)), key=lambda index: (texts[index], tools[index]["name"]))
         corpus = self._corpus(tuple(texts[index] for index in order))
         parts = [part for part in PART_END.split(request) if len(part.split()) >= SHORTEST_PART][:MOST_PARTS]
         queries = [self.guard.plain(text or "?")[-LONGEST_QUERY:] for text in (request, *parts * (len(parts) > 1))]
-        strengths, fits = self._scores(queries, corpus)
+        scores, fits = self._scores(queries, corpus)
+        if judge is not None and self.embedder is not None and request.strip():
+            _ask_if_unsure(judge, [tools[index] for index in order], request, scores[0, : len(tools)], fits[0])
+        strengths = _strengths(scores, len(tools))
 
         def with_rivals(row: Tensor) -> list[int]:
             ranked = row.argsort(descending=True, stable=True)
@@ -106,22 +143,15 @@ class Catalogues:
         )
 
     def _scores(self, queries: list[list[int]], corpus: Corpus) -> tuple[Tensor, Tensor]:
-        """Each [queries, tools]: relative scores, and how well each tool fits, from about 0 for not at all to 1."""
+        """The scores, [queries, units], and how well each tool fits, [queries, tools]."""
         count = len(corpus.units) - len(self.invented)
         lexical = BM25().score(queries, corpus)
+        shared = torch.stack([self._shared_words(query, corpus) for query in queries])
         if self.embedder is None:
-            scores = lexical
-            fits = WORD_FITS * torch.stack([self._shared_words(query, corpus) for query in queries])
-        else:
-            similarities = self.embedder.score(queries, corpus)
-            unrelated, matching = self._similarities
-            scores = standardised(lexical) + standardised(similarities)
-            fits = (similarities - unrelated) / (matching - unrelated)
-        mean = scores.mean(1, keepdim=True)
-        best = scores[:, :count].amax(1, keepdim=True)
-        stands_out = (best > mean).expand(-1, count)
-        strengths = torch.where(stands_out, (scores[:, :count] - mean) / (best - mean), relative(scores[:, :count]))
-        return strengths, fits[:, :count]
+            return lexical, WORD_FITS * shared[:, :count]
+        unrelated, matching = self._similarities
+        similarities = (self.embedder.score(queries, corpus) - unrelated) / (matching - unrelated)
+        return similarities + BM25_WEIGHT * lexical, (similarities + SHARED_WORD * (shared > 0))[:, :count]
 
     def _shared_words(self, query: list[int], corpus: Corpus) -> Tensor:
         """[units], how many of the query's words of substance each has."""
@@ -160,3 +190,26 @@ class Catalogues:
             if (name := chunk.units[0]) not in self._keys:
                 (self._keys[name],) = encoder.encode([chunk])
             yield self._keys[name]
+
+
+def _ask_if_unsure(judge: Judge, tools: Sequence[Tool], request: str, scores: Tensor, fits: Tensor) -> None:
+    """Adds the judge's opinion of the best few tools to their `scores` and `fits`, which are [tools]."""
+    best = scores.topk(min(MOST_JUDGED, len(tools)))
+    close = best.indices[best.values >= best.values[0] - CLOSE]
+    is_doubtful = bool(fits.max() < FITS)
+    if len(close) == 1 and not is_doubtful:
+        return
+    judged = [tools[index] for index in close.tolist()]
+    opinions = judge([*judged, SMALL_TALK] if is_doubtful else judged, request)
+    own = opinions[: len(close)]
+    scores[close] += NAT_IN_RANK * (own - own.min())
+    if is_doubtful:
+        fits[close] += NAT_IN_FIT * (own - opinions[-1]).clamp(min=0)
+
+
+def _strengths(scores: Tensor, count: int) -> Tensor:
+    """[queries, count], how far each of the first units is on the way from the mean score to the best of those."""
+    mean = scores.mean(1, keepdim=True)
+    best = scores[:, :count].amax(1, keepdim=True)
+    stands_out = (best > mean).expand(-1, count)
+    return torch.where(stands_out, (scores[:, :count] - mean) / (best - mean), relative(scores[:, :count]))

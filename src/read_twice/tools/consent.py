@@ -29,11 +29,12 @@ POLITE = r"please|thanks|thank you|bitte|danke|por favor|gracias|merci|s il vous
 PLAIN_YES = re.compile(rf"(({POLITE}) )?({YES})( ({YES}|{POLITE})){{0,4}}")
 OPENS_WITH_NO = re.compile(
     r"(n|no|nope|nah|not|never|don t|do not|stop|cancel$|cancel (it|that)|abort|wait|forget it|nein|nicht|non|não|nee"
-    r"|nie|нет|いいえ|不|不要|아니요|hayır|لا)(?!\S)"
+    r"|nie|нет|いいえ|不|不要|아니요|لا)(?!\S)"
 )
 PAUSES = re.compile(r"[\s,.!'\u2019\u00a1\u3001\u3002\uff01\uff0c]+")  # without the question mark
 
 NEED = "To call {tool}, I need `{name}`{about}."
+LEFT_OUT = "I left out {call}, which repeats a call or has values that you did not give."
 WOULD_CALL = "I would call:"
 GUESSED = "I guessed {names}."
 GO_AHEAD = "Shall I go ahead?"
@@ -42,7 +43,7 @@ DECLINED = "I have not called {tools}."
 NEEDED = re.compile(r"^To call (\S+), I need `(.*?)`.*\n", re.MULTILINE)
 PROPOSED = re.compile(r"^([^\s(]+)\((\{.*\})\)\n", re.MULTILINE)
 QUESTION = re.compile(
-    rf"(?:To call \S+, I need `.*\n)*(?:{re.escape(WHAT_TO_USE)}"
+    rf"(?:I left out .*\n)*(?:To call \S+, I need `.*\n)*(?:{re.escape(WHAT_TO_USE)}"
     rf"|{WOULD_CALL}\n(?:[^\s(]+\(\{{.*\}}\)\n)+(?:I guessed .*\n)?{re.escape(GO_AHEAD)})"
 )
 
@@ -90,10 +91,15 @@ class Question(NamedTuple):
         if not self.proposed:
             return "\n".join([*lines, WHAT_TO_USE])
         lines.append(WOULD_CALL)
-        lines += [f"{name}({_visible(json.dumps(given, ensure_ascii=False))})" for name, given in self.proposed]
+        lines += map(in_words, self.proposed)
         if guessed:
             lines.append(GUESSED.format(names=", ".join(f"`{_visible(name)}`" for name in guessed)))
         return "\n".join([*lines, GO_AHEAD])
+
+
+def in_words(call: Call) -> str:
+    """A call as the user is shown it, on one line."""
+    return f"{call.name}({_visible(json.dumps(call.arguments, ensure_ascii=False))})"
 
 
 def _about(parameter: Any) -> str:

@@ -103,7 +103,7 @@ class Fitter:
 
 
 def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest count up to `limit` that fits. None above twice that is tried, since long prompts are slow to make."""
+    """The largest count up to `limit` that fits. None above twice that is tried, since long prompts are slow."""
     bound = 1
     while bound <= limit and fits(bound):
         bound *= 2

@@ -76,7 +76,7 @@ class Grammar:
         return " ".join(f"<[{special[p]}]>" if p in special else literal(p) for p in self.lexicon.pieces(text)) or '""'
 
     def around(self, before: str, terminal: str, after: str) -> str:
-        """Ordinary text between two `marks`. It is one lexeme with the text next to it, as the lexer never goes back."""
+        """Ordinary text between two `marks`. It is one lexeme with the text beside it: the lexer never goes back."""
         special = self.lexicon.special
         heads = self.lexicon.pieces(before)
         tails = self.lexicon.pieces(after)

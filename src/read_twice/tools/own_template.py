@@ -40,7 +40,9 @@ FALCON_H1 = CallFormat(
     arguments=json_arguments(""),
     naming=', "name": "',
 )
-GRANITE_3 = CallFormat(opening='<|tool_call|>[{"name": "', between='}, {"name": "', closing="}]", arguments=NAMED_ARGUMENTS)
+GRANITE_3 = CallFormat(
+    opening='<|tool_call|>[{"name": "', between='}, {"name": "', closing="}]", arguments=NAMED_ARGUMENTS
+)
 PHI_4 = replace(GRANITE_3, closing="}]<|/tool_call|>")
 LFM2 = CallFormat(
     opening="<|tool_call_start|>[",
@@ -49,7 +51,12 @@ LFM2 = CallFormat(
     arguments=PYTHON_KEYWORDS._replace(is_ordered=False),
 )
 ARGUMENTS_FIRST = re.compile(r"""<tool_call>\s*\{["']arguments["']""")
-UNWRITTEN = {"<tool_call>": HERMES, "<|/tool|>": PHI_4, "<|tool_call|>": GRANITE_3, "List of tools: ": LFM2}  # by a sign
+UNWRITTEN = {
+    "<tool_call>": HERMES,
+    "<|/tool|>": PHI_4,
+    "<|tool_call|>": GRANITE_3,
+    "List of tools: ": LFM2,
+}  # by a sign
 # gpt-oss may name the recipient of a call after its channel, as well as before it, where its template does.
 CHANNEL_FIRST = CallFormat(
     opening="<|channel|>commentary to=functions.",
@@ -198,7 +205,9 @@ def _with_ids(messages: Sequence[Message], needs_short_ids: bool) -> list[Messag
         if "tool_calls" in message:
             calls = message["tool_calls"]
             unanswered = [usable(call.get("id") or f"c{number:04}n{n:03}") for n, call in enumerate(calls)]
-            message = message | {"tool_calls": [call | {"id": own} for call, own in zip(calls, unanswered, strict=True)]}
+            message = message | {
+                "tool_calls": [call | {"id": own} for call, own in zip(calls, unanswered, strict=True)]
+            }
         elif message["role"] == "tool" and (own := message.get("tool_call_id") or next(iter(unanswered), None)):
             message = message | {"tool_call_id": usable(own)}
             unanswered = [other for other in unanswered if other != message["tool_call_id"]]

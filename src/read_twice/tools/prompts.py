@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from read_twice.support.checks import require
 from read_twice.support import settings
+from read_twice.support.checks import require
 from read_twice.text.encoding import TextGuard
 from read_twice.text.frame import Framer
 from read_twice.text.messages import Message
@@ -97,8 +97,8 @@ def _parameter_lines(schema: Any, root: dict[str, Any], indent: str) -> list[str
     """Those of objects inside others too, three deep."""
     lines = []
     for name, given in (schema.get("properties") or {}).items() if len(indent) < 6 else ():
-        item = _resolved(given, root)
-        inner = _resolved(item.get("items", {}), root)
+        item = resolved(given, root)
+        inner = resolved(item.get("items", {}), root)
         kind = f"{item.get('type', 'any')}" + (f" of {inner['type']}" if "type" in inner else "")
         notes = [kind, *([] if name in schema.get("required", ()) else ["optional"])]
         choices = item.get("enum", inner.get("enum"))
@@ -108,7 +108,7 @@ def _parameter_lines(schema: Any, root: dict[str, Any], indent: str) -> list[str
     return lines
 
 
-def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+def resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     """With what it refers to, and of several kinds the first, as pydantic writes them. The grammar takes them all."""
     schema = dict(schema) if isinstance(schema, dict) else {}
     first: Any = next(iter(schema.get("anyOf") or ()), {})

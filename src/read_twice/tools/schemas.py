@@ -344,7 +344,9 @@ def enforceable(schema: Any, owner: str, is_strict: bool = False, warns: bool = 
     return _without(read.schema, [rule for rule, _ in loosened])
 
 
-def report_loose(owner: str, field: str, keyword: str, reason: str, is_strict: bool = False, warns: bool = True) -> None:
+def report_loose(
+    owner: str, field: str, keyword: str, reason: str, is_strict: bool = False, warns: bool = True
+) -> None:
     message = f"The `{keyword}` of {_place(owner, field)} cannot be enforced ({reason})."
     require(not is_strict or keyword in ALLOWED_IF_STRICT, f"{message} Change that, or set `strict` to false.")
     if warns:
@@ -451,7 +453,9 @@ def _require_an_end(schema: Schema, owner: str) -> None:
     while ended := {name for name, item in definitions.items() if name not in finite and endless_field(item) is None}:
         finite |= ended
     field = endless_field(schema)
-    require(field is None, f"No value of {_place(owner, field or '')} ends, as it must hold itself. Make that optional.")
+    require(
+        field is None, f"No value of {_place(owner, field or '')} ends, as it must hold itself. Make that optional."
+    )
 
 
 # Checking a value
