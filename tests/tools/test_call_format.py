@@ -56,7 +56,7 @@ def accepts(grammar, text):
 def test_what_it_writes_it_allows_and_reads_back(form):
     text = form.write(CALLS)
     assert accepts(grammar_of(form), text)
-    assert form.parse(text, TOOLS) == ("", CALLS)
+    assert form.parse(text, TOOLS) == ("", CALLS, True)
     assert not accepts(grammar_of(form, is_single=True), text)
     for wrong in (Call("plot", {}), Call("plo", {}), Call("plot", {"size": "a"}), Call("plot", {"size": 1, "more": 1})):
         assert not accepts(grammar_of(form), form.write([wrong]))

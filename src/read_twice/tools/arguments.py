@@ -131,16 +131,20 @@ class Keywords(NamedTuple):
         """The arguments from `position` on, and where they end. A ValueError if they are not all there."""
         definitions = schema.get("$defs", {})
         objects = branches(schema, definitions)
-        keys = [re.escape(key) for own in objects for key in (*own.get("properties", ()), *own.get("required", ()))]
-        any_key = f"({'|'.join([*keys, OTHER_KEY])}){re.escape(self.assign)}"
+        named = [key for own in objects for key in (*own.get("properties", ()), *own.get("required", ()))]
         arguments = {}
         lead = self.first
-        while found := re.compile(re.escape(lead) + any_key).match(text, position):
-            parts = [own.get("properties", {}).get(found[1], own.get("additionalProperties", True)) for own in objects]
-            parameter = standalone({"anyOf": parts}, definitions)
-            arguments[found[1]], position = self._read_value(text, found.end(), parameter)
+        while text.startswith(lead, position) and (key := self._key_at(text, position + len(lead), named)):
+            parts = [own.get("properties", {}).get(key, own.get("additionalProperties", True)) for own in objects]
+            start = position + len(lead + key + self.assign)
+            arguments[key], position = self._read_value(text, start, standalone({"anyOf": parts}, definitions))
             lead = self.between
         return arguments, _after(self.last if arguments else self.none, text, position)
+
+    def _key_at(self, text: str, position: int, named: list[str]) -> str | None:
+        other = re.compile(OTHER_KEY).match(text, position)
+        keys = [*named, other[0]] if other else named
+        return next((key for key in keys if text.startswith(key + self.assign, position)), None)
 
     def _read_value(self, text: str, position: int, parameter: Schema) -> tuple[Any, int]:
         """Without quotes, only the schema tells a string from any other value that is spelled alike."""

@@ -85,7 +85,7 @@ class Question(NamedTuple):
         """`guessed` are the proposed arguments that could not be traced to the conversation."""
         parameters = {tool["name"]: (tool.get("parameters") or {}).get("properties") or {} for tool in tools}
         lines = [
-            NEED.format(tool=tool, name=_visible(name), about=_about(parameters[tool].get(name)))
+            NEED.format(tool=tool, name=_visible(name), about=_about(name, parameters[tool].get(name)))
             for tool, name in self.needed
         ]
         if not self.proposed:
@@ -102,11 +102,11 @@ def in_words(call: Call) -> str:
     return f"{call.name}({_visible(json.dumps(call.arguments, ensure_ascii=False))})"
 
 
-def _about(parameter: Any) -> str:
+def _about(name: str, parameter: Any) -> str:
     fields = parameter if isinstance(parameter, dict) else {}
     choices = " or ".join(map(str, fields.get("enum") or ()))
     about = " ".join(f"{choices or fields.get('description') or ''}".split()).rstrip(".")
-    return f" ({_visible(about):.200})" if about else ""
+    return f" ({_visible(about):.200})" if about not in ("", name) else ""
 
 
 def _visible(text: str) -> str:

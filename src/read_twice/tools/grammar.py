@@ -208,6 +208,10 @@ class GrammarLogitsProcessor(LogitsProcessor):
         self._asked = (rows, allowed)
         return allowed
 
+    def follows(self, written: Sequence[int]) -> bool:
+        """Whether a row of the latest step, which has written these tokens, is still within its grammar."""
+        return any(own == tuple(written) for _, own in self._latest)
+
     def _matcher(self, prompt: int, written: tuple[int, ...]) -> Any:
         """None for a row that has left the grammar, as a beam that was ruled out or an assistant's draft may.
 

@@ -8,6 +8,7 @@ from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from read_twice.support.checks import require
 from read_twice.text.reasoning import open_block, split_reasoning
+from read_twice.text.tables import require_writable
 from read_twice.tools.caller import ToolPrompt, checked_tools
 from read_twice.tools.calls import Call
 from read_twice.tools.grammar import ANY_TEXT, Grammar, GrammarLogitsProcessor, json_reply, lexicon_of
@@ -48,6 +49,7 @@ class SchemaLogitsProcessor(LogitsProcessor):
         self._tokenizer = tokenizer
         self._grammar = Grammar(lexicon_of(tokenizer, self._prompter.ends))
         described: Any = getattr(schema, "model_json_schema", lambda: schema)()
+        require_writable(described)
         self._reading = ToolPrompt([], self._tools, None, schema=described)
         self._reply = ANY_TEXT if schema is None else json_reply(self._grammar, described)
         if self._tools:
@@ -75,9 +77,10 @@ class SchemaLogitsProcessor(LogitsProcessor):
         allowed = inner._allowed_tokens(input_ids, size)
         ends = list(self._grammar.lexicon.ends)
         for row in allowed[:, ends].any(1).nonzero().flatten().tolist():
-            if allowed[row].count_nonzero() == allowed[row, ends].count_nonzero():  # it can only end, so check it now
+            written = input_ids[row, inner.prompt_length :].tolist()
+            can_only_end = allowed[row].count_nonzero() == allowed[row, ends].count_nonzero()
+            if can_only_end and inner.follows(written):  # so this is the last chance to check it
                 opening = self._openings[row * len(self._openings) // len(allowed)]
-                written = input_ids[row, inner.prompt_length :]
                 self.calls(opening + self._tokenizer.decode(written, clean_up_tokenization_spaces=False))
         return allowed
 

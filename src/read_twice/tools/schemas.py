@@ -103,7 +103,8 @@ class _Normaliser:
         self.unusable: list[tuple[Rule, str]] = []
         self._names: dict[tuple[str, bool], str] = {}
         self._waiting: list[tuple[str, Any, str, bool]] = []
-        self.schema: Schema = self._node(root, "", True) or ({"enum": []} if root.get("not") == {} else {})
+        top = self._node(root, "", True)
+        self.schema: Schema = {"enum": []} if top is False else top
         definitions = {}
         while self._waiting:
             name, *referred = self._waiting.pop()
@@ -494,7 +495,8 @@ def _validator() -> Any:
 
     def pattern(validator: Any, wanted: str, value: Any, schema: Schema) -> Iterator[Exception]:
         with suppress(regex.error):  # no value can be held to a pattern that is none
-            if isinstance(value, str) and not regex.search(wanted, value, timeout=PATTERN_SECONDS):
+            compiled = regex.compile(wanted, cache_pattern=False)
+            if isinstance(value, str) and not compiled.search(value, timeout=PATTERN_SECONDS):
                 yield ValidationError(f"{value!r} does not match {wanted!r}")
 
     def multiple(validator: Any, divisor: float, value: Any, schema: Schema) -> Iterator[Exception]:
