@@ -49,4 +49,5 @@ def test_a_further_call_is_an_echo_unless_its_values_were_said():
     oban, mull, skye = (Call("sail_ship", {"port": port}) for port in ("Oban", "Mull", "Skye"))
     both = grounding("Compare Oban with Mull.")
     assert [both.is_echo(call, [oban]) for call in (mull, oban, skye)] == [False, True, True]
+    assert not both.is_echo(Call("sail_ship", {"port": "CNU"}), [oban])
     assert (both.wants_more([oban]), both.wants_more([oban, mull])) == (True, False)

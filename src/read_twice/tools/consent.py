@@ -163,6 +163,6 @@ def with_answers_joined(messages: Sequence[Message], is_new_request: Callable[[s
         if joined[-1]["role"] == "assistant" and "tool_calls" not in joined[-1]:
             joined.pop()
         if not (question.proposed and is_yes(text)):
-            label = f"{question.needed[0][1]}: " if len(question.needed) == 1 else ""
-            joined[place] = joined[place] | {"content": f"{joined[place]['content']} ({label}{text})"}
+            label = " and ".join(name for _, name in question.needed) or "correction"
+            joined[place] = joined[place] | {"content": f"{joined[place]['content']} ({label}: {text})"}
     return joined

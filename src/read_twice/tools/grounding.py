@@ -151,7 +151,11 @@ class Grounding:
         """Whether it repeats an earlier call, with no change but to values that nobody said."""
         others = [other.arguments for other in earlier if other.name == call.name]
         changes = [[name for name, x in call.arguments.items() if other.get(name, x) != x] for other in others]
-        return bool(changes) and all(self._source(call, name) != Source.SAID for name in min(changes, key=len))
+        return bool(changes) and not any(self._is_new_subject(call, name) for name in min(changes, key=len))
+
+    def _is_new_subject(self, call: Call, name: str) -> bool:
+        """A name may be in other words, as a share's code is. Almost any number or flag could be derived."""
+        return self._source(call, name) >= (Source.DERIVED if isinstance(call.arguments[name], str) else Source.SAID)
 
     def unused(self, calls: Sequence[Call]) -> set[float | str]:
         """What the request lists, and none of the calls has."""
