@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers.utils.chat_template_utils import parse_google_format_docstring
@@ -39,7 +39,7 @@ def read_tool(given: Any) -> Tool:
     return tool
 
 
-def _from_function(function: Callable[..., Any]) -> dict[str, Any]:
+def _from_function(function: Any) -> dict[str, Any]:
     """pydantic gives the schema of its types, and its docstring may describe its arguments in Google's style."""
     from pydantic import PydanticUserError, TypeAdapter
 

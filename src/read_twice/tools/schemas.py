@@ -107,8 +107,8 @@ class _Normaliser:
         self.schema: Schema = {"enum": []} if top is False else top
         definitions = {}
         while self._waiting:
-            name, *referred = self._waiting.pop()
-            definitions[name] = self._node(*referred)
+            name, target, field, is_whole = self._waiting.pop()
+            definitions[name] = self._node(target, field, is_whole)
         if definitions:
             self.schema["$defs"] = definitions
 
@@ -206,7 +206,7 @@ def _in_todays_words(given: Mapping[str, Any], is_root: bool) -> Schema:
     for name, needed in given["dependencies"].items() if isinstance(given.get("dependencies"), Mapping) else ():
         keyword = "dependentRequired" if isinstance(needed, list) else "dependentSchemas"
         node[keyword] = {**node.get(keyword, {}), name: needed}
-    idle = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
+    idle: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
     return {key: value for key, value in node.items() if value not in idle.get(key, ())}
 
 
