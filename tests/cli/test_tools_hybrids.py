@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import byte_tokenizer, close, text_model, tokens
+from helpers import byte_tokenizer, close, tokens
 from hybrid_models import FAMILIES, text_hybrid
 from matplotlib.figure import Figure
 from tool_helpers import evaluate, predictions, study, tool, write_bfcl
@@ -15,7 +15,7 @@ from read_twice.cli import tools_eval
 from read_twice.cli.main import main
 from read_twice.conversion.loading import load_model
 from read_twice.studies.tools.evaluation import Evaluation
-from read_twice.studies.tools.styles import default_style, recorded_style
+from read_twice.tools.prompts import recorded_style
 from read_twice.training.adapting import with_lora_on_projections
 from read_twice.training.fine_tuning import answer_collator
 
@@ -47,13 +47,6 @@ def test_each_familys_adapter_learns_from_the_answers_and_merges(family):
         close(adapted(ids).logits, adapted.merge_and_unload()(ids).logits, 1e-3)
 
 
-def test_only_a_hybrid_gets_its_own_template_unasked():
-    model, tokenizer = text_hybrid(GRANITE), tool_tokenizer()
-    assert default_style(model, tokenizer, "a/b") == "template"
-    assert default_style(model, byte_tokenizer(chat=True), "a/b") == "json"
-    assert default_style(text_model("ssm"), tokenizer, "a/b") == "json"
-
-
 def test_sft_and_eval_use_the_template_unless_a_folder_has_another_style(tmp_path, monkeypatch):
     monkeypatch.setattr(tools_eval, "write_report", lambda *_: "")  # plots take longer than all the rest
     model, bfcl = saved_granite(tmp_path / "granite"), write_bfcl(tmp_path / "bfcl")
@@ -63,18 +56,18 @@ def test_sft_and_eval_use_the_template_unless_a_folder_has_another_style(tmp_pat
     def tuned(out, *extra):
         options = ["--bfcl", bfcl, "--output_dir", str(tmp_path / out), "--lora", "2", "--use_cpu", *extra]
         assert main(["tools", "sft", model, "--data", data, *options]) == 0
-        return recorded_style(tmp_path / out)
+        return recorded_style(tmp_path / out).style
 
     def measured(source, out, *extra):
-        command = [word for word in evaluate(tmp_path, str(source), out) if word not in ("--style", "compact")]
+        command = [word for word in evaluate(tmp_path, str(source), out) if word not in ("--style", "json")]
         assert main([*command, "--pool-sizes", "1", "--limit", "2", "--max-new-tokens", "2", *extra]) == 0
         assert len(predictions(tmp_path / out)) == 2
-        return recorded_style(tmp_path / out)
+        return recorded_style(tmp_path / out).style
 
     assert tuned("own", "--max_steps", "1") == measured(tmp_path / "own", "a", "--grammar") == "template"
     assert tuned("plain", "--max_steps", "1", "--style", "json") == "json"
     assert tuned("plain", "--max_steps", "2", "--resume") == measured(tmp_path / "plain", "b") == "json"
-    assert measured(model, "c", "--style", "compact") == measured(model, "c") == "compact"
+    assert measured(model, "c", "--style", "json") == measured(model, "c") == "json"
 
 
 @pytest.mark.parametrize("extra", [[], ["--lora", "2", "--only", "gated-s0.1"]], ids=["whole", "lora"])
