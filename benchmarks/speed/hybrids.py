@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed.hybrids RESULTS --cache DIR
 
-Cases that RESULTS already holds are skipped. Needs Linux, and for Qwen3.5-4B 30 GB of disk.
+Cases that RESULTS already holds are skipped. Needs Linux, `pip install gguf`, and for Qwen3.5-4B 30 GB of disk.
 """
 
 import argparse
@@ -22,7 +22,16 @@ from benchmarks.harness import Harness, in_turns, require_agreement
 from benchmarks.peers.build_llama_cpp import build
 from benchmarks.peers.ik_llama_cpp import IkLlamaCpp
 from benchmarks.peers.llama_cpp import UBATCHES, LlamaCpp, Peer, Settings, environment
-from benchmarks.speed.beside_llama_cpp import NEW_TOKENS, PROMPT, case, memory_alone, record, timed_generate
+from benchmarks.speed.beside_llama_cpp import (
+    NEW_TOKENS,
+    PROMPT,
+    case,
+    memory_alone,
+    prefill_and_decode,
+    record,
+    timed_generate,
+)
+from benchmarks.speed.subjects import Mamba
 from read_twice import GatedSSMConfig, GatedSSMForCausalLM
 from read_twice.conversion.export import export
 from read_twice.support.files import staged
@@ -53,7 +62,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 TIMED = ("granite-4.0-h-350m", "Qwen3.5-0.8B")  # of the others, only the memory is measured
-PARTS = ("short", "long", "ik", "memory", "lora")
+PARTS = ("short", "long", "ik", "memory", "lora", "mamba2")
 OURS = ("int8", "int4")
 THEIRS = ("Q8_0", "Q4_0")
 LONG_PROMPT = 4096
@@ -226,6 +235,10 @@ def main() -> None:
     llama = LlamaCpp(args.llama_cpp or build(args.cache / "llama.cpp"), args.cache)
     bench.machine["llama.cpp"] = " ".join(llama.features)
     timings = {"short": short_prompt, "long": long_prompt, "ik": beside_ik, "lora": lora}
+    for threads in args.threads if "mamba2" in args.parts else ():  # which has no attention, for comparison
+        torch.set_num_threads(threads)
+        with torch.no_grad():
+            prefill_and_decode(bench, Mamba(llama))
     for name in args.models:
         hybrid = Hybrid(name, llama)
         for threads in args.threads if name in TIMED else ():

@@ -6,6 +6,7 @@ from tool_helpers import evaluate, predictions, tool, write_bfcl
 from training_helpers import saved_text_model, write_jsonl
 
 from read_twice.cli.main import main
+from read_twice.tools.prompts import recorded_style
 
 
 @pytest.mark.parametrize("kind", ["ssm", "llama"])
@@ -28,3 +29,13 @@ def test_a_fine_tuned_model_writes_the_call_that_it_was_taught(kind, tmp_path, c
     free, bound = ([row["hallucinated"] for row in predictions(tmp_path / name).values()] for name in ("free", "bound"))
     assert sum(free) >= 4
     assert not any(bound)
+
+
+def test_a_model_that_was_tuned_to_read_twice_is_tuned_further_so(tmp_path):
+    record = {"query": "a", "tools": [tool("go")], "answers": [{"name": "go", "arguments": {}}]}
+    flags = ["--data", write_jsonl(tmp_path / "calls.jsonl", [record]), "--bfcl", write_bfcl(tmp_path / "bfcl")]
+    flags += ["--max_steps", "1", "--use_cpu", "--output_dir"]
+    base = saved_text_model("ssm", tmp_path / "base")
+    assert main(["tools", "sft", base, "--repeats", "2", *flags, str(tmp_path / "first")]) == 0
+    assert main(["tools", "sft", str(tmp_path / "first"), *flags, str(tmp_path / "second")]) == 0
+    assert recorded_style(tmp_path / "second").repeats == 2

@@ -13,9 +13,9 @@ from own_parts import Tempered, changed
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, dynamic_module_utils
 
-from read_twice import GatedSSMForCausalLM, GatedSSMForSequenceClassification
+from read_twice import GatedSSMForCausalLM, GatedSSMForSequenceClassification, to_mamba2
+from read_twice.cli.main import main
 from read_twice.configuration.registry import REGISTERED
-from read_twice.conversion.quantize import quantize
 from read_twice.modeling_gated_ssm.model import GateBias
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model runs in Python", "ignore:No prefix")
@@ -71,8 +71,14 @@ def test_a_gate_is_added_to_another_formats_weights_and_is_adapted_and_quantised
     changed("gate")
     model = GatedSSMForCausalLM.from_pretrained(FIXTURES / "mamba2-tiny", gate="reset", dtype="float32")
     assert model.model.layers[0].mixer.token_gate.keep.bias.unique().tolist() == [own_parts.OPENNESS]
-    quantize(model, "int8").save_pretrained(tmp_path)
-    close(logits(GatedSSMForCausalLM.from_pretrained(tmp_path)), logits(model), 0.1)
+    with pytest.raises(ValueError, match="would lack the changes"):
+        to_mamba2(model)
+    model.save_pretrained(tmp_path / "own")
+    REGISTERED.clear()
+    command = ["convert", str(tmp_path / "own"), str(tmp_path / "int8"), "--quantize", "int8"]
+    assert main(command) == 1
+    assert main([*command, "--trust-remote-code"]) == 0
+    close(logits(GatedSSMForCausalLM.from_pretrained(tmp_path / "int8")), logits(model), 0.1)
     adapted = get_peft_model(model, LoraConfig(modules_to_save=["token_gate"])).train()
     logits(adapted).sum().backward()
     assert any(weight.grad is not None for name, weight in adapted.named_parameters() if "token_gate" in name)

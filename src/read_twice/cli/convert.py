@@ -2,7 +2,7 @@
 
 import argparse
 
-from read_twice.cli.options import DTYPES, positive
+from read_twice.cli.options import DTYPES, add_trust_argument, positive
 from read_twice.conversion.convert import TARGETS, convert
 from read_twice.conversion.quantize import BITS
 from read_twice.conversion.teacher import PRESETS
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--transformers-only", action="store_true", help="with --to: even if llama.cpp or vLLM would compute otherwise"
     )
+    add_trust_argument(parser)
     parser.add_argument("--tokenizer", help="a folder or hub id (default: the source's, or the one its format uses)")
     parser.add_argument(
         "--dtype", choices=DTYPES, default="auto", help="default: as stored; float32 for an adapter or --quantize"
@@ -50,5 +51,6 @@ def run(args: argparse.Namespace) -> None:
         args.calibration,
         args.window_dtype,
         args.transformers_only,
+        args.trust_remote_code,
     )
     print(f"Wrote {args.destination}")

@@ -99,12 +99,17 @@ def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", type=_encoding, default="utf-8-sig", help="of text files (default: UTF-8)")
 
 
+def add_trust_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code in the model's folder")
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> argparse.Action:
     """Returns the argument that names the model."""
     model = parser.add_argument("model", help="a model or an adapter, as a folder or hub id")
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
     parser.add_argument("--device", type=_device, help="default: the fastest for the model")
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, otherwise as stored")
+    add_trust_argument(parser)
     return model
 
 
@@ -145,7 +150,8 @@ def fastest_device(name: str) -> torch.device:
 
 def open_model(args: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     device = args.device or fastest_device(args.model)
-    model = load_model(args.model, dtype=args.dtype or ("float32" if device.type == "cpu" else "auto"))
+    dtype = args.dtype or ("float32" if device.type == "cpu" else "auto")
+    model = load_model(args.model, dtype=dtype, trust_remote_code=args.trust_remote_code)
     return model.to(device), load_tokenizer(args.model, model.config, args.tokenizer)
 
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from read_twice.cli.options import add_selection_arguments, positive
+from read_twice.cli.options import add_selection_arguments, add_trust_argument, positive
 from read_twice.cli.training import add_training_arguments, training_job
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.documents.answers import longest_prompt
@@ -18,6 +18,7 @@ from read_twice.training.fine_tuning import conversation_examples, fine_tune
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or hub id")
     add_training_arguments(parser)
+    add_trust_argument(parser)
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
     parser.add_argument("--max-length", type=positive, default=4096, help="longer ones are left out (default: 4096)")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train a LoRA adapter on every projection")
@@ -38,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     job = training_job(args, **{"learning_rate": 2e-4} if args.lora else {})
-    model = load_model(args.model, keep_adapter=bool(args.lora), dtype="float32")
+    model = load_model(
+        args.model, keep_adapter=bool(args.lora), dtype="float32", trust_remote_code=args.trust_remote_code
+    )
     tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
     if args.chat_template is not None:
         set_chat_template(tokenizer, args.chat_template)

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from read_twice.cli.options import add_bfcl_argument, add_tool_prompt_arguments, positive
+from read_twice.cli.options import add_bfcl_argument, add_tool_prompt_arguments, add_trust_argument, positive
 from read_twice.cli.training import add_training_arguments, parse_trainer_flags, training_job
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.studies.tools.bfcl import CATEGORIES, read_entries
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder or hub id")
     add_training_arguments(parser)
     add_bfcl_argument(parser, "--bfcl")
+    add_trust_argument(parser)
     parser.add_argument("--tokenizer", help="a folder or hub id, if the model has no tokenizer of its own")
     add_tool_prompt_arguments(parser)
     parser.add_argument("--max-tools", type=positive, default=24, help="in a pool (default: 24)")
@@ -33,24 +34,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat-template", metavar="CHOICE", help="with-tools, plain or a Jinja file, as in `sft`")
 
 
-def _resumed_style(args: argparse.Namespace) -> str | None:
-    recorded = recorded_style(parse_trainer_flags(args, args.output_dir).resume_from_checkpoint or args.output_dir)
-    return None if recorded is None else recorded.style
+def _resumed_prompting(args: argparse.Namespace) -> Prompting | None:
+    return recorded_style(parse_trainer_flags(args, args.output_dir).resume_from_checkpoint or args.output_dir)
 
 
 def run(args: argparse.Namespace) -> None:
     require(0 <= args.renamed <= 1, f"--renamed must be a share from 0 to 1, not {args.renamed}.")
-    args.style = args.style or _resumed_style(args)
-    args.repeats = args.repeats or 1
+    if (resumed := _resumed_prompting(args)) is not None:
+        args.style = args.style or resumed.style
+        args.repeats = args.repeats or resumed.repeats
     job = training_job(args, **{"learning_rate": 2e-4} if args.lora else {})
     overlap = Overlap([entry for category in CATEGORIES for entry in read_entries(category, args.bfcl)])
-    model = load_model(args.model, keep_adapter=bool(args.lora), dtype="float32")
+    model = load_model(
+        args.model, keep_adapter=bool(args.lora), dtype="float32", trust_remote_code=args.trust_remote_code
+    )
     tokenizer = load_tokenizer(args.model, model.config, args.tokenizer)
     if args.chat_template is not None:
         set_chat_template(tokenizer, args.chat_template)
-    style = args.style or (PAPER if job.checkpoint else usual_style(tokenizer, ours=BRIEF).style)
-    job = replace(job, flags={**(job.flags or {}), "--style": style})
-    prompting = Prompting(style, args.repeats)
+    usual = Prompting(PAPER) if job.checkpoint else usual_style(tokenizer, ours=BRIEF)
+    prompting = Prompting(args.style or usual.style, args.repeats or usual.repeats)
+    job = replace(job, flags={**(job.flags or {}), "--style": prompting.style, "--repeats": prompting.repeats})
     sampling = Sampling(prompting, args.max_tools, args.max_length, args.order, args.single_calls, args.renamed)
     fine_tune_on_calls(
         model,

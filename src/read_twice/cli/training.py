@@ -20,7 +20,7 @@ from read_twice.training.resuming import checkpoint_to_resume
 # Arguments that a resumed run may change: places, whose content is compared instead, and what is only scored.
 FREE_ARGUMENTS = {
     "model", "tokenizer", "data", "split", "encoding", "bfcl", "eval_data", "eval_split", "output_dir", "resume",
-    "other_flags", "command", "task",
+    "other_flags", "command", "task", "trust_remote_code",
 }  # fmt: skip
 SETTLED_LATER = {"prefix_share"}  # its default depends on the run that is resumed, so the command records it
 

@@ -42,6 +42,7 @@ def convert(
     calibration: str | Sequence[str | os.PathLike[str]] | None = None,
     window_dtype: str | None = None,
     transformers_only: bool = False,
+    trust_remote_code: bool = False,
 ) -> None:
     """Writes a model to a new safetensors folder with its tokenizer, as `read-twice convert` does.
 
@@ -61,6 +62,7 @@ def convert(
         calibration: files or folders of text on which int4 is rounded, or "none". By default the model writes its own.
         window_dtype: "bfloat16" halves attention's keys and values.
         transformers_only: with `to`, whether to write a model that llama.cpp or vLLM would compute otherwise.
+        trust_remote_code: whether to run the code of a source that has a subclass or parts of its own.
     """
     source = os.fspath(source)
     quantization = quantize
@@ -98,11 +100,11 @@ def convert(
     if preset is not None:
         model = load_joined(source, ready_branches(preset), loaded_as)
     elif keeps_architecture and (is_ours or slots is None):
-        model = load_model(source, dtype=loaded_as)
+        model = load_model(source, dtype=loaded_as, trust_remote_code=trust_remote_code)
     elif is_teacher or (slots is not None and model_type_of(fields) != "gated_ssm"):
         model = converted_model(load_teacher(source, loaded_as, needs_full_attention=False), slots)
     else:
-        model = load_recurrent_model(source, dtype=loaded_as)
+        model = load_recurrent_model(source, dtype=loaded_as, trust_remote_code=trust_remote_code)
     try:
         found = load_tokenizer(source, model.config, tokenizer)
     except OSError as error:

@@ -69,11 +69,19 @@ def code_to_save(model: PreTrainedModel) -> Code:
     return Code(files, {"auto_map": auto_map(classes, model_type), "custom_code": None})
 
 
+def is_changed(model: PreTrainedModel) -> bool:
+    """Whether it computes anything that the released code does not. Another library's class would leave that out."""
+    if not is_our_code(_written_class(model)) or any(map(_is_custom, model.modules())):
+        return True
+    return any(survey(kind).edit for kind in _our_layer_classes(model)) or bool(_assigned_method(model))
+
+
 def _custom_code(model: PreTrainedModel) -> Code | None:
     """None for a model that has no class of the user's."""
     model_type = model.cache_class.model_type
     try:
-        _require_no_patches(model)
+        assigned = _assigned_method(model)
+        require(assigned is None, f"{assigned} was assigned; subclass instead")
         is_custom = any(map(_is_custom, model.modules()))
         return _custom_files(model, AUTO_CLASSES[model_type], f"custom_{model_type}") if is_custom else None
     except ValueError as error:
@@ -87,13 +95,15 @@ def _our_layer_classes(model: PreTrainedModel) -> set[type]:
     return set(filter(is_our_code, map(_written_class, model.base_model.layers.modules())))
 
 
-def _require_no_patches(model: PreTrainedModel) -> None:
+def _assigned_method(model: PreTrainedModel) -> str | None:
     found = {each.title: each.value for kind in _our_layer_classes(model) for each in survey(kind).bindings.values()}
     for name, module in model.base_model.layers.named_modules(prefix="layers"):
         found |= {f"{name}.{key}": each for key, each in vars(module).items() if hasattr(type(module), key)}
     for title, value in found.items():
         function = getattr(value, "func", None) or getattr(value, "__func__", value)
-        require(not (callable(function) and is_users_code(function)), f"{title} was assigned; subclass instead")
+        if callable(function) and is_users_code(function):
+            return title
+    return None
 
 
 def _has_edited_source(model: PreTrainedModel) -> bool:

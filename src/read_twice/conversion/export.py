@@ -10,6 +10,7 @@ from transformers import GenerationConfig, Mamba2Config, Mamba2ForCausalLM, PreT
 
 from read_twice.configuration.gated_ssm import HYBRID_SETTINGS, MAMBA2, GatedSSMConfig
 from read_twice.conversion import families, mamba2
+from read_twice.conversion.custom_code import is_changed
 from read_twice.modeling_gated_ssm.model import GatedSSMForCausalLM
 from read_twice.runtime.pretrained import adapted_layers
 from read_twice.support.checks import require
@@ -45,6 +46,7 @@ def require_exportable(model: PreTrainedModel, to: str) -> None:
         "A quantised model cannot be exported; export its original, or call `model.dequantize()` first.",
     )
     require(not adapted_layers(model), "The model has adapters; call `merge_and_unload()` before exporting it.")
+    require(not is_changed(model), f"A {to} would lack the changes to this model's code. Use `save_pretrained`.")
 
 
 def ignored_elsewhere(model: PreTrainedModel) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from accelerate import PartialState
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.conversion.teacher import window_control
@@ -131,7 +132,12 @@ class RecallRun:
     batch_size: int = 8
 
     def measure(self, folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
-        """Asks what `folder` does not hold yet. The main process returns the report."""
+        """Asks, and the main process returns the report."""
+        results = self.ask(folder, model, tokenizer)
+        return write_report(folder, results) if PartialState().is_main_process else None
+
+    def ask(self, folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Results:
+        """Asks what `folder` does not hold yet."""
         if self.window_only:
             model = window_control(model)
         tasks = self._tasks(tokenizer)
@@ -141,8 +147,7 @@ class RecallRun:
         evaluator = Evaluator(model, tokenizer, runner, self.batch_size)
         for way, task in itertools.product(ways, tasks.values()):
             evaluator.check(way, task)
-        results = {name: {way: evaluator.run(name, task, way) for way in ways} for name, task in tasks.items()}
-        return write_report(folder, results) if runner.state.is_main_process else None
+        return {name: {way: evaluator.run(name, task, way) for way in ways} for name, task in tasks.items()}
 
     def _tasks(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, Task]:
         length = self.context_length
