@@ -40,7 +40,7 @@ def test_tool_calls_are_those_of_the_command(tmp_path):
     assert len(tool_call_examples(tokenizer, records, repeats=2, bfcl=bfcl)) == 2
     assert tuned_style(tokenizer).repeats == 2
 
-    rows = measure_tool_calls(model, tokenizer, pool_sizes=[2], limit=2, max_new_tokens=4, bfcl=bfcl)
+    rows = measure_tool_calls(model, tokenizer, style="json", pool_sizes=[2], limit=2, max_new_tokens=4, bfcl=bfcl)
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "model")
     flags = ["--pool-sizes", "2", "--limit", "2", "--max-new-tokens", "4"]

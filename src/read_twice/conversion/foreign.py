@@ -110,7 +110,7 @@ def _our_tensors(
         plain = MODELS[config.model_type](config.without_seams())
     shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
     name_of = translation.name_of
-    names = translation.names if name_of is None else {name_of(name): (name,) for name in shapes}
+    names: Any = translation.names if name_of is None else {name_of(name): (name,) for name in shapes}
     return translate_tensors(tensors, names, shapes, config.tie_word_embeddings, source)
 
 

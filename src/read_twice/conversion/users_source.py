@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from read_twice.kernels.mirror import first_line
 from read_twice.support.authorship import is_users_code
 from read_twice.support.checks import require
 
@@ -102,7 +103,7 @@ def source_of(value: Any) -> str:
     lines = linecache.getlines(file)  # which has a notebook's cells too
     for node in reversed(list(ast.walk(ast.parse("".join(lines))))):
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == value.__name__:
-            first = [*node.decorator_list, node][0].lineno
+            first = first_line(node)
             last = node.end_lineno or first
             if all(code.co_filename == file and first <= code.co_firstlineno <= last for code in codes):
                 return textwrap.dedent("".join(lines[first - 1 : last])).rstrip()

@@ -73,7 +73,7 @@ class Survey:
         if title in self.bindings:
             return
         value = namespace[key]
-        target = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        target: Any = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
         if module_name_of(target).startswith(("torch.", "transformers.")):  # a decorator, as of checkpointing
             target = getattr(target, "__wrapped__", target)
         is_our_function = isinstance(target, FunctionType) and is_our_code(target)
@@ -139,7 +139,12 @@ def _read_function(code: CodeType) -> tuple[str | None, frozenset[str]]:
 def _definitions(file: str, modified: float) -> dict[tuple[str, int], ast.FunctionDef]:
     """By name and first line. `modified` makes a changed file another key."""
     functions = (node for node in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(node, ast.FunctionDef))
-    return {(node.name, [*node.decorator_list, node][0].lineno): node for node in functions}
+    return {(node.name, first_line(node)): node for node in functions}
+
+
+def first_line(definition: ast.FunctionDef | ast.ClassDef) -> int:
+    """With its decorators, as a code object counts."""
+    return definition.decorator_list[0].lineno if definition.decorator_list else definition.lineno
 
 
 def _outline(node: Any, field: str = "") -> Iterator[tuple[str, Any]]:

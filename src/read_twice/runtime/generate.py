@@ -327,7 +327,7 @@ class RecurrentGenerationMixin(GenerationMixin):
             not (call.plan.iterative or call.plan.is_draft or call.cache.is_croppable)
             and getattr(self.prepare_inputs_for_generation, "__func__", None) is own  # PEFT replaces it for a prompt
             and self._calls_only_its_layers()
-            and not is_watched(self.model.layers)  # our loop drops the rows that have stopped
+            and not is_watched(self.model)  # our loop drops the rows that have stopped
             and self.device.type == "cpu"
             and is_plain_inference()
             and runs_natively(input_ids)

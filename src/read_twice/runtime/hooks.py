@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_map_only
 from read_twice.runtime.layout import Layout, take
 from read_twice.support.checks import require
 
-PLUMBING = ("torch.", "accelerate.", "deepspeed.")  # whose hooks shard, move or compute weights, and read no tokens
+# Their hooks shard, move or compute weights, or ask for gradients. They read no tokens.
+PLUMBING = ("torch.", "transformers.", "peft.", "accelerate.", "deepspeed.")
 
 _moved_layout: ContextVar[Layout | None] = ContextVar("moved_layout", default=None)
 
@@ -31,9 +32,9 @@ def _forward_hooks(root: nn.Module) -> Iterator[tuple[dict[int, Any], int, bool]
         yield from ((table, key, is_before) for key, hook in list(table.items()) if _is_watching(hook))
 
 
-def is_watched(layers: nn.Module) -> bool:
-    """Whether a hook would notice if rows or columns were regrouped for speed."""
-    return any(_forward_hooks(layers))
+def is_watched(backbone: nn.Module) -> bool:
+    """Whether a hook on one of its modules would notice if rows or columns were regrouped for speed."""
+    return any(any(_forward_hooks(child)) for child in backbone.children())
 
 
 def hooks_in_callers_columns(block: nn.Module, layout: Layout) -> AbstractContextManager[None]:

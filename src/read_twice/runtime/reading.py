@@ -176,7 +176,7 @@ class Prefiller:
         history, unread = self._skip_history(ids, mask)
         arrangement = self._arrange(tokens, unread)
         self.backbone.limits.require_readable(int(arrangement.lengths.max()) - self.plan.generated)
-        if is_watched(self.backbone.layers):
+        if is_watched(self.backbone):
             all_hidden = self._read_in_callers_columns(arrangement, unread)
         else:
             all_hidden = self._read_pieces(arrangement)

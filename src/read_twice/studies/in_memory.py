@@ -14,7 +14,7 @@ from read_twice.studies.recall.prompts import WAYS
 from read_twice.studies.recall.run import RecallRun
 from read_twice.studies.recall.suite import COLUMNS
 from read_twice.studies.runner import Row
-from read_twice.studies.tools.bfcl import CATEGORIES, UNPINNED, read_entries
+from read_twice.studies.tools.bfcl import CATEGORIES, UNPINNED, Entry, read_entries
 from read_twice.studies.tools.conversations import read_turns, usable_turns
 from read_twice.studies.tools.evaluation import Evaluation, Serving
 from read_twice.studies.tools.overlap import Overlap
@@ -118,7 +118,7 @@ def measure_tool_calls(
     for size in pool_sizes or ():
         require_integer("pool_sizes", size)
     prompting = _prompting(tokenizer, style, repeats, PRIMED)
-    splits = {name: read_entries(name, bfcl and os.fspath(bfcl)) for name in categories}
+    splits = _splits(categories, bfcl)
     evaluation = Evaluation(Retrieval(), prompting, False, max_new_tokens, Serving(grammar=True) if grammar else None)
     with _measuring(model, out) as folder:
         results = evaluation.run(folder, model, tokenizer, splits, pool_sizes or [OWN_TOOLS], limit, batch_size)
@@ -162,12 +162,16 @@ def tool_call_examples(
         turns, listed = read_turns((f"Record {number}", dict(record)) for number, record in enumerate(data, 1))
         require(turns, "The data holds no tool calls.")
     categories = CATEGORIES if drop_bfcl else ()
-    overlap = Overlap([entry for name in categories for entry in read_entries(name, bfcl and os.fspath(bfcl))])
+    overlap = Overlap([entry for entries in _splits(categories, bfcl).values() for entry in entries])
     sampling = Sampling(prompting, max_tools, max_length)
     examples, dropped = TrainingData(turns, listed, overlap).examples(tokenizer, sampling, seed)
     print(dropped, end="")
     record_style(tokenizer, prompting)
     return examples
+
+
+def _splits(categories: Sequence[str], folder: FilePath | None) -> dict[str, list[Entry]]:
+    return {name: read_entries(name, None if folder is None else os.fspath(folder)) for name in categories}
 
 
 def _prompting(tokenizer: PreTrainedTokenizerBase, style: str | None, repeats: int | None, ours: str) -> Prompting:

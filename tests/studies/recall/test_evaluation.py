@@ -36,5 +36,5 @@ def test_a_hybrids_saved_state_answers_as_a_fresh_prompt_for_fewer_tokens(family
 
 
 def test_a_model_without_a_state_cannot_save_one():
-    with pytest.raises(ValueError, match=r"`saved` needs one of these: JRT, .* Falcon-H1"):
+    with pytest.raises(ValueError, match=r"`saved` needs one of these: JRT, .* falcon_h1"):
         evaluation.Evaluator(tiny_teacher("llama"), TOKENIZER, None, 1).check("saved", TASK)

@@ -49,7 +49,8 @@ def scan_with_gates(
     x: Tensor, dt: Tensor, log_gate: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Tensor, spans: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """`scan` with S <- exp(log_gate) S + dt b x^T, in torch. `log_gate` is shaped like dt, and at most 0."""
-    state, output = in_full_precision(scan_gated, x.device, x, dt, log_gate, b, c, skip, state, spans)
+    rate = torch.ones_like(skip)
+    state, output = in_full_precision(scan_gated, x.device, x, dt, -log_gate, rate, b, c, skip, state, spans)
     return output, state
 
 
