@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 
 def write_no_vocabulary(model: Any) -> None:
     model.gguf_writer.add_tokenizer_model("none")
@@ -25,4 +27,6 @@ if __name__ == "__main__":
         return found
 
     conversion.get_model_class = without_vocabulary
+    # The transformers that it pins lacks this class, whose defaults would add experts to what config.json says.
+    del CONFIG_MAPPING._mapping["nemotron_h"]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from benchmarks.peers.build_llama_cpp import build
 from benchmarks.peers.llama_cpp import LlamaCpp
 from read_twice import GatedSSMConfig, GatedSSMForCausalLM
-from read_twice.conversion.export import export, own_format
+from read_twice.conversion.export import export, ignored_elsewhere, own_format
 
 TOLERANCE = 5e-3  # of the largest logit; its keys and values have 16 bits
 COMMON = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.15}
@@ -37,7 +37,7 @@ CASES: dict[str, dict[str, Any]] = {
     },
     "Nemotron-H": HYBRID | {
         "model_type": "nemotron_h", "num_hidden_layers": 3, "layers_block_type": [*LAYERS, "mlp"], "head_dim": 32,
-        "mamba_num_heads": 4, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 16,
+        "mamba_num_heads": 4, "mamba_head_dim": 48, "n_groups": 2, "ssm_state_size": 16,
     },
     "Falcon-H1": MAMBA | {
         "model_type": "falcon_h1", "mamba_d_ssm": 96, "mamba_norm_before_gate": False, "key_multiplier": 0.6,
@@ -86,7 +86,8 @@ def main(prefix: Path) -> None:
         for index, (name, fields) in enumerate(CASES.items()):
             scaled, unscaled = check(fields, llama, Path(work) / str(index))
             print(f"{name}: differs by {scaled:.1e} of the largest logit; without the decay scale, by {unscaled:.1e}")
-            failed |= not scaled <= TOLERANCE < unscaled
+            is_refused = bool(ignored_elsewhere(random_model(fields)))  # by `convert`, so they should differ
+            failed |= scaled <= TOLERANCE if is_refused else not scaled <= TOLERANCE < unscaled
     if failed:
         raise SystemExit(f"llama.cpp must be within {TOLERANCE} of the scaled model, and further from the other.")
 

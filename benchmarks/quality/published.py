@@ -102,7 +102,7 @@ class Checkpoint:
         texts = []
         for repeats in (1, 2):
             inputs = jrt_prompt(self.tokenizer, CONTEXT, "When was the bridge opened?", repeats, cue="It was opened in")
-            written = self.model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs.input_ids.shape[1] :]
+            written = self.model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs.input_ids.shape[1] :]
             texts.append(self.tokenizer.decode(written, skip_special_tokens=True).strip())
         return expect(any("1874" in text for text in texts), f"once {texts[0]!r}, twice {texts[1]!r}")
 

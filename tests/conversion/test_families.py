@@ -190,7 +190,10 @@ def test_qwens_published_layout_gives_its_text_model(is_tied, tmp_path):
 @pytest.mark.parametrize("family", [*LOADED_FAMILIES[:-1], "qwen3_5"])
 def test_a_scaled_model_goes_back_to_its_own_format(family, published, tmp_path):
     convert(published(family), tmp_path / "ours", decay_scale=0.3)
-    convert(tmp_path / "ours", tmp_path / "back", to=family)
+    if family == "bamba":
+        with pytest.raises(ValueError, match="pairing of rotary components"):
+            convert(tmp_path / "ours", tmp_path / "back", to=family)
+    convert(tmp_path / "ours", tmp_path / "back", to=family, transformers_only=family == "bamba")
     ours = AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
     back, report = AutoModelForCausalLM.from_pretrained(tmp_path / "back", output_loading_info=True)
     assert type(back).__module__.startswith("transformers.")
@@ -200,6 +203,7 @@ def test_a_scaled_model_goes_back_to_its_own_format(family, published, tmp_path)
     assert GatedSSMForCausalLM.from_pretrained(tmp_path / "back").config.decay_scales == ours.config.decay_scales
 
     fields = json.loads((tmp_path / "back" / "config.json").read_text())  # as llama.cpp's converter wants it
+    assert family != "nemotron_h" or not [name for name in fields if "expert" in name]
     assert family != "granitemoehybrid" or fields["layer_types"] == ["mamba", "attention", "mamba"]
     assert family != "nemotron_h" or (fields["hybrid_override_pattern"], fields.get("num_experts_per_tok")) == (
         "M*M-",
@@ -222,7 +226,7 @@ def test_an_export_that_would_compute_otherwise_is_refused(fields, generation, t
     vars(model.generation_config).update(generation)
     model.save_pretrained(tmp_path / "ours")
     with pytest.raises(ValueError, match=message):
-        convert(tmp_path / "ours", tmp_path / "back", to=to, tokenizer=str(published("bamba")))
+        convert(tmp_path / "ours", tmp_path / "back", to=to, transformers_only=True, tokenizer=str(published("bamba")))
     assert not (tmp_path / "back").exists()
 
 

@@ -58,6 +58,13 @@ def test_every_spelling_gives_the_same_conversation(name):
     assert "area" not in found.messages[0]["content"]
 
 
+def test_a_question_without_a_context_is_a_chat_unless_its_context_is_blank():
+    record = {"question": "How many?", "answer": "2 * 3 = 6.\n#### 6"}
+    assert read_conversation(record).messages == [said("user", "How many?"), said("assistant", record["answer"])]
+    with pytest.raises(ValueError, match="A record needs"):
+        read_conversation(record | {"context": " "})
+
+
 def test_alpaca_has_a_system_text_and_a_history():
     record = {"instruction": "Add.", "input": "1, 2", "output": "3", "system": "Be brief.", "history": [["Hi", "Yo"]]}
     found = read_conversation(record | {"id": 7})

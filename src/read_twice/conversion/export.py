@@ -1,6 +1,7 @@
 """Writes a GatedSSM in its family's own format, which needs neither this package nor remote code."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ UPDATED_FIELDS = (
 COMPUTING_FIELDS = (*HYBRID_SETTINGS, "layer_types", "layer_norm_epsilon", "time_step_limit", "module_names")
 GRANITE_TYPES = {MAMBA2: "mamba", "full_attention": "attention"}
 NEMOTRON_MARKS = {MAMBA2: "M", "full_attention": "*", "mlp": "-"}
-# llama.cpp takes a Nemotron-H with the first of these for one with experts, and prefers the second to the pattern.
-NEMOTRON_IDLE_FIELDS = ("num_experts_per_tok", "layers_block_type", "layer_types")
+# transformers fills these in. llama.cpp would take them for experts, or prefer them to a Nemotron-H's pattern.
+NEMOTRON_IDLE_FIELDS = re.compile(r".*(expert|moe_|routed|topk).*|n_group|(mtp_)?layers_block_type|layer_types")
 
 
 def own_format(config: Any) -> str | None:
@@ -56,6 +57,8 @@ def ignored_elsewhere(model: PreTrainedModel) -> list[str]:
         "`time_step_limit`": config.time_step_limit is not None,
         "norm before the gate": config.gated_norm == "before_gate",
         "rotary positions": config.family == "granitemoehybrid" and config.partial_rotary_factor > 0,
+        # Its converter pairs the components of a whole head, although only a part of that turns.
+        "pairing of rotary components": config.family == "bamba" and 0 < config.partial_rotary_factor < 1,
     }
     return [name for name, is_set in settings.items() if is_set]
 
@@ -114,7 +117,7 @@ def family_fields(config: GatedSSMConfig) -> dict[str, Any]:
     if config.family == "granitemoehybrid":
         fields["layer_types"] = [GRANITE_TYPES[kind] for kind in config.layer_types]
     elif config.family == "nemotron_h":
-        fields = {name: value for name, value in fields.items() if name not in NEMOTRON_IDLE_FIELDS}
+        fields = {name: value for name, value in fields.items() if not NEMOTRON_IDLE_FIELDS.fullmatch(name)}
         fields["hybrid_override_pattern"] = "".join(NEMOTRON_MARKS[kind] for kind in config.layer_types)
     elif config.family == "falcon_h1":
         fields["head_dim"] = config.attention_head_dim

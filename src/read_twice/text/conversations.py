@@ -135,6 +135,9 @@ def _in_its_format(fields: Fields, record: Mapping[str, Any]) -> Conversation:
         question = read_question({name: fields.pop(name) for name in QUESTION_FIELDS if name in fields}, "It")
         message = f"{question.context}\n\n{question.question}"
         return Conversation([_said("user", message, "question"), _said("assistant", question.answers[0], "answers")])
+    if "question" in fields and "answer" in fields and "context" not in record:
+        asked = _said("user", fields.pop("question"), "question")
+        return Conversation([asked, _said("assistant", fields.pop("answer"), "answer")])
     answer = next((name for name in ("output", "response") if record.get(name) is not None), None)
     if answer and ("instruction" in fields or ("instruction" in record and "input" in fields)):
         asked = [_text(fields.pop(name), name) for name in ("instruction", "input", "context") if name in fields]
@@ -149,7 +152,7 @@ def _no_format(fields: Fields, record: Mapping[str, Any]) -> str:
     empty = [name for name in (*COLUMNS, "output", "answers", "calling") if name in record and name not in fields]
     needs = (
         "A record needs `messages` or `conversations`, `prompt` and `completion`, `instruction` and `output`, "
-        "`query` and `answers`, or `context`, `question` and `answers`"
+        "`query` and `answers`, `question` and `answer`, or `context`, `question` and `answers`"
     )
     if not record:
         return f"{needs}. {NO_COLUMNS}"
