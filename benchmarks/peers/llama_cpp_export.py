@@ -48,6 +48,7 @@ CASES: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
+@torch.no_grad()
 def random_model(fields: dict[str, Any]) -> GatedSSMForCausalLM:
     """Norms, biases and skips are moved off their starting values, so that a misplaced one shows.
 

@@ -54,6 +54,7 @@ def test_a_subclass_starts_from_pretrained_weights_and_is_saved_with_its_code(tm
     stock.save_pretrained(tmp_path / "stock")
     model = Tempered.from_pretrained(tmp_path / "stock")
     close(logits(model), 2 * logits(stock) + torch.arange(64) / 100)
+    assert model.loss_type == stock.loss_type == "ForCausalLM"
     model.temperature.data.fill_(3)
     model.save_pretrained(own := tmp_path / "own")
     for loaded in (Tempered.from_pretrained(own), AutoModelForCausalLM.from_pretrained(own, trust_remote_code=True)):

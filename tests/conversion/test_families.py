@@ -226,7 +226,13 @@ def test_an_export_that_would_compute_otherwise_is_refused(fields, generation, t
     vars(model.generation_config).update(generation)
     model.save_pretrained(tmp_path / "ours")
     with pytest.raises(ValueError, match=message):
-        convert(tmp_path / "ours", tmp_path / "back", to=to, transformers_only=True, tokenizer=str(published("bamba")))
+        convert(
+            tmp_path / "ours",
+            tmp_path / "back",
+            to=to,
+            transformers_only="time_step_limit" not in fields,
+            tokenizer=str(published("bamba")),
+        )
     assert not (tmp_path / "back").exists()
 
 

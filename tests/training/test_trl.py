@@ -31,7 +31,7 @@ def sft_trainer(model, folder, data, collator=None, **options):
 RAW = {"remove_unused_columns": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
 
 
-@pytest.mark.parametrize("kind", ["jrt", "ssm"])
+@pytest.mark.parametrize("kind", ["jrt", "mixed"])
 @pytest.mark.parametrize(
     ("data", "packing", "options"),
     [(PAIRS, False, {}), (PAIRS, True, RAW), ([{"messages": CHAT}] * 2, False, RAW)],

@@ -48,7 +48,8 @@ class Survey:
             self._add_class(root, methods)
         elif isinstance(root, FunctionType):
             self._add(_title(root, root.__name__), {"": root}, "")
-        self.methods = frozenset(each.key for each in self.bindings.values() if "__module__" in each.namespace)
+        owners = [owner.__name__ for owner in getattr(root, "__mro__", ())]
+        self.methods = [each.key for each in self.bindings.values() if each.title.partition(".")[0] in owners]
         self.edit = next((each.title for each in self.bindings.values() if _is_edited(each)), None)
 
     def is_current(self) -> bool:

@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.kernels.layer_ops.native import UnreadableError
+from read_twice.kernels.mirror import survey
 from read_twice.runtime.backbone import RecurrentBackbone, the_input
 from read_twice.runtime.cache import RecurrentCache, either_cache
 from read_twice.runtime.generate import RecurrentGenerationMixin
@@ -163,11 +164,10 @@ class RecurrentCausalLM(RecurrentPreTrainedModel, RecurrentGenerationMixin):
 
     def _calls_only_its_layers(self) -> bool:
         """Whether `forward` is ours alone: not overridden, hooked, compiled or sharded."""
-        return (
-            is_mirrored(self, RecurrentCausalLM, HEAD_METHODS)
-            and is_mirrored(self.model, RecurrentBackbone, BACKBONE_METHODS)
-            and self._compiled_call_impl is None
-            and self.model._compiled_call_impl is None
+        replaced = (self, RecurrentCausalLM, HEAD_METHODS), (self.model, RecurrentBackbone, BACKBONE_METHODS)
+        return all(
+            is_mirrored(module, kind, survey(kind, methods), methods) and module._compiled_call_impl is None
+            for module, kind, methods in replaced
         )
 
     def _native_steps(self, cache: RecurrentCache, length: int) -> NativeSteps | None:

@@ -11,7 +11,7 @@ from read_twice.kernels.dispatch import Operator, warn_once
 from read_twice.kernels.extension import load, packed
 from read_twice.kernels.layer_ops.native import MAX_NATIVE_ROWS, NativeDense, UnreadableError, native_weights
 from read_twice.kernels.layer_ops.op import is_plain_inference, runs_natively, torch_is_quick
-from read_twice.kernels.mirror import survey
+from read_twice.kernels.mirror import Survey, survey
 from read_twice.kernels.quantized.format import Packing
 from read_twice.kernels.quantized.op import integer_products_agree, quantized_dense
 from read_twice.runtime.block import Mixed, RecurrentBlock, Shapes
@@ -28,23 +28,27 @@ def say_why_slower(reason: str) -> None:
     warn_once(f"The model runs in Python, which is slower than its native steps, because {reason}.")
 
 
-def is_mirrored(module: nn.Module, kind: type, methods: tuple[str, ...] = ()) -> bool:
+def is_mirrored(module: nn.Module, kind: type, surveyed: Survey, methods: tuple[str, ...] = ()) -> bool:
     """Whether calling the module runs only what native code was written for. It says so if the user's code is why not.
 
-    With `methods`, the module may be of a subclass of `kind`, and only those count.
+    `surveyed` is the survey of `kind`. With `methods`, the module may be of a subclass, and only those count.
     """
     own = type(module)
-    surveyed = survey(kind, methods)
-    overridden = [name for name in methods if getattr(own, name) is not getattr(kind, name)]
-    assigned = surveyed.methods & module.__dict__.keys()
-    if (overridden or (own is not kind and not methods)) and is_users_code(own):
+    is_replaced = own is not kind and (not methods or any(getattr(own, n) is not getattr(kind, n) for n in methods))
+    assigned = None if module.__dict__.keys().isdisjoint(surveyed.methods) else _assigned(module, surveyed.methods)
+    if not (is_replaced or assigned or surveyed.edit):
+        return is_stock(module, own)
+    if is_replaced and is_users_code(own):
         say_why_slower(f"it uses {own.__name__}")
     elif surveyed.edit is not None:
         say_why_slower(f"{surveyed.edit} has changed")
-    for name in assigned:
-        if is_users_code(getattr(module.__dict__[name], "__func__", module.__dict__[name])):
-            say_why_slower(f"{kind.__name__}.{name} was assigned")
-    return not (overridden or assigned or surveyed.edit) and is_stock(module, own if methods else kind)
+    elif assigned and is_users_code(getattr(value := module.__dict__[assigned], "__func__", value)):
+        say_why_slower(f"{kind.__name__}.{assigned} was assigned")
+    return False
+
+
+def _assigned(module: nn.Module, methods: Sequence[str]) -> str:
+    return next(name for name in methods if name in module.__dict__)
 
 
 class CallQueue:
@@ -85,15 +89,21 @@ class NativeParts:
         float_types: those of the projections that are not quantised.
     """
 
-    def __init__(self, queue: CallQueue | None = None) -> None:
+    def __init__(self, queue: CallQueue | None = None, surveys: dict[type, Survey] | None = None) -> None:
+        """The layers of one call share `surveys`, so that each class is looked at once."""
+        self.surveys = {} if surveys is None else surveys
         self.queue = queue or CallQueue()
         self.held: list[Tensor] = []
         self.float_types: set[torch.dtype] = set()
 
-    @staticmethod
-    def child(parent: nn.Module, name: str, kind: type) -> Any:
+    def mirrors(self, module: nn.Module, kind: type) -> bool:
+        if kind not in self.surveys:
+            self.surveys[kind] = survey(kind)
+        return is_mirrored(module, kind, self.surveys[kind])
+
+    def child(self, parent: nn.Module, name: str, kind: type) -> Any:
         module: Any = parent._modules[name]
-        if not is_mirrored(module, kind):
+        if not self.mirrors(module, kind):
             raise UnreadableError(f"{name} has an adapter, a hook or other code.")
         return module
 
@@ -316,6 +326,7 @@ class NativeLayers(LayerRunner):
         self.operators = operators
         self.is_checked = False
         self.queue = CallQueue()
+        self.surveys: dict[type, Survey] = {}
         self.layers: dict[RecurrentBlock, NativeLayer | None] = {}
         self.hooks_made = RemovableHandle.next_id
 
@@ -333,7 +344,7 @@ class NativeLayers(LayerRunner):
 
     def form_of(self, block: RecurrentBlock) -> NativeLayer | None:
         if block not in self.layers:
-            self.layers[block] = _native_form(block, NativeParts(self.queue))
+            self.layers[block] = _native_form(block, NativeParts(self.queue, self.surveys))
         return self.layers[block]
 
     def run(self, block: RecurrentBlock, hidden: Tensor, layout: Layout, state: LayerState | None) -> Mixed:
@@ -349,7 +360,7 @@ class NativeLayers(LayerRunner):
 
 
 def _native_form(block: RecurrentBlock, parts: NativeParts) -> NativeLayer | None:
-    if not is_mirrored(block, RecurrentBlock):
+    if not parts.mirrors(block, RecurrentBlock):
         return None
     try:
         return NativeLayer(block, parts)

@@ -39,6 +39,7 @@ def adapters_at_work(model: nn.Module) -> list[str]:
 # Given a config class, a folder or hub id and `from_pretrained`'s options, returns the options that load another
 # format's checkpoint (`config`, `state_dict`, `generation_config`), or None for a checkpoint of ours.
 ForeignReader = Callable[[type[RecurrentConfig], str, dict[str, Any]], dict[str, Any] | None]
+TASKS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification")
 EARLIER_SETTINGS = "adapter_settings"  # the module in which adapters of earlier releases kept a record
 
 
@@ -67,6 +68,9 @@ class RecurrentPreTrainedModel(PreTrainedModel):
     def __init__(self, config: RecurrentConfig) -> None:
         config.check()
         super().__init__(config)
+        # transformers reads the task from the class's name, which a user's subclass need not keep.
+        names = [kind.__name__ for kind in type(self).__mro__]
+        self.loss_type = next((task for name in names for task in TASKS if name.endswith(task)), None)
 
     def train(self, mode: bool = True) -> Any:
         """As in torch. Loading and every trainer call this, so it is where an untested library is noticed.
