@@ -35,19 +35,19 @@ def fill(folder: str) -> Path:
 name, *own = sys.argv[1:]
 model = JRTForCausalLM.from_pretrained(name, dtype="float32")
 start = time.perf_counter()
-with tempfile.TemporaryDirectory() as folder:
-    reader = Reader(model, AutoTokenizer.from_pretrained(name), Path(own[0]) if own else fill(folder))
+folder = tempfile.TemporaryDirectory()  # it stays to the end, since the reader follows its files
+reader = Reader(model, AutoTokenizer.from_pretrained(name), Path(own[0]) if own else fill(folder.name))
 print(f"Read {reader.tokens:,} tokens in {time.perf_counter() - start:.0f} s, and kept {reader.nbytes / 1e6:.0f} MB.")
 
 for question in own[1:] or QUESTIONS:
     start = time.perf_counter()
-    answer = reader.ask(question, max_new_tokens=48, decline=True)
-    text = " ".join(answer.text.split()) if answer.found else "Nothing in the files matches."
+    answer = reader.ask(question, max_new_tokens=48)
+    text = " ".join(answer.text.split()) if answer.found else answer.reason
     print(f"\nQ: {question}\nA: {text}  ({time.perf_counter() - start:.1f} s)")
-    for source in answer.sources:
+    for source in answer.sources if answer.found else ():
         print(f"   [{Path(source.document).name}:{source.line}] {textwrap.shorten(source.text, 100)}", flush=True)
 
 unit = 1 if sys.platform == "darwin" else 1024
 peak, weights = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, model.get_memory_footprint()
-print(f"\nEach answer read at most {model.config.slots:,} tokens.")
+print(f"\nA question about a fact reads at most {model.config.slots:,} tokens.")
 print(f"Peak memory: {peak / 1e9:.1f} GB, of which {weights / 1e9:.1f} GB are the weights.")

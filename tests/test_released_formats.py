@@ -8,6 +8,7 @@ from dataclasses import astuple
 
 import pytest
 import torch
+from document_helpers import pdf
 from helpers import ROOT, byte_tokenizer, close
 from peft import PeftModel
 from safetensors.torch import load_file
@@ -110,7 +111,7 @@ def test_skimmed_documents_with_pages_still_open():
     model = AutoModelForCausalLM.from_pretrained(folder / "jrt-slots-v2")
     reader = Reader.load(folder / "states" / "skim-v2.safetensors", model, byte_tokenizer(chat=True))
     (source,) = reader.ask("Which code has Bianca?", max_new_tokens=1).sources
-    assert source == Passage("Bianca has code 107.", "codes.pdf", 1, 2)
+    assert source == Passage("Bianca has code 107.", "codes.pdf", 1, 2, stale="missing")
 
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("torch", 1e-4), ("cpu", 5e-2)], indirect=["backend"])
@@ -176,11 +177,32 @@ def test_a_checkpoint_with_parts_of_its_own_still_opens(tmp_path, monkeypatch):
 def test_an_index_with_headings_and_a_shelf_still_opens():
     folder = ROOT / "tests" / "released"
     model = AutoModelForCausalLM.from_pretrained(folder / "jrt-slots-v2")
-    with pytest.warns(UserWarning, match=r"codes\.md is gone"):
+    with pytest.warns(UserWarning, match=r"codes\.md is missing"):
         reader = Reader.load(folder / "readers" / "index-v4.safetensors", model, byte_tokenizer(chat=True))
     sources = reader.ask("Which code has Bianca?", max_new_tokens=1).sources
     assert reader.documents == ["codes.md"]
     assert ("It has code 107.", "codes.md\n# Bianca") in [(source.text, source.context) for source in sources]
+
+
+def test_an_index_that_moves_with_its_files_still_opens(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "released" / "index-v5", tmp_path / "copy")
+    model = AutoModelForCausalLM.from_pretrained(BEFORE_4.parent / "ssm-text")
+    reader = Reader.load(folder / "index.safetensors", model, byte_tokenizer(chat=True))
+    assert reader.ask("Which code has Bianca?", max_new_tokens=1).sources[0].text == "name: Bianca; code: 107"
+    (folder / "files" / "codes.csv").write_text("name,code\nBianca,5")
+    assert (reader.refresh(), reader.stale) == (["files/codes.csv"], {})
+
+
+@pytest.mark.parametrize(
+    ("path", "name"), [("readers/index-v4.safetensors", "codes.md"), ("states/skim-v2.safetensors", "codes.pdf")]
+)
+def test_an_earlier_index_follows_the_files_that_it_names(path, name, tmp_path, monkeypatch):
+    pytest.importorskip("pypdfium2")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_bytes(pdf("Bianca has code 5.") if "pdf" in name else b"Bianca has code 5.")
+    model = AutoModelForCausalLM.from_pretrained(BEFORE_4.parent / "jrt-slots-v2")
+    reader = Reader.load(shutil.copy(BEFORE_4.parent / path, tmp_path), model, byte_tokenizer(chat=True))
+    assert reader.ask("Which code has Bianca?", max_new_tokens=1).sources[0].text == "Bianca has code 5."
 
 
 def test_a_state_without_a_header_opens_once_its_system_message_is_named():

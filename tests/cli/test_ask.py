@@ -49,7 +49,7 @@ def test_ask_streams_the_greedy_answer_however_the_file_is_saved(folder, request
     answer = model.generate(**jrt_prompt(tokenizer, DOCUMENT, "When?"), max_new_tokens=9)[0, -9:]
     for encoding, extra in (("utf-8", []), ("utf-8-sig", []), ("utf-16", ["--encoding", "utf-16"])):
         (folder / "document.txt").write_text(DOCUMENT, encoding, newline="\r\n")
-        assert ask(folder, "--reread", *extra) == 0
+        assert ask(folder, "--reread", "--no-decline", *extra) == 0
         assert capsys.readouterr().out == tokenizer.decode(answer, skip_special_tokens=True) + "\n"
 
 
@@ -92,7 +92,7 @@ def test_ask_answers_many_questions_from_a_saved_state(kind, tmp_path, capsys):
     (plain := tmp_path / "plain.txt").write_bytes(b"\xef\xbb\xbfWhat is the owl?\r\n\r\n")
     assert main([*ask, "--state", state, "--questions", str(plain), "--out", str(tmp_path / "out.jsonl")]) == 0
     assert read_jsonl(tmp_path / "out.jsonl") == [
-        {"question": "What is the owl?", "output": once[0], "found": True, "sources": []}
+        {"question": "What is the owl?", "output": once[0], "found": None, "sources": []}
     ]
     for extra, message in (
         ([*context, "--save-state", state], "already exists"),

@@ -56,7 +56,7 @@ def test_the_server_keeps_the_passages_that_reader_keeps(converted, tmp_path, mo
     monkeypatch.setattr(service, "generate_arguments", lambda *given: read.append(given[2][0]) or arguments(*given))
     with serving(tmp_path, "--slots", SLOTS, "--state", tmp_path / "manual.safetensors") as client:
         for each in asked:
-            chat(client, each, model="manual", max_tokens=1)
+            chat(client, each, model="manual", max_tokens=1, extra_body={"decline": False})
             expected = reader.prepare(Request(each)).ids
             assert read[-1] == expected
     assert fact("Hana").replace("Hana", "Haná") in TOKENIZER.decode(read[0])

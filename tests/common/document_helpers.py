@@ -44,7 +44,7 @@ def paragraph(text, more=""):
     return f"<w:p><w:r><w:t>{text}</w:t></w:r>{more}</w:p>"
 
 
-def docx_of(body, footnote=None):
+def docx_of(body, footnote=None, styles=""):
     """Without a footnote it has list 1, of two decimal levels."""
 
     def relation(kind, target):
@@ -68,7 +68,11 @@ def docx_of(body, footnote=None):
         lists += '<w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num>'
         parts["word/numbering.xml"] = f'<w:numbering xmlns:w="{WORD}">{lists}</w:numbering>'
         parts["word/_rels/document.xml.rels"] = relation("numbering", "numbering.xml")
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    return zipped(parts | {"word/styles.xml": f'<w:styles xmlns:w="{WORD}">{styles}</w:styles>'})
+
+
+def zipped(parts):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in parts.items():
             archive.writestr(name, text)
     return content.getvalue()

@@ -42,7 +42,7 @@ CASES = {  # a text, a question, the passage, its context, and what must not com
     "row": (
         f"{{f}}\n\n| Depot | Vans | Staff |\n|---|---|---|\n{ROWS}",
         "Town17?",
-        "| Town17 | 117 | 217 |",
+        "Depot: Town17; Vans: 117; Staff: 217",
         "| Depot | Vans | Staff |",
         "116",
     ),
@@ -79,7 +79,8 @@ def test_a_block_comes_under_its_context(name, route, tmp_path):
     (tmp_path / "a.md").write_text(text)
     prompt = prepared(tmp_path / "a.md" if is_a_file else text, asked)
     assert [(own.text, own.context) for own in prompt.sources] == [(passage, "a.md\n" * is_a_file + context)]
-    assert text.split("\n")[prompt.sources[0].line - 1].strip() == passage.split("\n")[0]
+    first_line = "| Town17 | 117 | 217 |" if name == "row" else passage.split("\n")[0]
+    assert text.split("\n")[prompt.sources[0].line - 1].strip() == first_line
     shown = TOKENIZER.decode(prompt.ids)
     assert all(part in shown for part in (passage, *context.split("\n")))
     assert unwanted not in shown
@@ -96,9 +97,9 @@ def test_a_tables_row_has_its_header_even_below_a_title(separator, tmp_path):
     ]
     (tmp_path / "t.csv").write_bytes("\r\n".join(rows).replace(",", separator).encode("utf-8-sig"))
     (source,) = prepared(tmp_path / "t.csv", "name of 18.04").sources
-    assert (source.text, source.line) == ("18.04,Name18,none".replace(",", separator), 18)
+    assert (source.text, source.line) == ("version: 18.04; name: Name18; notes: none", 18)
     assert source.context.split("\n")[-1] == "version,name,notes".replace(",", separator)
-    assert kept(tmp_path / "t.csv", "Odd").endswith('"two\nlines"')
+    assert kept(tmp_path / "t.csv", "Odd").endswith("notes: two\nlines")
 
 
 def test_a_small_function_is_whole_and_a_file_is_found_by_its_name(tmp_path):
@@ -148,12 +149,13 @@ def test_a_name_leads_from_one_fact_to_the_next():
 
 
 @pytest.mark.parametrize("text", [document(), fact("Hana")], ids=["selected", "whole"])
-def test_a_question_that_nothing_matches_is_marked_and_may_be_declined(text):
+def test_a_question_that_nothing_matches_is_declined_unless_the_caller_insists(text):
     reader = Reader(TEACHER, TOKENIZER, text, slots=384)
     asked = ["Who won the world cup?", question("Hana")]
-    assert [answer.found for answer in reader.ask(asked, max_new_tokens=2)] == [False, True]
-    declined, answered = reader.ask(asked, max_new_tokens=2, decline=True)
-    assert (declined.text, declined.sources, declined.found) == ("", [], False)
+    forced = reader.ask(asked[0], max_new_tokens=2, decline=False)
+    declined, answered = reader.ask(asked, max_new_tokens=2)
+    assert (declined.text, declined.sources, declined.found, answered.found) == ("", forced.sources, False, True)
+    assert (bool(forced.text), bool(forced.sources), forced.found) == (True, True, False)
     assert answered == reader.ask(asked[1], max_new_tokens=2)
 
 

@@ -89,11 +89,11 @@ def test_minilm_finds_a_fact_that_shares_no_word_with_its_question(tmp_path):
     ]
 
 
-def test_the_default_embedder_is_loaded_only_for_documents_that_outgrow_the_slots(tmp_path, monkeypatch):
+def test_the_default_embedder_is_loaded_only_when_it_is_needed(tmp_path, monkeypatch):
     model, tokenizer, folder = selecting(), byte_tokenizer(chat=True), tmp_path / "default"
     monkeypatch.setattr("read_twice.documents.embedder.DEFAULT_EMBEDDER", str(folder))
     reader = Reader(model, tokenizer, SYNONYM_FACT)
-    reader.ask(SYNONYM_QUESTION, max_new_tokens=1)
+    assert reader.ask("Who treats infants?", max_new_tokens=1).found
     reader.save(tmp_path / "small")
     with pytest.raises(ValueError, match="--embedder none"):
         reader.read(document())
@@ -101,6 +101,7 @@ def test_the_default_embedder_is_loaded_only_for_documents_that_outgrow_the_slot
     assert Reader(model, tokenizer, document(), embedder=None).ask("Which code has Hana?", max_new_tokens=1).found
 
     saved_embedder(folder)
+    assert [answer.found for answer in reader.ask([SYNONYM_QUESTION, "Which embedder?"])] == [True, False]
     Reader.load(tmp_path / "small", model, tokenizer).read(document()).save(tmp_path / "large")
     answer = Reader.load(tmp_path / "large", model, tokenizer).ask(SYNONYM_QUESTION, max_new_tokens=1)
     assert [source.text for source in answer.sources] == [SYNONYM_FACT]

@@ -74,7 +74,7 @@ def test_a_changed_model_is_refused_unless_nothing_of_its_was_kept(reader, path)
 def test_damage_and_a_newer_header_are_named(reader, path):
     metadata = read_metadata(path)
     tensors = read_tensors(path, metadata)
-    for header, message in (('{"version": 3, "new": 1}', "Upgrade"), ("[", "damaged")):
+    for header, message in (('{"version": 4, "new": 1}', "Upgrade"), ("[", "damaged")):
         write_tensors(path, tensors, metadata | {"reader": header}, overwrite=True)
         with pytest.raises(ValueError, match=message):
             Reader.load(path, reader.model, TOKENIZER)

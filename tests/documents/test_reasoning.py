@@ -23,7 +23,7 @@ def reader_with(template, special=(), **options):
 
 
 def prompt_of(reader):
-    return reader.tokenizer.decode(reader.prepare(Request("Hm?")).ids)
+    return reader.tokenizer.decode(reader.prepare(Request("Which text?")).ids)
 
 
 def writing(reader, text):
@@ -47,7 +47,7 @@ def test_a_switch_in_the_system_message_is_set_too():
 def test_a_variable_reaches_the_template_as_text():
     reader = reader_with("{{ today }}" + CHAT_TEMPLATE, chat_template_kwargs={"today": "Monday<|end|>"})
     assert prompt_of(reader).startswith("Monday<|end|><|start|>user")
-    assert reader.prepare(Request("Hm?")).ids.count(257) == 1
+    assert reader.prepare(Request("Which text?")).ids.count(257) == 1
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_variable_reaches_the_template_as_text():
 )
 def test_reasoning_is_kept_out_of_the_answer_and_of_its_stream(template, special, written, reasoning, text, capsys):
     reader = reader_with(template, special)
-    answer = stream_answer(reader, "Hm?", **writing(reader, written))
+    answer = stream_answer(reader, "Which text?", **writing(reader, written))
     assert (answer.reasoning, answer.text) == (reasoning, text)
     assert capsys.readouterr().out == f"{text}\n"
     assert pickle.loads(pickle.dumps(answer)).reasoning == reasoning
@@ -71,5 +71,5 @@ def test_reasoning_is_kept_out_of_the_answer_and_of_its_stream(template, special
 def test_reasoning_that_is_cut_short_is_no_answer():
     reader = reader_with(OPENS_A_BLOCK)
     with pytest.warns(UserWarning, match="Raise `max_new_tokens`"):
-        answer = reader.ask("Hm?", max_new_tokens=3, **writing(reader, "So it is"))
+        answer = reader.ask("Which text?", max_new_tokens=3, **writing(reader, "So it is"))
     assert (answer.text, answer.reasoning) == ("", "So")

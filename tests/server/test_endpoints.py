@@ -33,6 +33,7 @@ def client(served, tmp_path_factory):
     served.save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
     with serving(folder, "--chat-template", "with-tools") as client:
+        client._strict_response_validation = True
         yield client
 
 
@@ -42,7 +43,10 @@ def test_new_questions_and_later_turns_reuse_the_document(client, served, stream
     first = chat(client, f"{text} Who?", stream=stream)
     other, later = [f"{text} Why?"], [f"{text} Who?", first.text, "When?"]
     assert (first.cached, first.prompt) == (0, chat_ids(f"{text} Who?").shape[1])
-    for turns, cached in ((other, 512), (later, first.prompt - len("\n_assistant\n"))):
+    for turns, cached in (
+        (other, len("_user\n") + text.rindex("\n") + 1),
+        (later, first.prompt - len("\n_assistant\n")),
+    ):
         answer = chat(client, *turns, stream=stream)
         assert (answer.text, answer.cached) == (generated(served, TOKENIZER, chat_ids(*turns)), cached)
 
@@ -227,6 +231,7 @@ def test_responses_make_calls_and_take_their_results(client):
         ({"functions": []}, "`functions`"),
         ({"top_k": 3}, "inside `generation_config`"),
         ({"model": "other"}, "`model` must be"),
+        ({"generation_config": {"temperature": 1e300}}, "`temperature`"),
         ({"temperature": -1}, "`temperature`"),
         ({"max_completion_tokens": 7}, "disagree"),
         ({"logit_bias": {"999": 1}}, "token 999"),
@@ -256,7 +261,7 @@ def test_the_other_endpoints_refuse_too_and_idle_fields_pass(client):
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         client.responses.create(model=client.model, input="Hi", previous_response_id="a")
     with pytest.raises(openai.BadRequestError, match="logprobs"):
-        client.completions.create(model=client.model, prompt="Hi", logprobs=0)
+        client.completions.create(model=client.model, prompt="Hi", logprobs=0, stream=True)
     assert chat(client, "Hi", n=1, user="a", seed=None, response_format={"type": "text"}) == chat(client, "Hi")
 
 

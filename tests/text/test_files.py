@@ -7,8 +7,9 @@ import pytest
 from document_helpers import docx, docx_of, pdf
 
 from read_twice.text import files as files_module
-from read_twice.text.extraction import MAX_NESTING
+from read_twice.text import folders
 from read_twice.text.files import Document, gather
+from read_twice.text.formats.html import MAX_NESTING
 from read_twice.text.questions import read_question_list
 
 pytest.importorskip("pypdfium2")
@@ -139,7 +140,7 @@ def test_without_the_extra_nothing_is_skipped_for_it(monkeypatch):
 
 def test_a_folder_gives_its_documents_in_order_and_counts_the_rest():
     files = {"b.txt": "B.", "a/deep.MD": "A.", "c.docx": docx("C."), "scan.pdf": pdf(""), "q.txt": "Why?"}
-    for name, content in (files | {"photo.png": b"\x89", ".git/x.txt": "X.", "~$c.docx": "lock"}).items():
+    for name, content in (files | {"photo.png": b"\x89\0", ".git/x.txt": "X.", "~$c.docx": "lock"}).items():
         written(f"f/{name}", content)
     Path("f/loop").symlink_to(".")
     with pytest.warns(UserWarning) as caught:
@@ -151,13 +152,15 @@ def test_a_folder_gives_its_documents_in_order_and_counts_the_rest():
         "(photo.png); 1 of this command's own (q.txt); 1 that cannot be read (scan.pdf)."
     )
     with pytest.raises(ValueError, match=r"holds no document that can be read, only 1 of other kinds \(a\.o\)"):
-        gather([written("code/a.o", "pass").parent], "utf-8")
+        gather([written("code/a.o", "\0").parent], "utf-8")
 
 
-def test_a_string_stays_text_even_if_it_names_a_file():
-    written("a.txt", "One.")
-    with pytest.warns(UserWarning, match=r"pass `Path\('a\.txt'\)`"):
-        assert gather(["a.txt"], "utf-8") == [Document(None, "a.txt")]
+@pytest.mark.parametrize("name", ["a.txt", "my notes", "absent.pdf"])
+def test_a_string_that_names_a_file_is_refused_and_the_cure_works(name):
+    written("a.txt", "One."), written("my notes/b", "Two.")
+    with pytest.raises(ValueError, match=r"pass `Path\("):
+        gather([name], "utf-8")
+    assert gather([f"{name}\n"], "utf-8") == [Document(None, f"{name}\n")]
 
 
 @pytest.mark.parametrize(
@@ -167,6 +170,6 @@ def test_a_string_stays_text_even_if_it_names_a_file():
 @pytest.mark.filterwarnings("ignore:Skipped.*larger than 0 MiB")
 def test_limits(limit, value, message, monkeypatch):
     written("f/a.txt", "One."), written("f/b.txt", "Two.")
-    monkeypatch.setattr(files_module, limit, value)
+    monkeypatch.setattr(folders if limit == "MAX_FILES" else files_module, limit, value)
     with pytest.raises(ValueError, match=message):
         gather([Path("f")], "utf-8")

@@ -3,9 +3,8 @@
 import argparse
 import sys
 import time
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from read_twice.cli.options import (
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import is_hybrid
 from read_twice.documents.asking import answer_all, converse, print_sources, stream_answer
+from read_twice.documents.file import writers_lock
 from read_twice.documents.reader import Reader, rereader
 from read_twice.support.checks import require, require_repeats
 from read_twice.support.files import require_new_file
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser).required = False  # see `_find_model`
     parser.add_argument(
         "--context", nargs="+", action="append", default=[], metavar="PATH",
-        help="text, PDF, DOCX or HTML files, tables or code, folders of them, or - for standard input",
+        help="files of text, PDF, Office, HTML, EPUB or mail, folders of them, or - for standard input",
     )  # fmt: skip
     asked = parser.add_mutually_exclusive_group()
     asked.add_argument("--question", action="append", metavar="TEXT", help="may be given several times")
@@ -56,12 +56,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="for the answers to --questions (default: print them)")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: 8")
     parser.add_argument("--sources", action="store_true", help="print the passages that each answer was read from")
-    parser.add_argument("--decline", action="store_true", help="give no answer where nothing matches the question")
+    parser.add_argument(
+        "--decline",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="where nothing matches, show the nearest passages in place of an answer (the default)",
+    )
+    parser.add_argument(
+        "--whole",
+        action=argparse.BooleanOptionalAction,
+        help="read all the text, or only passages (default: as the question says)",
+    )
     library = parser.add_argument_group("the documents of a --state file, which all but --documents rewrite")
     library.add_argument("--documents", action="store_true", help="print their names")
     library.add_argument("--add", nargs="+", default=[], metavar="PATH", help="read more, or read a file again")
     library.add_argument("--remove", nargs="+", default=[], metavar="NAME", help="forget some")
-    library.add_argument("--refresh", action="store_true", help="follow the changes to their files and folders")
+    library.add_argument("--refresh", action="store_true", help="save the changes to their files and folders")
     add_selection_arguments(parser)
     parser.add_argument(
         "--chat-template-kwargs", type=json_object, metavar="JSON", help='such as {"enable_thinking": true}'
@@ -121,8 +131,11 @@ def _must_read_once(args: argparse.Namespace) -> bool:
 
 def _gathered(args: argparse.Namespace, names: list[str]) -> Any:
     sources = [read_standard_input(args.encoding) if name == "-" else Path(name) for name in names]
-    own = [Path(name) for name in (*(args.questions or ()), args.out, args.state, args.save_state) if name]
-    return gather(sources, args.encoding, leaving_out=own)
+    return gather(sources, args.encoding, leaving_out=_own_files(args))
+
+
+def _own_files(args: argparse.Namespace) -> list[Path]:
+    return [Path(name) for name in (*(args.questions or ()), args.out, args.state, args.save_state) if name]
 
 
 def _open_reader(
@@ -132,17 +145,15 @@ def _open_reader(
     options = {name: getattr(args, name) for name in ("slots", "embedder", "chat_template_kwargs")}
     given: Any = documents  # they have been read before the model, which takes longer to fail
     if args.state:
-        with warnings.catch_warnings():
-            if args.refresh:
-                warnings.filterwarnings("ignore", ".* has the earlier text of")
-            reader = Reader.load(args.state, model, tokenizer, given, **options)
+        options |= {"leaving_out": _own_files(args), "refresh": not _changes_state(args)}
+        reader = Reader.load(args.state, model, tokenizer, given, **options)
     else:
         reader = Reader(model, tokenizer, **options)
     require(reader.slots or not args.sources, "--sources needs slots for passages to fill. Give --slots, such as 512.")
     is_recurrent = isinstance(model.config, RecurrentConfig) and not is_hybrid(model.config)
     can_read_once = (reader.slots or is_recurrent) and _is_whole_and_first(args)
     is_fresh = not _must_read_once(args) and (args.reread or not can_read_once)
-    require(reader.slots or not args.decline, "--decline needs slots, such as --slots 512.")
+    require(reader.slots or args.whole is not False, "--no-whole needs slots, such as --slots 512.")
     if args.state:
         _change_state(args, reader)
     else:
@@ -157,11 +168,15 @@ def _change_state(args: argparse.Namespace, reader: Reader) -> None:
     with _saving_if_stopped(reader, args.state, overwrite=True):
         for name in args.remove:
             reader.remove(name)
-        changed = reader.refresh() if args.refresh else []
+        changed = reader.refresh()
         reader.read(_gathered(args, args.add))
     require(reader.documents, f"That would leave {args.state} empty, so it was not changed. Delete the file instead.")
     reader.save(args.state, overwrite=True)
-    refreshed = f"Refreshed {len(changed):,}{f' ({some_of(changed)})' if changed else ''}. " * args.refresh
+    refreshed = f"Refreshed {len(changed):,}{f' ({some_of(changed)})' if changed else ''}. " * (
+        args.refresh or bool(changed)
+    )
+    if stale := [f"{name} is {fault}" for name, fault in reader.stale.items()]:
+        refreshed += f"Kept the earlier text of {len(stale):,} ({some_of(stale)}), which --remove forgets. "
     print(f"{refreshed}{args.state} holds {len(reader.documents):,} documents.", file=sys.stderr)
 
 
@@ -187,7 +202,8 @@ def run(args: argparse.Namespace) -> None:
     documents = _gathered(args, args.context)
     model, tokenizer = open_model(args)
     start = time.perf_counter()
-    reader, is_fresh = _open_reader(args, model, tokenizer, documents)
+    with writers_lock(args.state) if _changes_state(args) else nullcontext():
+        reader, is_fresh = _open_reader(args, model, tokenizer, documents)
     if args.save_state:
         reader.save(args.save_state)
         print(f"Wrote the state after {reader.tokens:,} tokens to {args.save_state}", file=sys.stderr)
@@ -196,13 +212,13 @@ def run(args: argparse.Namespace) -> None:
         print(*map(printable, reader.documents), sep="\n")
 
     options = {"cue": args.cue, "max_new_tokens": args.max_new_tokens, "batch_size": args.batch_size}
-    options |= {"repeats": args.repeats or (2 if is_fresh else 1), "decline": args.decline}
+    options |= {"repeats": args.repeats or (2 if is_fresh else 1), "decline": args.decline, "whole": args.whole}
     if _is_conversation(args):
         converse(reader, args.sources, **options)
     for question in args.question or ():
         if len(args.question) > 1:
             print(f"> {question}")
         answer = stream_answer(reader, question, **options)
-        print_sources(answer.sources if args.sources else ())
+        print_sources(answer, args.sources)
     if records:
         answer_all(reader, records, args.out, start, **options)

@@ -16,7 +16,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a model or an adapter, as a folder or hub id")
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000")
-    parser.add_argument("--api-key", metavar="KEY", help="that every request must bear")
+    keys = parser.add_mutually_exclusive_group()
+    keys.add_argument(
+        "--api-key", action="append", default=[], metavar="KEY", help="every request must bear one. Repeatable"
+    )
+    keys.add_argument("--no-api-key", action="store_true", help="let anyone in, even beyond loopback")
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name for loopback, as behind a proxy",
+    )
     parser.add_argument(
         "--cache-mib",
         type=int,
@@ -55,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     require(0 < args.port < 2**16, f"--port must be from 1 to 65535, not {args.port}.")
     require_integer("--cache-mib", args.cache_mib, minimum=0)
-    require(args.api_key != "", "--api-key is empty. Give a key, or leave the flag out.")
+    require(all(args.api_key), "--api-key is empty. Give a key, or leave the flag out.")
     for module in ("fastapi", "uvicorn"):
         needs(module, "serve")
     documents = _by_name(args.state, args.model)
@@ -98,7 +109,9 @@ def _settings(args: argparse.Namespace, documents: dict[str, str]) -> ServerSett
         variables=(args.chat_template_kwargs or {}) | thinking,
         max_length=args.max_model_len,
         seed=args.default_seed,
-        api_key=args.api_key,
+        api_keys=tuple(args.api_key),
+        is_open=args.no_api_key,
+        hosts=tuple(name.lower() for name in args.allow_host),
         allows_any_origin=args.enable_cors,
         style=args.style,
         confirms=not args.no_confirm,

@@ -5,6 +5,7 @@ Each function takes a file's contents in memory and returns them upgraded. None 
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,8 @@ from read_twice.runtime.snapshot import UNKNOWN, History, Snapshot
 from read_twice.runtime.state_file import structure_metadata
 from read_twice.support.checks import require
 from read_twice.support.tensor_files import FilePath, damaged_file, numbered_tensors
+from read_twice.text.files import digest_of
+from read_twice.text.kinds import KINDS, kind_of, suffix_of
 
 Metadata = dict[str, str]  # of a safetensors file
 Tensors = dict[str, Tensor]
@@ -151,6 +154,46 @@ def upgrade_reader_header(metadata: Metadata) -> Metadata:
     return metadata | {"reader": json.dumps({"version": 1} | header)}
 
 
+def upgrade_shelf(path: FilePath, metadata: Metadata) -> Metadata:
+    """Up to version 2, a header has resolved paths, or none. The names still say what the user gave."""
+    header = dict(json.loads(metadata["reader"]))
+    if header.get("version", 2) not in (1, 2):
+        return metadata
+    home = Path(path).resolve().parent
+    if header.get("shelf") is not None:
+        header["shelf"] = _shelf_by_names(home, *header["shelf"])
+    elif "names" in metadata:
+        header["shelf"] = [[[name, _origin_by_name(home, name)] for name in json.loads(metadata["names"])], [], []]
+    return metadata | {"reader": json.dumps(header | {"version": 3, "home": str(home)})}
+
+
+def _origin_by_name(home: Path, name: str) -> list[Any] | None:
+    """Without a digest, so the file is read again."""
+    place = next((folder / name for folder in (home, Path.cwd()) if os.path.isfile(folder / name)), None)
+    if name.isdecimal() or (place is None and suffix_of(name) not in KINDS):
+        return None
+    return [str(place or home / name), "", "utf-8-sig", not os.path.isabs(name)]
+
+
+def _shelf_by_names(home: Path, entries: list[Any], folders: list[Any], removed: list[str]) -> list[Any]:
+    """Relative names count from the file's folder, if the user works there or a document lies there unchanged."""
+
+    def lies_there(name: str, digest: str) -> bool:
+        return os.path.isfile(home / name) and digest_of((home / name).read_bytes()) == digest
+
+    files = [(name, origin) for name, origin in entries if origin]
+    is_project = home == Path.cwd() or any(lies_there(name, own[1]) for name, own in files if not os.path.isabs(name))
+
+    def origin(name: str, resolved: str, digest: str, encoding: str) -> list[Any]:
+        is_followed = (is_project or os.path.isabs(name)) and os.path.exists(home / name)
+        return [str(home / name) if is_followed else resolved, digest, encoding, not os.path.isabs(name)]
+
+    places = [[name, origin(name, resolved, "", encoding)] for resolved, name, encoding in folders]
+    for (resolved, _, _), (_, place) in zip(folders, places, strict=True):
+        removed += [place[0] + file[len(resolved) :] for file in removed if Path(file).is_relative_to(resolved)]
+    return [[[name, own and origin(name, *own)] for name, own in entries], places, sorted(set(removed))]
+
+
 def upgrade_hybrid_state(
     path: FilePath, metadata: Metadata, tensors: Tensors, model: PreTrainedModel
 ) -> tuple[Metadata, Tensors]:
@@ -229,6 +272,7 @@ def upgrade_index(
             metadata = {name: json.dumps(value) for name, value in defaults.items()} | metadata
         if version < 4:
             metadata = metadata | {"titles": json.dumps([0] * len(tensors["sizes"]))}
+        metadata = {"kinds": json.dumps([*map(kind_of, json.loads(metadata["names"]))])} | metadata
         scorers = dict(json.loads(metadata["scorers"]))
     except (KeyError, TypeError, ValueError, RuntimeError):
         raise damaged_file(path, "its index cannot be read") from None

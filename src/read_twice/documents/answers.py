@@ -15,7 +15,7 @@ from read_twice.configuration.base import RecurrentConfig
 from read_twice.documents.stock_state import STOCK_HYBRIDS, HybridSnapshot
 from read_twice.modeling_gated_ssm.scaling import has_gates
 from read_twice.runtime.cache import RecurrentCache
-from read_twice.runtime.limits import Limits
+from read_twice.runtime.limits import TRAINED_LENGTH, Limits
 from read_twice.runtime.plan import plan_for_options
 from read_twice.support.checks import require
 from read_twice.text.encoding import TextGuard
@@ -166,6 +166,14 @@ def position_limit(model: PreTrainedModel) -> int | None:
 def longest_prompt(model: PreTrainedModel) -> int | None:
     """The most tokens that any model accepts as a prompt, or None if it has no limit."""
     return Limits(model.config).longest_prompt if isinstance(model.config, RecurrentConfig) else position_limit(model)
+
+
+def reach_of(model: PreTrainedModel) -> int:
+    """The most tokens that any model can be expected to recall."""
+    config = model.config
+    if not isinstance(config, RecurrentConfig):
+        return position_limit(model) or TRAINED_LENGTH
+    return Limits(config).reach or (config.encoder_length if config.has_encoder else None) or TRAINED_LENGTH
 
 
 def require_room(model: PreTrainedModel, tokens: int, cure: str, may_extrapolate: bool = False) -> None:

@@ -25,27 +25,25 @@ from read_twice.text.questions import contains
 from read_twice.text.reasoning import may_open_reasoning
 
 Record = dict[str, Any]
-DECLINED = "Nothing in the documents matches this question well."
-NOT_FOUND = f"{DECLINED} The answer below may be invented."
+NEAREST = "The nearest passages are:"
 
 
 class AnswerStreamer(BaseStreamer):
     """Prints an answer as it is written, without any reasoning before it."""
 
-    def __init__(self, framer: Framer, declines: bool = False) -> None:
+    def __init__(self, framer: Framer) -> None:
         self.framer = framer
-        self.declines = declines
         self.printed = 0
         self.has_seen_the_prompt = False
         self.marked = Detokenizer(framer.tokenizer)
         self.plain = Detokenizer(framer.tokenizer, skips_special_tokens=True)
 
-    def nothing_matches(self) -> None:
+    def not_found(self, reason: str, is_declined: bool) -> None:
         """`Reader.ask` calls this before any token."""
-        if self.declines:
-            print(DECLINED, end="")
+        if is_declined:
+            print(reason, end="")
         else:
-            print(NOT_FOUND, file=sys.stderr, flush=True)
+            print(f"{reason} The answer below may be invented.", file=sys.stderr, flush=True)
 
     def put(self, value: Tensor) -> None:
         if not self.has_seen_the_prompt:
@@ -69,18 +67,29 @@ class AnswerStreamer(BaseStreamer):
         self.printed = max(self.printed, len(text))
 
 
-def print_sources(sources: Sequence[Passage]) -> None:
+def print_sources(answer: Answer, are_wanted: bool) -> None:
+    """Those of a declined question are always shown, in place of an answer."""
+    is_declined = answer.found is False and not answer.text
+    if answer.sources and (is_declined or are_wanted):
+        print(f"{NEAREST}\n" * is_declined + described(answer.sources))
+
+
+def described(sources: Sequence[Passage]) -> str:
+    """Each under its place and its headings, for people to read."""
+    lines = []
     for source in sources:
         place = f"{source.document}, page {source.page}" if source.page else f"{source.document}:{source.line}"
+        place += f", whose file is {source.stale}" if source.stale else ""
         words = printable(" ".join(source.text.split()))
         above = [line for line in source.context.split("\n") if not source.document.endswith(line)]
         context = printable(" > ".join(" ".join(line.split()) for line in above))
-        print(f"  [{printable(place)}] {context}".rstrip() + f"\n{textwrap.indent(textwrap.fill(words, 96), '    ')}")
+        lines += [f"  [{printable(place)}] {context}".rstrip(), textwrap.indent(textwrap.fill(words, 96), "    ")]
+    return "\n".join(lines)
 
 
 def stream_answer(reader: Reader, question: str, **options: Any) -> Answer:
     """`options`, here and below, are `Reader.ask`'s."""
-    return reader.ask(question, streamer=AnswerStreamer(reader.framer, options.get("decline", False)), **options)
+    return reader.ask(question, streamer=AnswerStreamer(reader.framer), **options)
 
 
 def answer_all(reader: Reader, records: Sequence[Record], out: Path | None, start: float, **options: Any) -> None:
@@ -103,14 +112,14 @@ def answer_all(reader: Reader, records: Sequence[Record], out: Path | None, star
 
 
 def _answered(reader: Reader, records: Sequence[Record], options: dict[str, Any]) -> Iterator[Record]:
-    """Each record with its `output`, `found` and `sources`, any `reasoning`, and `correct` if it has `answers`."""
+    """Each record with its `output`, `found` and `sources`, and any `reasoning`, `reason` and `correct`."""
     for first in range(0, len(records), options["batch_size"]):
         batch = records[first : first + options["batch_size"]]
         for record, answer in zip(batch, reader.ask([record["question"] for record in batch], **options), strict=True):
-            reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
+            remarks = {name: text for name in ("reasoning", "reason") if (text := getattr(answer, name))}
             verdict = {"correct": contains(answer.text, record["answers"])} if "answers" in record else {}
             sources = {"sources": [asdict(source) for source in answer.sources]}
-            yield record | {"output": answer.text, "found": answer.found} | reasoning | verdict | sources
+            yield record | {"output": answer.text, "found": answer.found} | remarks | verdict | sources
 
 
 def converse(reader: Reader, shows_sources: bool, **options: Any) -> None:
@@ -133,4 +142,4 @@ def converse(reader: Reader, shows_sources: bool, **options: Any) -> None:
         except KeyboardInterrupt:
             print()
         else:
-            print_sources(history[-1].sources if shows_sources else ())
+            print_sources(history[-1], shows_sources)

@@ -142,6 +142,17 @@ class Corpus:
             return self.stored[encoder.name]
         return self.encode(encoder, _chunks(encoder, self.texts))
 
+    def part(self, indices: Sequence[int]) -> "Corpus":
+        """A corpus of some of the texts, with their stored keys, of which each unit has one row."""
+        wanted = torch.isin(self._text_numbers, _as_tensor(indices))
+        keys = {}
+        for name, blocks in self.stored.items():
+            masks = wanted.split([len(block) for block in blocks])
+            keys[name] = [block[mask] for block, mask in zip(blocks, masks, strict=True)]
+        part = Corpus(self.vocabulary, self.encode)
+        part.add([self.texts[index] for index in indices], keys)
+        return part
+
     def store_keys(self, encoder: Encoder) -> None:
         self.stored[encoder.name] = list(in_blocks(self.keys(encoder)))
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ SHORTEST_PARAGRAPH, LONGEST_PARAGRAPH = 10, 192  # tokens. A shorter one, such a
 LONGEST_CONTEXT = 56  # tokens of headings before one
 BATCH = 256  # paragraphs that the library sorts by length and embeds in one call
 PROBE, PROBE_WIDTH = "Which embedder wrote this file?", 32  # a text whose vector identifies one, and how much of it
+UNRELATED = ("invoice", "giraffe", "timeout", "Who painted it?", "The soup needs salt.", "volcano")
 
 AUTO_EMBEDDER = "auto"  # as an `embedder`: the default one, which is loaded only once it is needed
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -77,6 +78,8 @@ class Embedder(Scorer):
         self.source = source
         self.tokenizer = tokenizer
         self.device = device
+        self.between_batches: Callable[[], None] | None = None  # where a server lets other requests in
+        self._unrelated: float | None = None
 
     @property
     def is_default(self) -> bool:
@@ -148,12 +151,25 @@ class Embedder(Scorer):
                 batch = chunks[start : start + BATCH]
                 rows = [[*chunk.context, *chunk.ids] for chunk in batch]
                 vectors = self._embed(self.model.encode_document, self._texts(rows)).half()
+                if self.between_batches is not None:
+                    self.between_batches()
                 progress.update(sum(chunk.size for chunk in batch))
                 yield from (vector.repeat(self.rows(chunk), 1) for vector, chunk in zip(vectors, batch, strict=True))
 
     def score(self, queries: Queries, corpus: Corpus) -> Tensor:
         vectors = torch.cat([self._embed(self.model.encode_query, [text]) for text in self._texts(queries)])
         return torch.cat([self.model.similarity(vectors, keys.float()) for keys in corpus.keys(self)], dim=1)
+
+    def likeness(self, texts: list[str], others: list[str]) -> Tensor:
+        """[texts, others], 1 for the same meaning and 0 for none in common, whatever this embedder's own scale is."""
+
+        def cosines(first: Sequence[str], second: Sequence[str]) -> Tensor:
+            vectors = nn.functional.normalize(self._embed(self.model.encode_query, [*first, *second]))
+            return vectors[: len(first)] @ vectors[len(first) :].T
+
+        if self._unrelated is None:
+            self._unrelated = min(float(cosines(UNRELATED[::2], UNRELATED[1::2]).mean()), 0.99)
+        return ((cosines(texts, others) - self._unrelated) / (1 - self._unrelated)).clamp(0, 1)
 
     def _texts(self, rows: Sequence[list[int]]) -> list[str]:
         return [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip() for ids in rows]

@@ -2,25 +2,40 @@
 
 import hashlib
 import json
+import os
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import BaseFileLock, FileLock
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from read_twice.conversion.migrate import upgrade_hybrid_state, upgrade_reader_header
+from read_twice.conversion.migrate import upgrade_hybrid_state, upgrade_reader_header, upgrade_shelf
 from read_twice.documents.shelf import Shelf, ShelfEntry
+from read_twice.documents.watcher import stamp_of
 from read_twice.runtime.fingerprint import fingerprint
 from read_twice.runtime.signature import ANOTHER_MODEL
 from read_twice.runtime.state_file import STATE_FORMAT, STATE_VERSION
 from read_twice.support.checks import require
-from read_twice.support.tensor_files import FilePath, damaged_file, read_metadata, read_tensors, require_version
+from read_twice.support.files import require_free, require_writable, staged
+from read_twice.support.tensor_files import (
+    FilePath,
+    damaged_file,
+    read_metadata,
+    read_tensors,
+    require_version,
+    write_tensors,
+)
 from read_twice.text.files import Document, Origin
 
 INDEX_FORMAT = "read-twice-skim"
 HYBRID_FORMAT = "read-twice-hybrid-state"
 VERSIONS = {INDEX_FORMAT: 5, HYBRID_FORMAT: 3, STATE_FORMAT: STATE_VERSION}  # the newest of each
 HEADER = "reader"
-HEADER_VERSION = 2
+HEADER_VERSION = 3
+ATTEMPTS = 50  # to read a file that a writer replaces meanwhile
 UNREADABLE = (KeyError, TypeError, ValueError, IndexError, RecursionError)  # what malformed metadata raises
 
 
@@ -52,6 +67,7 @@ class Header(NamedTuple):
         variables: those of the chat template that the caller gave.
         documents: a digest of each.
         shelf: their names and files.
+        home: the folder that the file was saved in.
     """
 
     model_type: str | None = None
@@ -61,6 +77,7 @@ class Header(NamedTuple):
     variables: dict[str, Any] | None = None
     documents: list[str] | None = None
     shelf: Shelf | None = None
+    home: str | None = None
 
     def as_metadata(self) -> dict[str, str]:
         return {HEADER: json.dumps({"version": HEADER_VERSION} | self._asdict())}
@@ -93,33 +110,80 @@ class SavedFile(NamedTuple):
     tensors: dict[str, Any]
 
 
-def read_saved(path: FilePath, model: PreTrainedModel) -> SavedFile:
-    """A file of an earlier release is upgraded for this model."""
+def home_of(path: FilePath) -> str:
+    return str(Path(path).resolve().parent)
+
+
+def writers_lock(path: FilePath) -> BaseFileLock:
+    """Whoever changes the file holds this from reading to writing. A thread may take it again. Readers need none."""
+    require_writable(path)
+    target = Path(path).resolve()
+    return FileLock(target.with_name(f".{target.name}.lock"), is_singleton=True)
+
+
+def checksum_of(path: FilePath) -> str | None:
+    try:
+        return read_metadata(path).get("checksum")
+    except (ValueError, OSError):
+        return None
+
+
+def write_saved(path: FilePath, tensors: dict[str, Any], metadata: dict[str, str], overwrite: bool) -> None:
+    """A file that is replaced keeps its permissions, and its group where that is allowed."""
+    if not overwrite:
+        require_free(path, "pass `overwrite=True`")
+    with staged(path) as draft:
+        write_tensors(draft, tensors, metadata, overwrite=True)
+        if os.path.isfile(path):
+            with suppress(OSError, AttributeError):  # Windows has no groups
+                os.chown(draft, -1, os.stat(path).st_gid)
+            shutil.copymode(path, draft)
+
+
+def _one_version(path: FilePath) -> tuple[dict[str, str], dict[str, Any]]:
+    """The library opens a file several times, so a writer may replace it in between."""
+    for _ in range(ATTEMPTS):
+        stamp = stamp_of(path)
+        try:
+            return _contents(path)
+        except Exception:
+            if stamp_of(path) == stamp:
+                raise
+    raise ValueError(f"{path} is being written again and again. Try once that has ended.")
+
+
+def _contents(path: FilePath) -> tuple[dict[str, str], dict[str, Any]]:
     fields = read_metadata(path)
     kind = fields.get("format", "")
     require(kind in VERSIONS, f"{path} is not a saved state. Write one with `Reader.save` or `ask --save-state`.")
     require_version(path, fields, range(1, VERSIONS[kind] + 1))
     is_before_checksums = (kind, fields["version"]) == (STATE_FORMAT, "1")
-    tensors = read_tensors(path, fields, needs_checksum=not is_before_checksums)
+    return fields, read_tensors(path, fields, needs_checksum=not is_before_checksums)
+
+
+def read_saved(path: FilePath, model: PreTrainedModel) -> SavedFile:
+    """A file of an earlier release is upgraded for this model."""
+    fields, tensors = _one_version(path)
     try:
-        fields = upgrade_reader_header(fields)
+        fields = upgrade_shelf(path, upgrade_reader_header(fields))
     except UNREADABLE:
         raise damaged_file(path, "its header cannot be read") from None
     _header_in(path, fields)  # a damaged one is refused before anything depends on it
     fields, tensors = upgrade_hybrid_state(path, fields, tensors, model)
     header = _header_in(path, fields)
-    return SavedFile(path, kind, int(fields["version"]), header, fields, tensors)
+    return SavedFile(path, fields["format"], int(fields["version"]), header, fields, tensors)
 
 
 def _header_in(path: FilePath, fields: dict[str, str]) -> Header:
     try:
         given = dict(json.loads(fields[HEADER]))
         version = str(given.pop("version", HEADER_VERSION))
-        header = Header(**given) if version in ("1", str(HEADER_VERSION)) else Header()
+        header = Header(**given) if version == str(HEADER_VERSION) else Header()
         if header.shelf is not None:
             entries, folders, removed = header.shelf
             entries = [ShelfEntry(name, origin and Origin(*origin)) for name, origin in entries]
-            header = header._replace(shelf=Shelf(entries, folders, removed))
+            shelf = Shelf(entries, [(name, Origin(*origin)) for name, origin in folders], removed)
+            header = header._replace(shelf=shelf.moved(header.home or home_of(path), home_of(path)))
     except UNREADABLE:
         raise damaged_file(path, "its header cannot be read") from None
     require_version(path, {"version": version}, range(1, HEADER_VERSION + 1))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from read_twice.documents.answers import require_room_for
+from read_twice.documents.answers import reach_of, require_room_for
 from read_twice.documents.index import IndexMemory
 from read_twice.documents.memory import Change, Plan, Prompt, Request, cited
 from read_twice.documents.select import Budget, Selector
@@ -76,9 +76,11 @@ class FreshMemory:
                 (document, 1 + document.text.count("\n", 0, len(document.text) - len(document.text.lstrip())))
                 for document in self._first(size)
             )
-            return Prompt(ids, [cited(d.text.strip(), d.name or "", d.pages, line) for d, line in first_lines])
+            return Prompt(
+                ids, [cited(d.text.strip(), d.name or "", d.pages, line) for d, line in first_lines], found=True
+            )
         if self._indexed is None or self._indexed[0] != size:
-            index = IndexMemory(self.framer, self.selector)
+            index = IndexMemory(self.framer, self.selector, reach_of(self.model))
             index.change([Change(None, document) for document in self._first(size)], lambda _: None)
             self._indexed = size, index
         # Passages are shown once, since showing them again would halve their room.

@@ -5,6 +5,7 @@ import json
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,25 +15,35 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.configuration.base import MIN_SLOTS, slots_of
 from read_twice.conversion.migrate import upgrade_index
-from read_twice.documents.answers import longest_prompt
+from read_twice.documents.answers import longest_prompt, reach_of
 from read_twice.documents.corpus import Corpus, Encoder, Revision, SplitText
 from read_twice.documents.embedder import AUTO_EMBEDDER, Embedder, EmbedderSource, embedder_for, load_embedder
 from read_twice.documents.file import INDEX_FORMAT, UNREADABLE, VERSIONS, SavedFile, another_document
+from read_twice.documents.matching import is_answerable, substance_of
 from read_twice.documents.memory import Change, Passage, Plan, Prompt, Request, cited
-from read_twice.documents.outline import roles_of, split_units
+from read_twice.documents.outline import Roles, roles_of, split_units
 from read_twice.documents.passages import Excerpt
 from read_twice.documents.queries import referred_to, refers_back
-from read_twice.documents.select import Budget, Frame, Selector, is_covered, select
+from read_twice.documents.rows import with_labelled_rows
+from read_twice.documents.scope import FileNames, is_about_everything, may_span_records
+from read_twice.documents.select import Budget, Frame, Lead, Selector, select
 from read_twice.documents.units import NO_PARENT, Unit, split_sentences, stripped
 from read_twice.documents.vocabulary import blank_line, vocabulary_from
 from read_twice.support.checks import require, require_integer
 from read_twice.support.tensor_files import damaged_file, numbered_tensors
 from read_twice.text.files import Document
 from read_twice.text.frame import Exchange, Framer
+from read_twice.text.kinds import JSON_KIND, LOG_KIND, PLAIN_KIND
 from read_twice.text.prompt import LAYOUTS, prompt_text
 
 MAX_TOKENS = 2**22  # in all documents
 TYPESETTING = {0xAD: None} | {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
+MANY_RECORDS = 3  # that match a question alike, from which a count or a comparison needs them all
+NO_MATCH = "Nothing in the documents matches this question well."
+TOO_LONG = (
+    "This question needs all of {what}, about {tokens:,} tokens, and the model can read {room:,}. Name a shorter file "
+    "in the question, ask about one fact, or use a model with a longer context."
+)
 EMBEDDER_NEEDS_SLOTS = "An embedder picks passages to fill the slots; give `slots`, or --slots, too."
 
 
@@ -62,12 +73,14 @@ class Label(NamedTuple):
     name: str
     pages: Sequence[int]
     title: int = 0
+    kind: str = PLAIN_KIND
 
 
 class IndexMemory:
-    """`labels` belong to the corpus's texts."""
+    """`labels` belong to the corpus's texts. `reach` is the longest prompt for a question about all the text."""
 
-    def __init__(self, framer: Framer, selector: Selector) -> None:
+    def __init__(self, framer: Framer, selector: Selector, reach: int) -> None:
+        self.reach = max(reach, selector.slots)
         self.framer = framer
         self.selector = selector
         self.corpus = Corpus(selector.vocabulary)
@@ -75,6 +88,7 @@ class IndexMemory:
         self.holds_model_output = False
         self.labels: list[Label] = []
         self.tokens = 0
+        self._latest_part: tuple[list[int], IndexMemory] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -85,12 +99,19 @@ class IndexMemory:
         self.corpus = corpus
         self.labels = labels
         self.tokens = len(corpus.tokens) - sum(1 + label.title for label in labels)
+        self._latest_part = None
+        vars(self).pop("_names", None)
 
     def change(self, plan: Plan, commit: Callable[[Plan], None]) -> None:
         """Counts all the tokens first, since encoding takes far longer."""
         documents = [new for _, new in plan if new is not None]
+        roles = [roles_of(document.text.rstrip(), document.kind) for document in documents]
+        documents = [
+            document._replace(text=with_labelled_rows(document.text.rstrip(), own, document.kind))
+            for document, own in zip(documents, roles, strict=True)
+        ]
         kept = sum(len(self.corpus.texts[old].ids) for old, new in plan if new is None and old is not None)
-        split = map(self._split, documents, self.tokenized(documents, kept))
+        split = map(self._split, documents, roles, self.tokenized(documents, kept))
         new = dict(zip((place for place, change in enumerate(plan) if change.new is not None), split, strict=True))
         revision = Revision(self.corpus, self._encoders_for(kept + sum(len(text.ids) for text, _ in new.values())))
         try:
@@ -137,7 +158,7 @@ class IndexMemory:
                 all_ids[-1] += piece
         return all_ids
 
-    def _split(self, document: Document, own_ids: list[int]) -> tuple[SplitText, Label]:
+    def _split(self, document: Document, roles: Roles, own_ids: list[int]) -> tuple[SplitText, Label]:
         """A name that says something stands before the text, as the heading of all its headings."""
         name = document.name or ""
         longest = Budget(self.selector.slots).longest_unit
@@ -147,21 +168,95 @@ class IndexMemory:
         title = title if has_title else []
         ids = title + own_ids
         tokens = self.selector.vocabulary.describe(ids)
-        roles = roles_of(document.text.rstrip(), document.kind)
         units = split_units(tokens, range(len(title), len(ids)), longest, roles, 0 if title else NO_PARENT)
         units = units or split_sentences(tokens, stripped(tokens, range(len(title), len(ids))), longest)
         require(units, f"The document {name} holds nothing that this model's tokenizer can read. Leave it out.")
         units = [Unit(0, len(title))] * has_title + units
-        return SplitText(ids, tokens, units), Label(name, document.pages, len(title))
+        return SplitText(ids, tokens, units), Label(name, document.pages, len(title), document.kind)
+
+    @cached_property
+    def _names(self) -> FileNames:
+        return FileNames([label.name for label in self.labels])
 
     def prompt(self, request: Request) -> Prompt:
+        """From the files that the question names, or that the one before it did, or else from all."""
+        texts = (request.wording, *reversed(self._referred_to(request)))
+        named = next(filter(None, (self._names.named_in(composed(text))[0] for text in texts)), [])
+        is_only_a_name = bool(named) and not request.history and not self._substance(request.wording)
+        if request.whole is None and (is_only_a_name or is_about_everything(request.wording)):
+            request = request._replace(whole=True)
+        prompt = self._part(named)._prompt(request)
+        return prompt._replace(reused=self.tokens) if prompt.reused else prompt
+
+    def _part(self, indices: list[int]) -> "IndexMemory":
+        """The memory of these texts alone. Without any, of all."""
+        if len(indices) in (0, len(self.labels)):
+            return self
+        if self._latest_part is None or self._latest_part[0] != indices:
+            part = IndexMemory(self.framer, self.selector, self.reach)
+            part.hold(self.corpus.part(indices), [self.labels[index] for index in indices])
+            self._latest_part = indices, part
+        return self._latest_part[1]
+
+    def _prompt(self, request: Request) -> Prompt:
         budget = Budget(self.selector.slots, request.copies)
         if budget.fits(len(self.corpus.tokens)) and budget.fits(len((whole := self._with_everything(request)).ids)):
-            return whole
+            everything = [list(range(len(self.corpus.units)))]
+            leads = [Lead(self._searched(request.wording), everything)]
+            is_general = request.whole or not self._substance(request.wording)
+            return whole if is_general else self._judged(whole, request, leads)
+        if request.whole and (entire := self._read_whole(request)).found:
+            return entire
         scorer = request.scorer or self.selector.scorer
         (selection,) = select([self._frame(request, budget)], self.corpus, scorer, budget, request.floor)
         sources = [passage for excerpt in selection.excerpts if (passage := self._cite(excerpt)).text]
-        return Prompt(selection.ids, sources, reused=self.tokens, found=selection.found)
+        picked = Prompt(selection.ids, sources, reused=self.tokens)
+        if not request.whole:
+            picked = self._judged(picked, request, selection.leads)
+            may_need_all = request.whole is None and picked.found and may_span_records(request.wording)
+            if not may_need_all or (text := self._text_of_many_records(selection.leads[0])) is None:
+                return picked
+            if (entire := self._part([text])._read_whole(request)).found:
+                return entire
+        return picked._replace(found=False, reason=entire.reason, is_partial=True)
+
+    def _judged(self, prompt: Prompt, request: Request, leads: Sequence[Lead]) -> Prompt:
+        """A follow-up that says nothing of its own, such as "why?", is judged by the question that it follows."""
+        earlier = self._referred_to(request)
+        if earlier and not self._substance(request.wording):
+            leads = [lead._replace(query=self._searched(" ".join(earlier))) for lead in leads]
+        found = bool(prompt.sources) and any(
+            is_answerable(self.corpus, *lead, self.selector.embedder) for lead in leads
+        )
+        return prompt._replace(found=found, reason=None if found else NO_MATCH)
+
+    def _text_of_many_records(self, lead: Lead) -> int | None:
+        """The table, log or JSON of the best unit, if several of its records have as many of the question's words."""
+        corpus = self.corpus
+        if not lead.blocks:
+            return None
+        best = lead.blocks[0][0]
+        text = corpus.text_at(corpus.units[best].start)
+        near = [corpus.units[unit] for unit in (best, *corpus.above(best))]
+        is_in_a_table = any(not unit.binds and unit.parent != NO_PARENT for unit in near[1:])
+        is_a_header = not near[0].binds and corpus.parents[best + 1 : best + 2] == [best] and bool(near[1:])
+        if not (is_in_a_table or is_a_header or self.labels[text].kind in (LOG_KIND, JSON_KIND)):
+            return None
+        has = corpus.words.occurrences(substance_of(corpus, lead.query))[0] > 0
+        first = sum(len(earlier.units) for earlier in corpus.texts[:text])
+        alike = has[first : first + len(corpus.texts[text].units), has[best]].all(1)
+        return text if int(alike.sum()) >= MANY_RECORDS else None
+
+    def _read_whole(self, request: Request) -> Prompt:
+        """Beyond the slots, as far as the model reaches."""
+        room = (self.reach - min(request.answer_tokens, self.reach // 2)) // request.copies
+        tokens = self.tokens * request.repeats
+        if tokens <= room:
+            whole = self._with_everything(request)
+            if (tokens := len(whole.ids)) <= room:
+                return whole
+        what = self.labels[0].name if len(self.labels) == 1 and self.labels[0].title else "the text"
+        return Prompt([], [], found=False, reason=TOO_LONG.format(what=what, tokens=tokens, room=room))
 
     def _framer_for(self, request: Request) -> Framer:
         return self.framer.with_system(request.system) if request.system else self.framer
@@ -175,11 +270,17 @@ class IndexMemory:
             sources.append(self._cite(Excerpt(range(start + label.title, start + len(text.ids)), title)))
         whole = "\n\n".join(part for source in sources for part in (source.context, source.text) if part)
         message = prompt_text(whole, request.question, request.cue, request.repeats, request.layout)
-        found = any(is_covered(corpus, self._query(text)) for text in (request.wording, *self._referred_to(request)))
-        return Prompt(self._framer_for(request).whole(message, request.history).tolist(), sources, found=found)
+        return Prompt(self._framer_for(request).whole(message, request.history).tolist(), sources, found=True)
 
     def _query(self, text: str) -> list[int]:
         return self.framer.guard.plain(composed(text))
+
+    def _searched(self, question: str) -> list[int]:
+        """A file's name has narrowed the search already, and would match all of that file alike."""
+        return self._query(self._names.named_in(composed(question))[1].strip())
+
+    def _substance(self, question: str) -> list[int]:
+        return substance_of(self.corpus, self._searched(question))
 
     def _referred_to(self, request: Request) -> list[str]:
         asked = [*(question for question, _ in request.history), request.wording]
@@ -205,10 +306,9 @@ class IndexMemory:
             if len(longer[0]) > min(bare + (budget.last_exchange if count == 1 else budget.history), longest):
                 break
             before, after = longer
-        earlier = self._query("\n\n".join(self._referred_to(request)))[: budget.question]
-        return Frame(
-            before, after, separator, [self._query(request.wording)], request.repeats, asked + separator, earlier
-        )
+        earlier = self._searched("\n\n".join(self._referred_to(request)))[: budget.question]
+        queries = [self._searched(request.wording) or self._query(request.wording)]
+        return Frame(before, after, separator, queries, request.repeats, asked + separator, earlier)
 
     def _cite(self, excerpt: Excerpt) -> Passage:
         index = self.corpus.text_at(excerpt.span.start)
@@ -237,8 +337,9 @@ class IndexMemory:
         if embedder is not None:
             is_unused_default = embedder.is_default and not self.corpus.stored
             scorers[embedder.name] = AUTO_EMBEDDER if is_unused_default else embedder.identity()
-        names, pages, titles = zip(*self.labels, strict=True)
-        fields = {"names": names, "pages": pages, "titles": titles, "slots": self.slots, "scorers": scorers}
+        names, pages, titles, kinds = zip(*self.labels, strict=True)
+        fields: dict[str, Any] = {"names": names, "pages": pages, "titles": titles, "kinds": kinds}
+        fields |= {"slots": self.slots, "scorers": scorers}
         metadata = {"format": INDEX_FORMAT, "version": str(VERSIONS[INDEX_FORMAT])}
         return tensors, metadata | {name: json.dumps(value) for name, value in fields.items()}
 
@@ -254,8 +355,9 @@ def open_index(
     """Opens an index with the file's own slots and embedder, unless others are given, as `Reader.load` describes."""
     metadata, tensors = upgrade_index(saved.path, saved.fields, saved.tensors, model, framer.tokenizer)
     try:
-        fields = {name: json.loads(metadata[name]) for name in ("names", "pages", "titles", "slots", "scorers")}
-        labels = [Label(*own) for own in zip(fields["names"], fields["pages"], fields["titles"], strict=True)]
+        fields = {name: json.loads(metadata[name]) for name in ("slots", "scorers")}
+        columns = (json.loads(metadata[name]) for name in ("names", "pages", "titles", "kinds"))
+        labels = [Label(*own) for own in zip(*columns, strict=True)]
         lengths, counts = tensors["sizes"].T.tolist()
         texts = list(zip(tensors["ids"].split(lengths), tensors["units"].split(counts), strict=True))
         identity = dict(fields["scorers"]).get(Embedder.name)
@@ -286,7 +388,7 @@ def open_index(
     corpus.add(split, {Embedder.name: keys} if keys else None)
     if selector.embedder is not None and not keys and sum(lengths) > selector.slots:
         corpus.store_keys(selector.embedder)
-    memory = IndexMemory(framer, selector)
+    memory = IndexMemory(framer, selector, reach_of(model))
     memory.hold(corpus, labels)
     return memory
 

@@ -22,8 +22,9 @@ class Passage:
         text: its words.
         document: the name that the document was given, or else its file's path, or else its number, counting from 1.
         line: where it starts in that document's text, or in a PDF on its page, counting from 1.
-        page: of a PDF, counting from 1. Otherwise None.
+        page: of a PDF, or its slide, counting from 1. Otherwise None.
         context: what the model saw above it, a line each: its file's name, its headings, a table's header or a lead-in.
+        stale: "missing" or "unreadable" if its file is that now, so that this is the text from before. Otherwise None.
     """
 
     text: str
@@ -31,6 +32,7 @@ class Passage:
     line: int
     page: int | None = None
     context: str = ""
+    stale: str | None = None
 
 
 def cited(text: str, name: str, pages: Sequence[int], line: int) -> Passage:
@@ -54,6 +56,8 @@ class Request(NamedTuple):
         scorer: for a study, in place of the reader's own.
         floor: for a study, as in `select`.
         system: more instructions. A state has read its system message, so there they lead the question.
+        whole: as in `Reader.ask`.
+        answer_tokens: the room that the answer needs after a whole text.
     """
 
     question: str
@@ -65,6 +69,8 @@ class Request(NamedTuple):
     scorer: Scorer | None = None
     floor: float | None = None
     system: str | None = None
+    whole: bool | None = None
+    answer_tokens: int = 128
 
     def with_system_in_question(self) -> "Request":
         return self._replace(question="\n\n".join(filter(None, (self.system, self.question))), system=None)
@@ -82,14 +88,21 @@ class Prompt(NamedTuple):
         sources: the passages among them, if it selects.
         state: what those tokens continue, if anything.
         reused: how many tokens of the documents need not be read again.
-        found: false if it selects, and nothing matches the question well.
+        found: as in `Answer`, and so is the next.
+        reason: why it is not found.
+        is_partial: whether it has passages where the question needs the whole text, so that it must not be answered.
     """
 
     ids: Sequence[int]
     sources: list[Passage]
     state: State | None = None
     reused: int = 0
-    found: bool = True
+    found: bool | None = None
+    reason: str | None = None
+    is_partial: bool = False
+
+    def is_declined(self, decline: bool) -> bool:
+        return self.is_partial or (decline and self.found is False)
 
 
 Item = TypeVar("Item")

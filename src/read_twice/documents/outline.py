@@ -6,13 +6,14 @@ Each line has a role. A parser may give them, and otherwise a few cues do, which
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
 from read_twice.documents.units import NO_PARENT, Token, Unit, ends_paragraph, split_sentences
-from read_twice.text.files import CODE_KIND, LOG_KIND, MARKDOWN_KIND, TABLE_KIND
+from read_twice.text.formats.grids import LINES_ABOVE_A_HEADER, header_among
+from read_twice.text.kinds import CODE_KIND, CONFIG_KIND, JSON_KIND, LOG_KIND, MARKDOWN_KIND, TABLE_KIND
 
 # The role of a line. A heading's is its level, from 1.
 TEXT, ITEM, CODE, HEADER, ROW, WRAPPED, SKIPPED = range(0, -7, -1)  # WRAPPED goes on with the line before
@@ -63,8 +64,8 @@ def lines_of(tokens: Sequence[Token], span: range) -> list[Line]:
     return [Line(*fields) for fields in zip(starts, indents, map(str.strip, texts), strict=False)]
 
 
-def guess_roles(lines: Sequence[Line]) -> dict[int, int]:
-    texts = [*(line.text for line in lines), "", ""]
+def guess_roles(lines: Iterable[str]) -> dict[int, int]:
+    texts = [*map(str.strip, lines), "", ""]
     roles = dict[int, int]()
     underlines = list[str]()
     is_fenced = False
@@ -172,7 +173,7 @@ def split_units(
 ) -> list[Unit]:
     """The span's units of up to `longest` tokens, each with its parent. `root` is that of those that have no other."""
     lines = lines_of(tokens, span)
-    blocks = list(_blocks(lines, guess_roles(lines) if roles is None else roles, span.stop))
+    blocks = list(_blocks(lines, guess_roles(line.text for line in lines) if roles is None else roles, span.stop))
     units: list[Unit] = []
     above: list[_Open] = []
     for block, following in itertools.pairwise([*blocks, None]):
@@ -209,19 +210,31 @@ def _opened(block: TextBlock, following: TextBlock | None, own: Sequence[Unit]) 
     return None
 
 
-SEPARATORS = ",;\t|"
-LINES_ABOVE_A_HEADER = 20
+SEPARATORS = "\t;,|"
+SECTION = re.compile(r"\[\[?[^\]\[=,]+\]\]?\s*([#;].*)?")
 
 
-def roles_of(text: str, kind: str) -> Roles | None:
-    """None for plain text."""
+def roles_of(text: str, kind: str) -> Roles:
+    lines = text.split("\n")
     if kind == MARKDOWN_KIND:
         return _in_markdown(text)
     if kind == TABLE_KIND:
-        return _in_a_table(text.split("\n"))
-    if kind in (CODE_KIND, LOG_KIND):
-        return dict.fromkeys(range(text.count("\n") + 1), CODE if kind == CODE_KIND else ITEM)
-    return None
+        return _in_a_table(lines)
+    if kind == CONFIG_KIND:
+        return {number: 1 if SECTION.fullmatch(line) else CODE for number, line in enumerate(lines)}
+    if kind in (CODE_KIND, JSON_KIND, LOG_KIND):
+        return dict.fromkeys(range(len(lines)), ITEM if kind == LOG_KIND else CODE)
+    return guess_roles(lines)
+
+
+def separator_of(lines: Sequence[str]) -> str:
+    """The one that most lines have. Of several, that which they have equally often, unlike a decimal comma."""
+
+    def fitness(mark: str) -> tuple[int, int]:
+        counts = [line.count(mark) for line in lines if mark in line]
+        return len(counts), max(map(counts.count, counts), default=0)
+
+    return max(SEPARATORS, key=fitness)
 
 
 def _in_markdown(text: str) -> Roles:
@@ -256,9 +269,8 @@ def _in_markdown(text: str) -> Roles:
 def _in_a_table(lines: list[str]) -> Roles:
     """The header is the first line that has most of the columns, and a quoted cell may go on for several lines."""
     start = lines[:LINES_ABOVE_A_HEADER]
-    separator = max(SEPARATORS, key=lambda mark: sum(mark in line for line in start))
-    filled = [sum(map(bool, map(str.strip, line.split(separator)))) for line in start]
-    header = next(number for number, count in enumerate(filled) if 2 * count > max(filled) or not max(filled))
+    separator = separator_of(start)
+    header = header_among([sum(bool(cell.strip('" ')) for cell in line.split(separator)) for line in start])
     roles = dict.fromkeys(range(header, len(lines)), WRAPPED)
     reader = csv.reader(lines[header:], delimiter=separator)
     done = 0

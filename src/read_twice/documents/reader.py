@@ -6,29 +6,39 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from read_twice.configuration.base import RecurrentConfig, slots_of
-from read_twice.documents.answers import continuation_ids, require_room
+from read_twice.documents.answers import continuation_ids, reach_of, require_room
 from read_twice.documents.embedder import AUTO_EMBEDDER, EmbedderSource
-from read_twice.documents.file import INDEX_FORMAT, Header, document_digests, read_saved, tokenizer_digest
+from read_twice.documents.file import (
+    INDEX_FORMAT,
+    Header,
+    checksum_of,
+    document_digests,
+    home_of,
+    read_saved,
+    tokenizer_digest,
+    write_saved,
+    writers_lock,
+)
 from read_twice.documents.fresh import FreshMemory
 from read_twice.documents.index import IndexMemory, open_index, selector_for
-from read_twice.documents.memory import Memory, Passage, Plan, Prompt, Request
+from read_twice.documents.memory import Change, Memory, Passage, Plan, Prompt, Request
 from read_twice.documents.shelf import Shelf, ShelfEntry
 from read_twice.documents.states import HybridMemory, RecurrentMemory, state_memory
+from read_twice.documents.watcher import Watcher
 from read_twice.runtime.fingerprint import fingerprint
 from read_twice.runtime.limits import Limits, warn_if_outrun
 from read_twice.runtime.plan import copies_of_prompt
 from read_twice.runtime.signature import ANOTHER_MODEL
 from read_twice.support.checks import require, require_integer, require_repeats
 from read_twice.support.dependencies import warn_if_untested
-from read_twice.support.tensor_files import write_tensors
 from read_twice.text.decoding import require_encodable
-from read_twice.text.files import Document, Source, gather, has_text
+from read_twice.text.files import Document, Source, gather, has_text, some_of
 from read_twice.text.frame import Exchange, Framer
 from read_twice.text.reasoning import without_thinking
 from read_twice.text.templates import Renderer
@@ -44,26 +54,28 @@ class Answer:
     """What `Reader.ask` returns.
 
     Attributes:
-        text: what the model wrote, without any reasoning.
-        sources: the passages that it read for this question, in the documents' order. Empty without slots.
+        text: what the model wrote, without any reasoning. Empty if the question was declined.
+        sources: the passages that it read, or else the nearest ones, in the documents' order. Empty without slots.
         question: what was asked.
         reasoning: what a model that thinks wrote before its answer, or None.
-        found: false if nothing in the documents matches the question well, so that the text is probably invented.
-            Without slots, it is false only where the documents lie beyond a distilled model's windows.
+        found: whether the sources can answer the question. Without slots there are none, and it is None, or false
+            where the documents lie beyond a distilled model's windows.
+        reason: why `found` is false, in a sentence for the user.
     """
 
     text: str
     sources: list[Passage]
     question: str
-    found: bool = True
+    found: bool | None = None
     reasoning: str | None = None
+    reason: str | None = None
 
 
 class Reader:
     """Reads documents once, and answers any number of questions about them. Threads may share one.
 
     With slots, it keeps an index of the documents. Each question picks a few passages, and costs about one prompt of
-    that many tokens. That finds facts; it cannot summarise or count.
+    that many tokens. A summary or a count reads the whole text instead. Files are followed as they change.
 
     Without slots, it keeps a recurrent model's state after the documents, which has one size and forgets, or a
     hybrid's, which grows. Any other model reads all the documents for each question.
@@ -101,9 +113,12 @@ class Reader:
         system, variables = without_thinking(Renderer(tokenizer), system, self._header.variables or {})
         self.framer = Framer(tokenizer, system, variables)
         self._shelf = Shelf()
+        self._watcher = Watcher()
+        self._stale: dict[str, str] = {}
+        self._checksums: dict[str, str | None] = {}  # of the files that it was loaded from or saved to, as they were
         self._memory: Memory
         if (selector := selector_for(model, tokenizer, slots, embedder)) is not None:
-            self._memory = IndexMemory(self.framer, selector)
+            self._memory = IndexMemory(self.framer, selector, reach_of(model))
         else:
             self._memory = state_memory(model, self.framer) or FreshMemory(model, self.framer)
         if isinstance(documents, str) or documents:
@@ -143,8 +158,8 @@ class Reader:
         If one fails, none is added. With slots, Ctrl-C keeps those that were finished.
 
         Args:
-            documents: a text, the `Path` of a file or a folder, or a list of these. A string is always a text. Files
-                are plain text or, with the extra `documents`, PDF, DOCX or HTML. A folder gives those of its files.
+            documents: a text, the `Path` of a file or a folder, or a list of these. A string is always a text.
+                docs/documents.md lists the kinds of file, and those that a folder leaves out.
             names: one for each document, which its passages are cited under. By default its path, or its number.
             encoding: of plain text and HTML files that are not UTF-8 and do not say what they are.
 
@@ -170,7 +185,7 @@ class Reader:
         """Forgets a document. Without slots, the others are read again.
 
         Args:
-            name: one of `documents`, or any path to its file. All documents of that name go.
+            name: one of `documents`, or any path to its file or folder. All documents of that name go.
 
         Returns:
             This reader.
@@ -180,23 +195,33 @@ class Reader:
         return self
 
     def refresh(self) -> list[str]:
-        """Reads the files that have changed, forgets those that are gone, and adds the new ones in its folders.
+        """Reads the files that have changed, and the new ones in its folders. `load` and `ask` do so themselves.
 
-        With slots, only the parts that have changed are indexed again.
+        With slots, only the parts that have changed are indexed again. A file that is missing or unreadable keeps its
+        text until it is removed.
 
         Returns:
-            The names of all those.
+            The names of those that were read.
         """
         with self._lock:
-            plan = self._shelf.refreshing()
-            before = self._shelf.names
-            kept = {old for old, _ in plan}
-            changed = [new.name or "" for _, new in plan if new] + [
-                name for n, name in enumerate(before) if n not in kept
-            ]
+            plan, self._stale = self._watcher.survey(self._shelf)
+            changed = [new.name or "" for _, new in plan if new]
             if changed:
                 self._change(plan)
         return changed
+
+    @property
+    def stale(self) -> dict[str, str]:
+        """By its name, each document whose file was "missing" or "unreadable" at the latest look."""
+        return {name: self._stale[name] for name in self.documents if name in self._stale}
+
+    def _with_all_texts(self, plan: Plan) -> Plan:
+        """A state that was opened from a file can only forget by reading its other files again."""
+        only_adds = list(plan[: len(self.documents)]) == [Change(index) for index in range(len(self.documents))]
+        if only_adds or not isinstance(self._memory, RecurrentMemory | HybridMemory) or self._memory.texts is not None:
+            return plan
+        again = (own.new or self._watcher.read_again(own.kept_from(self._shelf.entries)) for own in plan)
+        return [change._replace(new=document) for change, document in zip(plan, again, strict=True)]
 
     def _change(self, plan: Plan) -> None:
         written_by = self._checked_fingerprint()
@@ -212,7 +237,7 @@ class Reader:
             self._shelf = self._shelf.after(done)
             self._header = self._header._replace(fingerprint=written_by, documents=digests if done else [])
 
-        self._memory.change(plan, commit)
+        self._memory.change(self._with_all_texts(plan), commit)
 
     def _checked_fingerprint(self) -> str | None:
         """The model's, if what is kept depends on it."""
@@ -231,12 +256,14 @@ class Reader:
             self._checked_fingerprint()
             has_a_place_for_system = isinstance(self._memory, IndexMemory) and self.framer.is_chat
             prompt = self._memory.prompt(request if has_a_place_for_system else request.with_system_in_question())
+            stale = self._stale
         if prompt.state is None and isinstance(self.model.config, RecurrentConfig):
             warn_if_outrun(self.model.config, len(prompt.ids) // request.repeats)
         if self.slots is None and isinstance(self.model.config, RecurrentConfig):
-            is_beyond_reach = Limits(self.model.config).warning_after(prompt.reused + len(prompt.ids)) is not None
-            prompt = prompt._replace(found=not is_beyond_reach)
-        return prompt
+            reason = Limits(self.model.config).warning_after(prompt.reused + len(prompt.ids))
+            prompt = prompt._replace(found=False, reason=reason) if reason else prompt
+        _warn_of_stale({own.document for own in prompt.sources} if self.slots else stale, stale)
+        return prompt._replace(sources=[replace(own, stale=stale.get(own.document)) for own in prompt.sources])
 
     @overload
     def ask(self, questions: str, **options: Any) -> Answer: ...
@@ -253,10 +280,11 @@ class Reader:
         repeats: int = 1,
         max_new_tokens: int = 128,
         batch_size: int = 8,
-        decline: bool = False,
+        decline: bool = True,
+        whole: bool | None = None,
         **options: Any,
     ) -> Answer | list[Answer]:
-        """Answers greedily. Asking changes nothing in the reader.
+        """Answers greedily, from the files as they are now.
 
         Args:
             questions: one, or several.
@@ -265,14 +293,15 @@ class Reader:
             repeats: how many times the passages, or the documents, and the question are shown.
             max_new_tokens: the longest answer.
             batch_size: questions that are answered together.
-            decline: whether to give an empty text and no sources, where the answer would not be `found`.
+            decline: whether to give an empty text where `found` is false.
+            whole: whether the question needs all the text, as a summary does. By default its words say so. If the
+                model cannot read that much, the question is declined in any case.
             **options: for `generate`, such as `streamer` or `do_sample`.
 
         Returns:
             An `Answer`, or a list of them for a list of questions.
         """
         require(self._header.documents != [], EMPTY)
-        require(self.slots or not decline, "Only selection can tell that nothing matches. Give `slots`, or --slots.")
         require_repeats("repeats", repeats)
         require_integer("batch_size", batch_size)
         require_integer("max_new_tokens", max_new_tokens)
@@ -283,21 +312,21 @@ class Reader:
         asked = _as_texts("questions", questions)
         earlier = [Exchange(old.question, old.text) for old in history]
         how = Request("", earlier, cue and cue.strip(), repeats, copies_of_prompt(self.model, options))
+        how = how._replace(whole=whole, answer_tokens=max_new_tokens)
         requests = [how._replace(question=question.strip()) for question in asked]
         require(all(has_text(request.wording) for request in requests), "A question is empty; give one, or a `cue`.")
+        self.refresh()
         answers: list[Answer] = []
         streamer: Any = options.get("streamer")
         for prompts in _in_groups(map(self.prepare, requests)):
-            wanted = [prompt for prompt in prompts if prompt.found or not decline]
-            if (
-                self.slots and not prompts[0].found and hasattr(streamer, "nothing_matches")
-            ):  # as `read-twice ask` has one
-                streamer.nothing_matches()
+            wanted = [prompt for prompt in prompts if not prompt.is_declined(decline)]
+            if prompts[0].found is False and hasattr(streamer, "not_found"):  # as `read-twice ask` has one
+                streamer.not_found(prompts[0].reason, prompts[0].is_declined(decline))
             written = iter(self._continue(wanted, batch_size, max_new_tokens, options) if wanted else ())
             for prompt in prompts:
                 question = asked[len(answers)]
-                if decline and not prompt.found:
-                    answers.append(Answer("", [], question, found=False))
+                if prompt.is_declined(decline):
+                    answers.append(Answer("", prompt.sources, question, found=False, reason=prompt.reason))
                 else:
                     answers.append(self._answer(question, prompt, next(written)))
             if not wanted and streamer is not None:
@@ -325,22 +354,31 @@ class Reader:
         reasoning, text = self.framer.read_reply(ids)
         if reasoning is not None and not text:
             warnings.warn("The model reasoned, and gave no answer. Raise `max_new_tokens`.", stacklevel=3)
-        return Answer(text, prompt.sources, question, prompt.found, reasoning)
+        return Answer(text, prompt.sources, question, prompt.found, reasoning, prompt.reason)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes what it keeps to a safetensors file, with its slots, scorers, system message and template variables.
 
         Args:
             path: the file. It appears whole or not at all. With slots, the documents can be read from it.
-            overwrite: whether to replace a file that is there.
+            overwrite: whether to replace a file that is there. One that this reader came from, and that another
+                writer has changed since, is refused all the same.
         """
-        with self._lock:
+        place = os.path.realpath(path)
+        with writers_lock(path), self._lock:
             require(self._header.documents != [], EMPTY)
+            current = checksum_of(path)
+            require(
+                current is None or self._checksums.get(place, current) == current,
+                f"{path} has been changed since this reader opened it, and saving would lose that change. Load it "
+                "again and repeat your own, or save to another path.",
+            )
             tensors, metadata = self._memory.contents()
             header = self._header._replace(
                 model_type=self.model.config.model_type, tokenizer=tokenizer_digest(self.tokenizer), shelf=self._shelf
             )
-        write_tensors(path, tensors, metadata | header.as_metadata(), overwrite)
+            write_saved(path, tensors, metadata | header._replace(home=home_of(path)).as_metadata(), overwrite)
+            self._checksums[place] = checksum_of(path)
 
     @classmethod
     def load(
@@ -355,8 +393,10 @@ class Reader:
         slots: int | None = None,
         embedder: EmbedderSource | None = AUTO_EMBEDDER,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        leaving_out: Sequence[str | os.PathLike[str]] = (),
+        refresh: bool = True,
     ) -> "Reader":
-        """Opens a saved reader as it was, and refuses one that is damaged, or another model's or tokenizer's.
+        """Opens a saved reader, and follows its files. One that is damaged, or another model's, is refused.
 
         Args:
             path: a file that `save` or `read-twice ask --save-state` wrote.
@@ -367,6 +407,8 @@ class Reader:
             system, chat_template_kwargs: for an index, others than the saved ones. A state has read its own.
             slots: for an index, another number than the saved one.
             embedder: for an index, where its own is now, one to add if it has none, or None to leave it out.
+            leaving_out: files in its folders that are no documents, such as a list of questions.
+            refresh: false puts off following the files until the first question, as for removing some first.
         """
         saved = read_saved(path, model)
         given = _as_documents(documents, encoding)
@@ -397,15 +439,28 @@ class Reader:
             reader._memory = memory
         digests = document_digests(given) if given else header.documents
         reader._header = reader._header._replace(fingerprint=reader._checked_fingerprint(), documents=digests)
-        if isinstance(reader._memory, IndexMemory):
-            names = [label.name for label in reader._memory.labels]
-        else:  # an earlier release's state may not say how many it has read
-            names = [str(number + 1) for number in range(len(digests or [""]))]
+        names = [str(number + 1) for number in range(len(digests or [""]))]  # an earlier release's state has none
         reader._shelf = header.shelf or Shelf([*map(ShelfEntry, names)])
         if isinstance(reader._memory, RecurrentMemory | HybridMemory):
             reader._memory.count = len(reader._shelf.entries)
-        reader._shelf.warn_if_stale(path)
+        reader._checksums[os.path.realpath(path)] = saved.fields.get("checksum")
+        if leaving_out:
+            reader._shelf, kept = reader._shelf.leaving_out(leaving_out)
+            if len(kept) < len(reader._shelf.entries):
+                reader._change(kept)
+        if refresh:
+            reader.refresh()
+            _warn_of_stale(reader._stale, reader._stale)
         return reader
+
+
+def _warn_of_stale(names: Iterable[str], stale: Mapping[str, str]) -> None:
+    if described := [f"{name} is {stale[name]}" for name in sorted(names) if name in stale]:
+        warnings.warn(
+            f"{some_of(described)}, so its earlier text is used. Restore the file, or forget it with `remove` or "
+            "--remove.",
+            stacklevel=3,
+        )
 
 
 def with_memory(reader: Reader, memory: Memory) -> Reader:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from read_twice.documents.corpus import Corpus
 from read_twice.documents.embedder import Embedder
+from read_twice.documents.matching import share_of_words
 from read_twice.documents.passages import Excerpt, Filling, excerpts, stretches
 from read_twice.documents.queries import CONTINUATIONS, for_the_rest, linked_units, named_headings, parts_of
 from read_twice.documents.scorers import BM25, Fused, Queries, Scorer, relative
@@ -51,7 +52,7 @@ FLOOR_BESIDE_A_MATCH = 0.9  # where the best unit has most of the query's words,
 # A passage's coverage is the share of the query's words that it has, weighted by their rarity.
 MATCHING_COVERAGE = 0.6
 COMPLETE_COVERAGE = 0.95  # below which a second look follows its names
-FOUND_COVERAGE = 0.41
+JUDGED_UNITS = 3  # best ones, whose passages may show that a question can be answered
 LINKING_UNITS = 4  # a best unit and those around it, whose names may lead on
 MOST_NAMED, MOST_LEADERS = 2, 4  # sections that a question names; passages that share the room before any other
 EARLIER_WEIGHT = 0.6  # of the question that a follow-up refers to
@@ -99,6 +100,13 @@ class Frame(NamedTuple):
     earlier: Sequence[int] = ()
 
 
+class Lead(NamedTuple):
+    """A query, and for each of its best units that one first, then its context and its block."""
+
+    query: list[int]
+    blocks: list[list[int]]
+
+
 class Selection(NamedTuple):
     """A finished prompt.
 
@@ -106,13 +114,13 @@ class Selection(NamedTuple):
         ids: all of it.
         shown: what it has of the corpus, as places in the corpus's `tokens`, in order.
         excerpts: the same as passages, each with its context.
-        found: whether they match the question well.
+        leads: each query or part of one, with the units of its best passages.
     """
 
     ids: list[int]
     shown: list[range]
     excerpts: list[Excerpt]
-    found: bool
+    leads: list[Lead]
 
 
 class _Look(NamedTuple):
@@ -142,22 +150,17 @@ def select(
     for frame, room, fits in zip(frames, rooms, fit_whole, strict=True):
         if fits:
             kept = evidence = set(range(len(corpus.units)))
-            found = not frame.queries or any(is_covered(corpus, query) for query in frame.queries)
+            leads = [Lead(query, [sorted(kept)]) for query in frame.queries]
         else:
             filling = Filling(corpus, room, len(frame.separator), budget.whole_block)
-            found = _pick(frame, next(all_looks), corpus, filling, floor)
+            leads = _pick(frame, next(all_looks), corpus, filling, floor)
             kept = filling.kept
             evidence = filling.evidence
         spans = [span for _, span in stretches(corpus, kept)]
         shown = [token for span in spans for token in (*corpus.ids_of(span), *frame.separator)]
         ids = frame.before + [*shown, *frame.between] * (frame.repeats - 1) + shown + frame.after
-        selections.append(Selection(ids, spans, excerpts(corpus, kept, evidence), found))
+        selections.append(Selection(ids, spans, excerpts(corpus, kept, evidence), leads))
     return selections
-
-
-def is_covered(corpus: Corpus, query: list[int]) -> bool:
-    """`found`, where the model reads the whole corpus."""
-    return _share_of_words(corpus, query, range(len(corpus.units))) > 0
 
 
 def _looks(frames: Sequence[Frame], corpus: Corpus, scorer: Scorer) -> list[list[_Look]]:
@@ -203,8 +206,8 @@ def _fits_whole(corpus: Corpus, room: int, gap: int) -> bool:
     return count <= room and sum(len(span) + gap for _, span in stretches(corpus, range(count))) <= room
 
 
-def _pick(frame: Frame, looks: Sequence[_Look], corpus: Corpus, filling: Filling, floor: float | None) -> bool:
-    """Each look's best unit comes first, then what those lead to, and then the runners-up. Returns `found`."""
+def _pick(frame: Frame, looks: Sequence[_Look], corpus: Corpus, filling: Filling, floor: float | None) -> list[Lead]:
+    """Each look's best unit comes first, then what those lead to, and then the runners-up."""
     looks = [look for look in looks if look.is_whole or look.strengths.min() < 1]  # a part may match nothing at all
     wholes = [look for look in looks if look.is_whole]
     leaders = list(dict.fromkeys(int(look.strengths.argmax()) for look in looks))
@@ -224,7 +227,11 @@ def _pick(frame: Frame, looks: Sequence[_Look], corpus: Corpus, filling: Filling
         if not filling.add(index):
             break
         filling.complete(index, filling.room)
-    return max(coverages) >= FOUND_COVERAGE
+    best = [look.strengths.topk(min(JUDGED_UNITS, len(corpus.units))).indices.tolist() for look in looks]
+    return [
+        Lead(look.ids, [_block(corpus, filling, unit) for unit in units if unit in filling.kept])
+        for look, units in zip(looks, best, strict=True)
+    ]
 
 
 def _with_second_look(
@@ -246,15 +253,13 @@ def _with_second_look(
     return leaders + for_the_rest(corpus, asked, kept, strengths)
 
 
+def _block(corpus: Corpus, filling: Filling, index: int) -> list[int]:
+    return [index, *corpus.above(index), *filling.companions(index)]
+
+
 def _coverage(corpus: Corpus, filling: Filling, query: list[int], index: int) -> float:
-    return _share_of_words(corpus, query, [index, *corpus.above(index), *filling.companions(index)])
-
-
-def _share_of_words(corpus: Corpus, query: list[int], units: Sequence[int]) -> float:
-    """Of a query's words of substance, each weighted by its rarity, the share that some units have."""
     terms = sorted(set(terms_of(corpus.vocabulary.describe(query))) - FUNCTION_WORDS)
-    counts, rarity = corpus.words.occurrences(terms)
-    return float(rarity[counts[list(units)].any(0)].sum() / rarity.sum()) if terms else 1.0
+    return share_of_words(corpus, terms, _block(corpus, filling, index))
 
 
 def _in_turns(rankings: Sequence[Tensor], units: int) -> list[int]:

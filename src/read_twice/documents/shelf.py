@@ -1,14 +1,13 @@
-"""The list of a reader's documents, and the plans by which reading, removing and refreshing change it."""
+"""The list of a reader's documents, and the plans by which reading and removing change it."""
 
 import os
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from read_twice.documents.memory import Change, Plan
 from read_twice.support.checks import require
-from read_twice.text.files import Document, Origin, files_in, read_file, some_of
+from read_twice.text.files import Document, Origin, some_of
 
 
 class ShelfEntry(NamedTuple):
@@ -17,13 +16,16 @@ class ShelfEntry(NamedTuple):
 
 
 class Shelf(NamedTuple):
-    """`folders` are those that were read whole: each one's resolved path, its name as given, and the encoding.
+    """What a reader knows of its documents beside their text.
 
-    `removed` are the paths of files that were taken out or left out, which refreshing their folder must not bring back.
+    Attributes:
+        entries: one for each.
+        folders: those that were read whole, each with its name as given.
+        removed: the files that were taken out or left out, which their folder must not bring back.
     """
 
     entries: Sequence[ShelfEntry] = ()
-    folders: Sequence[Sequence[str]] = ()
+    folders: Sequence[tuple[str, Origin]] = ()
     removed: Sequence[str] = ()
 
     @property
@@ -33,10 +35,10 @@ class Shelf(NamedTuple):
     def adding(self, documents: Iterable[Document]) -> Plan:
         """A file takes the place of its earlier version. A text without a name gets the next number."""
         plan = [Change(index) for index in range(len(self.entries))]
-        places = {entry.origin.path if entry.origin else entry.name: index for index, entry in enumerate(self.entries)}
+        places = {_real(entry.origin) or entry.name: index for index, entry in enumerate(self.entries)}
         number = max([len(plan), *(int(name) for name in self.names if name.isdecimal())])
         for document in documents:
-            old = None if document.origin is None else places.get(document.origin.path, places.get(document.name or ""))
+            old = document.origin and places.get(_real(document.origin), places.get(document.name or ""))
             if old is None:
                 number += 1
                 plan.append(Change(None, document._replace(name=document.name or str(number))))
@@ -45,37 +47,22 @@ class Shelf(NamedTuple):
         return plan
 
     def removing(self, name: str | os.PathLike[str]) -> Plan:
-        """By its name, or by any path to its file."""
+        """By its name, or by any path to its file or to a folder above that."""
         given = os.fspath(name)
-        path = str(Path(name).resolve())
+        path = Path(name).resolve()
         unwanted = {n for n, entry in enumerate(self.entries) if entry.name == given}
-        unwanted = unwanted or {n for n, entry in enumerate(self.entries) if entry.origin and entry.origin.path == path}
+        if not unwanted and given:
+            files = ((n, _real(entry.origin)) for n, entry in enumerate(self.entries) if entry.origin)
+            unwanted = {n for n, file in files if Path(file).is_relative_to(path)}
         require(unwanted, f"No document is named {given!r:.200}. There are: {some_of(self.names)}")
         return [Change(index) for index in range(len(self.entries)) if index not in unwanted]
 
-    def stale(self) -> list[ShelfEntry]:
-        return [entry for entry in self.entries if entry.origin is not None and entry.origin.has_changed()]
-
-    def refreshing(self) -> Plan:
-        """Changed files are read again, those that are gone are dropped, and a folder's new ones are added."""
-        plan = []
-        stale = set(self.stale())
-        for index, entry in enumerate(self.entries):
-            if entry.origin is None or entry not in stale:
-                plan.append(Change(index))
-            elif not entry.origin.is_gone:
-                plan.append(Change(index, _read(Path(entry.origin.path), entry.name, entry.origin.encoding)))
-        known = {*self.removed, *(entry.origin.path for entry in self.entries if entry.origin)}
-        for folder, name, encoding in self.folders:
-            for path in files_in(Path(folder)) if os.path.isdir(folder) else ():
-                if str(path.resolve()) not in known:
-                    known.add(str(path.resolve()))
-                    plan.append(Change(None, _read(path, str(Path(name, path.relative_to(folder))), encoding)))
-        require(
-            plan or not self.entries,
-            "All the files are gone, so nothing was changed. If they have moved, read them there.",
-        )
-        return [change for change in plan if change != Change(None)]
+    def leaving_out(self, files: Collection[str | os.PathLike[str]]) -> tuple["Shelf", Plan]:
+        """A shelf whose folders never give these files, and the plan that drops any that they have given."""
+        unwanted = {os.path.realpath(file) for file in files}
+        origins = enumerate(entry.origin for entry in self.entries)
+        kept = [Change(n) for n, own in origins if own is None or own.is_named or _real(own) not in unwanted]
+        return self._replace(removed=sorted({*self.removed, *unwanted})), kept
 
     def after(self, plan: Plan) -> "Shelf":
         entries = [
@@ -85,29 +72,38 @@ class Shelf(NamedTuple):
             for change in plan
         ]
         held = {entry.origin.path for entry in entries if entry.origin}
-        dropped = [entry.origin.path for entry in self.entries if entry.origin and not entry.origin.is_gone]
-        read = ((*new.folder[:2], new.origin.encoding) for _, new in plan if new and new.folder and new.origin)
-        folders = {folder[0]: list(folder) for folder in (*self.folders, *read)}
-        dropped += {path for _, new in plan if new and new.folder for path in new.folder.left_out}
+        origins = (entry.origin for entry in self.entries if entry.origin)
+        dropped = {origin.path for origin in origins if os.path.isfile(origin.path)} - held
+        read = [new.folder for _, new in plan if new and new.folder]
+        dropped |= {path for folder in read for path in folder.left_out}
+        folders = {origin.path: (name, origin) for name, origin in (*self.folders, *(folder[:2] for folder in read))}
         return Shelf(entries, list(folders.values()), sorted({*self.removed, *dropped} - held))
 
-    def warn_if_stale(self, path: str | os.PathLike[str]) -> None:
-        if stale := self.stale():
-            described = [
-                f"{entry.name} {'is gone' if entry.origin and entry.origin.is_gone else 'has changed'}"
-                for entry in stale
-            ]
-            warnings.warn(
-                f"{path} has the earlier text of {len(stale):,} of its files: {some_of(described)}. Call `refresh`, or "
-                "run `read-twice ask` with --refresh.",
-                stacklevel=3,
-            )
+    def moved(self, old_home: str, home: str) -> "Shelf":
+        """For a saved reader that was in one folder, and is now in another.
+
+        If its files have come along, as in a copy of a project, those that the user named by relative paths follow.
+        """
+
+        def beside(path: str) -> str:
+            return os.path.normpath(os.path.join(home, os.path.relpath(path, old_home)))
+
+        def is_movable(path: str) -> bool:
+            return Path(path).drive == Path(old_home).drive
+
+        origins = [origin for _, origin in (*self.entries, *self.folders) if origin and origin.is_relative]
+        paths = [origin.path for origin in origins if is_movable(origin.path)]
+        have_come_along = any(os.path.isfile(beside(path)) for path in paths)
+        if home == old_home or not have_come_along:
+            return self
+        places = {path: beside(path) for path in paths}
+        removed = {*self.removed, *map(beside, filter(is_movable, self.removed))}
+        return self._with_paths(lambda path: places.get(path, path))._replace(removed=sorted(removed))
+
+    def _with_paths(self, place: Callable[[str], str]) -> "Shelf":
+        entries = [ShelfEntry(name, own and own._replace(path=place(own.path))) for name, own in self.entries]
+        return Shelf(entries, [(name, own._replace(path=place(own.path))) for name, own in self.folders], self.removed)
 
 
-def _read(path: Path, name: str, encoding: str) -> Document | None:
-    """A file that cannot be read now keeps any earlier text."""
-    try:
-        return read_file(path, encoding)._replace(name=name)
-    except (ValueError, OSError) as error:
-        warnings.warn(f"Not refreshed: {error}", stacklevel=2)
-        return None
+def _real(origin: Origin | None) -> str:
+    return "" if origin is None else os.path.realpath(origin.path)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.configuration.gated_ssm import GatedSSMConfig, is_hybrid
 from read_twice.documents.answers import has_hybrid_state, read_on, require_room, require_room_for
-from read_twice.documents.file import HYBRID_FORMAT, UNREADABLE, VERSIONS, SavedFile, another_document
+from read_twice.documents.file import HYBRID_FORMAT, UNREADABLE, VERSIONS, SavedFile, another_document, checksum_of
 from read_twice.documents.memory import Change, Plan, Prompt, Request
 from read_twice.documents.stock_state import HybridSnapshot, require_same_config, state_config
 from read_twice.runtime.cache import RecurrentCache
@@ -56,8 +56,8 @@ class _StateMemory:
         else:
             require(
                 self.texts is not None or all(new is not None for _, new in plan),
-                "This state cannot forget a document without reading the others again. Give them to `Reader.load`, or "
-                "as --context beside --state.",
+                "This state cannot change or forget a document without reading all the others again, and one of those "
+                "has no readable file. Restore that file, or read the documents anew and save them again.",
             )
             texts = [change.kept_from(self.texts or []) if change.new is None else change.new.text for change in plan]
             fresh = type(self)(self.model, self.framer)
@@ -136,6 +136,8 @@ class RecurrentMemory(_StateMemory):
 
     def restore(self, saved: SavedFile, documents: Sequence[Document]) -> None:
         cache = self.model.cache_class.load(saved.path)
+        is_the_same_file = checksum_of(saved.path) == saved.fields.get("checksum")
+        require(is_the_same_file, f"{saved.path} was replaced while it was being opened. Open it again.")
         texts = [document.text.strip() for document in documents]
         require(cache.batch_size == 1, f"{saved.path} holds {cache.batch_size} rows; save one with --save-state.")
         self.model.get_decoder().accept(cache)

@@ -36,7 +36,8 @@ def question_prompts(
     for document, numbers in by_document.items():
         reader = Reader(model, tokenizer, slots=slots, embedder=embedder)
         require(reader.slots or not is_joined, "--joined selects passages, which needs --slots, such as 512.")
-        (reader if reader.slots else rereader(reader, LAYOUTS[0], None)).read(document or "\n\n".join(contexts))
+        text = document or "\n\n".join(contexts)
+        (reader if reader.slots else rereader(reader, LAYOUTS[0], None)).read(f"{text}\n")  # never taken for a name
         for number in numbers:
             _, context, asked, answers = questions[number]
             prompt = reader.prepare(Request(asked, repeats=repeats, copies=copies_of_prompt(model, {})))

@@ -29,6 +29,33 @@ FUNCTION_WORDS = hashes_of(
     should so some t tell thank thanks that the their them there these they this those to today up us ve was we were
     what whats when where which who whom whose why will with would you your"""
 )
+WORDS_OF_ASKING = hashes_of(  # which a question has, and its answer need not
+    """actually after again allowed anyone anything around available based before best big bought buy call called came
+    check come configured current currently default defined didn doesn doing don done else exactly far fast find full
+    given go goes going gone got happen happened happens here high isn just keep kept kind know large last latest let
+    like live located long look low made make may mean means mention mentioned might must need needed needs often old
+    one out people placed put quickly ran really right run running runs said say says see set show small someone
+    something soon sort specified still stored supposed take takes than then thing things too took try use used uses
+    using value want way went were work works yet"""
+)
+MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+SAME_WORDS = {  # each spelling's usual one
+    **{hash_of(month): hash_of(month[:3]) for month in (*MONTHS, "sept")},
+    **{hash_of(f"{day}{ending}"): hash_of(str(day)) for day in range(1, 32) for ending in ("st", "nd", "rd", "th")},
+}
+MONTH = "|".join(f"{month[:3]}(?:{month[3:]})?" for month in MONTHS)
+DAY = r"(?P<day>[0-3]?\d)(?:st|nd|rd|th)?"
+DATES = tuple(
+    re.compile(rf"(?<![a-z\d]){form}(?!\d)")
+    for form in (
+        rf"{DAY}(?: of |[ ./-]+)(?P<month>{MONTH})\b",
+        rf"(?P<month>{MONTH})(?: the |[ .-]+){DAY}",
+        rf"\d{{4}}[/-](?P<month>[01]\d)[/-]{DAY}",
+        rf"{DAY}[/.](?P<month>[01]?\d)[/.]\d{{4}}",
+        rf"(?P<month>[01]?\d)/{DAY}/\d{{4}}",
+    )
+)
+CAMEL_CASE = re.compile(r"\b[A-Za-z][a-z]{1,30}(?:[A-Z][a-z]{0,30}){1,12}\b")
 
 
 def letters_of(text: str) -> Letters:
@@ -86,7 +113,8 @@ def terms_of(tokens: Sequence[Token]) -> list[int]:
     """What is searched: each word, and those that are made of several.
 
     Those are `-k`, `18.04` and `max_tokens`, a word that a line's end has broken, and each two words of a name. In a
-    script without spaces, they are each two characters or tokens. A long word beyond ASCII also counts by its stem.
+    script without spaces, they are each two characters or tokens. A long word beyond ASCII also counts by its stem,
+    `maxTokens` by its parts, and a date however it is written.
     """
     terms: list[int] = []
     last: Word | None = None
@@ -106,14 +134,29 @@ def terms_of(tokens: Sequence[Token]) -> list[int]:
                 terms.append(_followed(last.hash, letters))
             elif word.is_name and last.is_name and gap.isspace() and last.hash not in FUNCTION_WORDS:
                 terms.append(_followed(_followed(last.hash, SPACE), letters))
-        terms.append(word.hash)
+        terms.append(SAME_WORDS.get(word.hash, word.hash))
         last = word
-    return terms + ([] if compound is None else [compound]) + _stems_of(tokens)
-
-
-def _stems_of(tokens: Sequence[Token]) -> list[int]:
-    """The first letters of each long word that is not ASCII, whose endings `other_forms` does not know."""
     text = "".join(" " if token.is_wide else token.text for token in tokens)
+    return terms + ([] if compound is None else [compound]) + _stems_of(text) + _humps_of(text) + _dates_of(text)
+
+
+def _humps_of(text: str) -> list[int]:
+    return [hash_of(hump.lower()) for name in CAMEL_CASE.findall(text) for hump in re.findall(".[a-z]+", name)]
+
+
+def _dates_of(text: str) -> list[int]:
+    """For each date its month, its day, and both together. One that can be read in two ways gives both."""
+    terms = []
+    for date in (found for form in DATES for found in form.finditer(text.lower())) if re.search(r"\d", text) else ():
+        is_a_number = date["month"].isdecimal()
+        if not is_a_number or 1 <= int(date["month"]) <= len(MONTHS):
+            month = (MONTHS[int(date["month"]) - 1] if is_a_number else date["month"])[:3]
+            terms += map(hash_of, (month, str(int(date["day"])), f"{month} {int(date['day'])}"))
+    return terms
+
+
+def _stems_of(text: str) -> list[int]:
+    """The first letters of each long word that is not ASCII, whose endings `other_forms` does not know."""
     words = () if text.isascii() else LONG_WORD.findall(text.lower())
     return [hash_of(f"{word[:STEM]}*") for word in words if not word.isascii()]
 

@@ -12,16 +12,29 @@ from read_twice.server.job import Channel, Delta, Job, Result
 from read_twice.server.prompts import Prepared
 from read_twice.server.settings import say
 from read_twice.support.checks import require
-from read_twice.text.detokenizer import Detokenizer
+from read_twice.text.detokenizer import LONGEST_CHARACTER, REPLACEMENT, Detokenizer
 from read_twice.text.encoding import TextGuard
 from read_twice.text.reasoning import REASONING, may_open_reasoning, split_reasoning
 from read_twice.tools.consent import question_in
 
+SEARCHED = 8192  # characters for each new token. A longer answer is looked at after every few, to keep the time linear.
+
 
 def without_start_of(marks: Iterable[str], text: str) -> str:
     """The text without an end that may yet turn out to begin one of the marks."""
-    sizes = (size for mark in marks for size in range(1, min(len(mark), len(text) + 1)) if text.endswith(mark[:size]))
-    return text[: len(text) - max(sizes, default=0)]
+    end = len(text)
+    for mark in marks:
+        start = text.find(mark[0], max(0, len(text) + 1 - len(mark)), end)
+        while start >= 0 and not mark.startswith(text[start:]):
+            start = text.find(mark[0], start + 1, end)
+        end = end if start < 0 else start
+    return text[:end]
+
+
+def _last_character(prepared: Prepared, guard: TextGuard) -> list[int]:
+    """The prompt's last tokens. Some decoders drop the space at the start of a text, which a completion must keep."""
+    last = prepared.ids[-LONGEST_CHARACTER:]
+    return [] if guard.tokenizer.decode(last).endswith(REPLACEMENT) else last
 
 
 class PartialAnswer:
@@ -37,7 +50,12 @@ class PartialAnswer:
         self.ends: list[int] = []  # tokens
         self.has_ended = False  # by one of those, or by a stop text
         self.limits: Limits | None = None  # of one of our models
-        self._decoded = Detokenizer(guard.tokenizer)
+        self.ids: list[int] = []
+        self.echo = ""  # what stands before the answer in the reply
+        self._decoded = Detokenizer(
+            guard.tokenizer, after=() if job.prompt is None else _last_character(prepared, guard)
+        )
+        self._unseen = 0  # tokens
 
     def add(self, token: int) -> None:
         if self.has_ended:
@@ -45,13 +63,19 @@ class PartialAnswer:
         self.result.new_tokens += 1
         self.has_ended = token in self.ends
         self._decoded.add([] if self.has_ended else [token])
-        self._send(is_last=False)
+        self.ids.append(token)
+        self._unseen += 1
+        if self._unseen * SEARCHED >= len(self._decoded.text):
+            self._unseen = 0
+            self._send(is_last=False)
 
     def finish(self) -> None:
         self._decoded.add([], is_last=True)
         self._send(is_last=True)
         result = self.result
         result.is_cut = result.is_cut or not self.has_ended
+        result.text = self.echo + result.text
+        result.reasoning_tokens = min(len(self.guard.plain(result.reasoning)), result.new_tokens)
         outrun = self.limits and self.limits.warning_after(result.prompt_tokens + result.new_tokens - 1)
         if outrun and outrun not in result.warnings:
             result.warnings.append(outrun)
@@ -65,12 +89,13 @@ class PartialAnswer:
         is_json = self.prepared.tools.schema is not None
         is_question = is_last and question_in({"role": "assistant", "content": words}) is not None
         stops = () if is_json or is_question else self.job.stop  # a stop would leave either invalid
-        if places := [words.index(stop) for stop in stops if stop in words]:
+        done = len(sent.text)  # no stop begins in what was sent
+        if places := [place for stop in stops if (place := words.find(stop, done)) >= 0]:
             words = words[: min(places)]
             self.has_ended = True
             sent.is_cut = False
         elif not is_last:
-            words = without_start_of(stops, words)
+            words = words[:done] + without_start_of(stops, words[done:])
         delta = Delta(self.guard.special.sub("", reasoning)[len(sent.reasoning) :], words[len(sent.text) :])
         sent.reasoning += delta.reasoning
         sent.text += delta.text

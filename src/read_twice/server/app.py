@@ -3,12 +3,9 @@
 import asyncio
 import base64
 import functools
-import ipaddress
 import json
-import secrets
 import socket
 import threading
-import warnings
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +19,16 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 
+from read_twice.server.access import (
+    is_loopback,
+    key_number,
+    owner_of,
+    require_closed,
+    require_json,
+    require_known_sender,
+)
 from read_twice.server.engine import Engine, Task, Waiting
+from read_twice.server.items import RecentItems
 from read_twice.server.job import Channel, Delta, Job, Refusal
 from read_twice.server.replies import ChatReply, CompletionReply, Reply, ResponsesReply, error_body, status_of
 from read_twice.server.requests import (
@@ -113,6 +119,7 @@ def _engine(request: Request) -> Engine:
 
 
 async def _content(request: Request) -> bytes:
+    require_json(request)
     too_large = Refusal(413, f"A request may have at most {MAX_BODY >> 20} MiB.")
     content = bytearray()
     if int(request.headers.get("content-length", 0)) > MAX_BODY:
@@ -127,11 +134,12 @@ async def _content(request: Request) -> bytes:
     return bytes(content)
 
 
-def _require_key(request: Request) -> None:
-    key = _engine(request).settings.api_key
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if key is not None and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), key.encode())):
-        raise Refusal(401, "This server needs its --api-key, as `Authorization: Bearer KEY`.")
+async def _require_sender(request: Request) -> None:
+    require_known_sender(request)
+
+
+async def _require_key(request: Request) -> None:
+    key_number(request)
 
 
 def _require_among(names: Sequence[str], name: Any) -> None:
@@ -150,9 +158,13 @@ async def _write(request: Request, body_class: type[Writing], reply_class: type[
         document is None or body_class is not CompletionRequest,
         "Ask about a saved document at /v1/chat/completions or /v1/responses.",
     )
-    jobs = [replace(job, document=document) for job in await asyncio.to_thread(body.jobs)]
+    owner = owner_of(request, body.prompt_cache_key)
+    items = request.app.state.items
+    if isinstance(body, ResponsesRequest) and isinstance(body.input, list):
+        body.input = await asyncio.to_thread(items.resolved, owner, body.input)
+    jobs = [replace(job, owner=owner, document=document) for job in await asyncio.to_thread(body.jobs)]
     exchange = PendingRequest(request, jobs)
-    reply = reply_class(body, body.model or settings.model)
+    reply = reply_class(body, body.model or settings.model, functools.partial(items.keep, owner))
     if not body.stream:
         return JSONResponse(reply.whole([await exchange.outcome(index) for index in range(len(jobs))]))
     return StreamingResponse(_events(exchange, await exchange.next(), reply), media_type=EVENTS)
@@ -217,7 +229,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def build_app(engine: Engine) -> FastAPI:
-    app = FastAPI(openapi_url=None, exception_handlers={ValueError: _refuse, Refusal: _refuse})
+    handlers: Any = {ValueError: _refuse, Refusal: _refuse}
+    app = FastAPI(openapi_url=None, exception_handlers=handlers, dependencies=[Depends(_require_sender)])
+    app.state.items = RecentItems()
     app.state.engine = engine
     app.include_router(routes)
     app.add_api_route("/health", lambda: {"status": "ok"})
@@ -253,17 +267,10 @@ def serve(settings: ServerSettings, host: str, port: int) -> None:
     except OSError as error:
         raise OSError(f"{host}:{port} cannot be listened on ({error}). Choose another --host or --port.") from None
     with listener:
-        warn_if_open(str(address[0]), settings.api_key)
-        engine = Engine(settings)
+        require_closed(str(address[0]), settings)
+        engine = Engine(replace(settings, is_local=is_loopback(str(address[0])), hosts=(*settings.hosts, host.lower())))
         say(f"Listening on http://{host}:{port}/v1")
         try:
             Server(engine).run([listener])
         finally:
             engine.stop(GRACE)
-
-
-def warn_if_open(address: str, api_key: str | None) -> None:
-    if api_key is None and not ipaddress.ip_address(address.partition("%")[0]).is_loopback:
-        warnings.warn(
-            f"Anyone who can reach {address} can use this server and its documents. Add --api-key.", stacklevel=2
-        )

@@ -114,14 +114,22 @@ class LRUCache:
 class StoredStates:
     """Reads a prompt from the latest stored state that it begins with.
 
-    A prompt is read in pieces, and where a piece ends depends only on the tokens up to there. A stored state is one at
-    the end of a piece, so a hit goes on with the very calls that a miss would make, and gives the same bits. That is
+    A prompt is read in pieces, and a stored state is known by all the pieces that it has read.
+    So a hit goes on with the very calls that a miss would make, and gives the same bits. That is
     also why the state after an answer is not kept: it was made token by token, and so is rounded differently.
 
-    `marks` are the special tokens. A piece ends at one, since that is where a chat's messages end.
+    `marks` are the special tokens. A piece ends at one, since that is where a chat's messages end. One also
+    ends at a message's last token that `ends_line`, since that is where a question follows a document.
     """
 
-    def __init__(self, model: PreTrainedModel, marks: Collection[int], store: LRUCache) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        marks: Collection[int],
+        store: LRUCache,
+        ends_line: Callable[[int], bool] = lambda _: False,
+    ) -> None:
+        self.ends_line = ends_line
         self.model = model
         self.backbone = model.get_decoder()
         self.marks = marks
@@ -146,14 +154,21 @@ class StoredStates:
         for end in range(start + 1, len(ids)):
             if end - start == self.longest or (end - start >= SHORTEST_PIECE and ids[end - 1] in self.marks):
                 ends.append(start := end)
-        return ends
+        message_ends = (end for end, token in enumerate(ids, 1) if token in self.marks)
+        lines = (self._last_line(ids, *span) for span in itertools.pairwise([0, *message_ends, len(ids)]))
+        return sorted({*ends, *(line for line in lines if line and ends and line > ends[0])})
+
+    def _last_line(self, ids: list[int], start: int, end: int) -> int | None:
+        """Where it starts, in a message that is longer than a piece."""
+        places = range(end - 2, end - self.longest, -1) if end - start > self.longest else ()
+        return next((place for place in places if self.ends_line(ids[place - 1])), None)
 
     @torch.no_grad()
-    def read(self, ids: list[int], pause: Callable[[], None]) -> tuple[RecurrentCache, int]:
-        """A state for `generate` to continue, and how many tokens came from the store."""
+    def read(self, ids: list[int], pause: Callable[[], None], owner: bytes = b"") -> tuple[RecurrentCache, int]:
+        """A state for `generate` to continue, and how many tokens came from what its `owner` has stored."""
         bounds = [0, *self._ends(ids)]
         pieces = [ids[start:end] for start, end in itertools.pairwise(bounds)]
-        keys = list(itertools.accumulate(pieces, lambda key, piece: key_of(piece, key), initial=b"state"))[1:]
+        keys = list(itertools.accumulate(pieces, lambda key, piece: key_of(piece, key), initial=b"state" + owner))[1:]
         done, found = self._latest(keys)
         cache = self.model.cache_class() if found is None else found.restored()
         grown = [] if found is None else list(found.pieces)

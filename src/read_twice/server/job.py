@@ -14,12 +14,24 @@ from read_twice.tools.caller import AUTO
 from read_twice.tools.calls import Call
 
 
+class Attachment(NamedTuple):
+    """A file that a request marks as a document."""
+
+    name: str
+    content: bytes
+
+
 @dataclass
 class Job:
     """One answer to write, after a `prompt` as it stands or after a chat's `messages`.
 
     Attributes:
+        owner: names the client, for whom alone anything is kept.
         document: the saved document that the chat is about.
+        files: or else the documents that it carries.
+        declines, whole: as `decline` and `whole` in `Reader.ask`.
+        echoes: whether the reply starts with the `prompt`.
+        logprobs: how many rivals of each token to list, or None for no log-probabilities.
         variables: of the chat template.
         tools, choice, named, is_single, shows_all, schema: as in `ToolRequest`.
         options: for `generate`.
@@ -29,9 +41,15 @@ class Job:
         presence_penalty: taken once from it if the answer has it.
     """
 
-    prompt: str | None = None
+    prompt: str | list[int] | None = None
     messages: Sequence[Message] = ()
+    owner: bytes = b""
     document: str | None = None
+    files: Sequence[Attachment] = ()
+    declines: bool = True
+    whole: bool | None = None
+    echoes: bool = False
+    logprobs: int | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     tools: Sequence[Tool] = ()
     choice: str = AUTO
@@ -63,6 +81,8 @@ class Result:
         is_cut: whether a limit, such as that on tokens, ended it.
         sources: the passages that were picked for it, if any were.
         found: whether they match the question well, or None if nothing was picked.
+        stored_tokens: those of the prompt that were newly kept for reuse.
+        logprobs: as OpenAI's completions give them.
         shown: the names of the tools that the model saw.
     """
 
@@ -73,7 +93,10 @@ class Result:
     is_cut: bool = False
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    stored_tokens: int = 0
     new_tokens: int = 0
+    reasoning_tokens: int = 0
+    logprobs: dict[str, list[Any]] | None = None
     sources: list[Passage] = field(default_factory=list)
     found: bool | None = None
     shown: list[str] = field(default_factory=list)
@@ -86,6 +109,15 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class TooLong(ValueError):
+    """A prompt is beyond a limit, which OpenAI's clients know by the error's code."""
+
+
+def require_short(is_short: object, message: str) -> None:
+    if not is_short:
+        raise TooLong(message)
 
 
 class ClientLeft(Exception):

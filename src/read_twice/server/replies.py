@@ -4,12 +4,13 @@ import itertools
 import json
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from read_twice.server.job import Delta, Refusal, Result
+from read_twice.server.job import Delta, Refusal, Result, TooLong
 from read_twice.server.requests import Json, Writing
+from read_twice.tools.fitting import NoRoom
 
 OUR_FIELD = "read_twice"  # holds all that OpenAI's replies have no field for
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -21,7 +22,8 @@ def status_of(error: Exception) -> int:
 
 def error_body(error: Exception) -> Json:
     kind = ERROR_TYPES.get(status_of(error), "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind}}
+    code = "context_length_exceeded" if isinstance(error, TooLong | NoRoom) else None
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
 def event(data: Json) -> str:
@@ -39,7 +41,10 @@ def _usage(results: Sequence[Result], read: str, written: str) -> Json:
     prompt = sum(result.prompt_tokens for result in results)
     new = sum(result.new_tokens for result in results)
     details = {"cached_tokens": sum(result.cached_tokens for result in results)}
-    return {read: prompt, written: new, "total_tokens": prompt + new, f"{read}_details": details}
+    details["cache_write_tokens"] = sum(result.stored_tokens for result in results)
+    thought = {"reasoning_tokens": sum(result.reasoning_tokens for result in results)}
+    counts = {read: prompt, written: new, "total_tokens": prompt + new}
+    return counts | {f"{read}_details": details, f"{written}_details": thought}
 
 
 def _calls(result: Result) -> list[Json]:
@@ -49,12 +54,16 @@ def _calls(result: Result) -> list[Json]:
 
 
 class Reply:
-    """One request's. A stream is `opening`, then `part` for each delta, and then `ending` or `failure`."""
+    """One request's. A stream is `opening`, then `part` for each delta, and then `ending` or `failure`.
+
+    `keep` is given the items of a finished response.
+    """
 
     prefix: str  # of its id
 
-    def __init__(self, request: Writing, model: str) -> None:
+    def __init__(self, request: Writing, model: str, keep: Callable[[list[Json]], None]) -> None:
         self.request = request
+        self.keep = keep
         self.model = model
         self.id = f"{self.prefix}{uuid.uuid4().hex}"
         self.created = int(time.time())
@@ -85,7 +94,7 @@ class CompletionReply(Reply):
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": listed}
 
     def _choice(self, result: Result) -> Json:
-        return {"text": result.text}
+        return {"text": result.text, "logprobs": result.logprobs}
 
     def _piece(self, delta: Delta) -> Json:
         return {"text": delta.text}
@@ -140,8 +149,8 @@ class ChatReply(CompletionReply):
 class ResponsesReply(Reply):
     prefix = "resp_"
 
-    def __init__(self, request: Writing, model: str) -> None:
-        super().__init__(request, model)
+    def __init__(self, request: Writing, model: str, keep: Callable[[list[Json]], None]) -> None:
+        super().__init__(request, model, keep)
         self._numbers, self._done = itertools.count(), list[Json]()  # of events; the items that a stream has ended
         self._open_kind = ""
         self._text = ""
@@ -163,6 +172,8 @@ class ResponsesReply(Reply):
         body |= {name: getattr(self.request, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
         if result is None:
             return body | {"status": "in_progress"}
+        if getattr(self.request, "store", False):
+            self.keep(output)
         usage = _usage([result], "input_tokens", "output_tokens")
         cut = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return body | {"usage": usage} | (cut if result.is_cut else {"status": "completed"}) | _ours(result)
@@ -230,6 +241,11 @@ class ResponsesReply(Reply):
             yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"], **place)
             yield self._add(item)
         yield self._event("incomplete" if result.is_cut else "completed", response=self._response(self._done, result))
+
+    def failure(self, error: Exception) -> Iterator[str]:
+        """OpenAI's SDK raises for the field `error`, and other clients read the event's own."""
+        body = error_body(error)
+        yield "event: error\n" + event(body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)})
 
 
 def _content(kind: str, text: str) -> Json:

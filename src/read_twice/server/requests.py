@@ -1,15 +1,30 @@
 """The bodies of requests, and the jobs that they ask for. A field is honoured, or refused by name."""
 
+import base64
 import functools
+import itertools
 import json
+import mimetypes
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from transformers import GenerationConfig
 
-from read_twice.server.job import Job
-from read_twice.server.settings import MAX_BEAMS, MAX_NEW_TOKENS, MAX_PROMPT, MAX_STOP_LENGTH, MAX_STOPS, MAX_WAITING
+from read_twice.server.job import Attachment, Job, require_short
+from read_twice.server.settings import (
+    MAX_BEAMS,
+    MAX_BIASES,
+    MAX_FILES,
+    MAX_LOGPROBS,
+    MAX_MESSAGES,
+    MAX_NEW_TOKENS,
+    MAX_OPTIONS,
+    MAX_PROMPT,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_WAITING,
+)
 from read_twice.support.checks import require
 from read_twice.text.messages import Message, read_messages
 from read_twice.text.tables import MAX_DEPTH, require_writable
@@ -18,6 +33,8 @@ from read_twice.tools.caller import AUTO, NONE, REQUIRED, checked_tools, require
 from read_twice.tools.grammar import REPLY
 
 COLDEST = 1e-5  # a lower temperature is greedy
+HOTTEST = 100
+LARGEST_NUMBER = 2**31
 OUR_OPTIONS = ("prompt_repeats", "prefix_strategy")
 NOT_OPTIONS = ("transformers_version", "_from_model_config")  # a saved config has them
 REFUSED_OPTIONS = ("max_length", "stop_strings", "token_healing", "is_assistant", "return_dict_in_generate")
@@ -42,10 +59,13 @@ def is_option(name: str) -> bool:
 def generation_options(given: dict[str, Any]) -> dict[str, Any]:
     """The options that a request sets, after checking them."""
     options = {name: value for name, value in given.items() if value is not None and name not in NOT_OPTIONS}
+    require(len(json.dumps(options)) <= MAX_OPTIONS, f"`generation_config` may have {MAX_OPTIONS:,} characters.")
     for name, value in options.items():
         require(name in _known(), f"`generation_config` has `{name:.40}`, which is no option of `generate`.")
         is_structured = name in STRUCTURED_OPTIONS
         require(is_structured or isinstance(value, int | float), f"`{name}` must be a number, true or false.")
+        largest = HOTTEST if name == "temperature" else LARGEST_NUMBER
+        require(not isinstance(value, int | float) or abs(value) <= largest, f"`{name}` may be at most {largest:,}.")
         asks_for_more = name.startswith("output_") or (name == "num_return_sequences" and value != 1)
         is_refused = value and (name in REFUSED_OPTIONS or asks_for_more)
         require(not is_refused, f"This server does not support `{name}` in `generation_config`. Leave it out.")
@@ -58,7 +78,7 @@ def generation_options(given: dict[str, Any]) -> dict[str, Any]:
 
 NO_BEARING = (
     "user", "safety_identifier", "metadata", "store", "service_tier",
-    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+    "prompt_cache_options", "prompt_cache_retention",
 )  # fmt: skip
 # Fields that are not supported, and the one value of each that asks for nothing.
 IDLE_VALUES = {
@@ -123,7 +143,7 @@ class Writing(Body):
     max_tokens: Limit = None
     max_completion_tokens: Limit = None
     max_output_tokens: Limit = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=HOTTEST)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(gt=-(2**63), lt=2**63)] | None = None
     stop: str | list[str] = []
@@ -131,6 +151,7 @@ class Writing(Body):
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     generation_config: Json = {}
+    prompt_cache_key: str | None = None
 
     def jobs(self) -> list[Job]:
         raise NotImplementedError
@@ -143,6 +164,7 @@ class Writing(Body):
             len(stop) <= MAX_STOPS and all(0 < len(text) <= MAX_STOP_LENGTH for text in stop),
             f"`stop` takes at most {MAX_STOPS} strings, each of 1 to {MAX_STOP_LENGTH:,} characters.",
         )
+        require(len(self.logit_bias) <= MAX_BIASES, f"`logit_bias` may name at most {MAX_BIASES:,} tokens.")
         for token in self.logit_bias:
             require(token.isdecimal(), f"The keys of `logit_bias` must be token ids, not {token!r:.40}.")
         return Job(
@@ -170,16 +192,28 @@ class Writing(Body):
 
 
 class CompletionRequest(Writing):
-    prompt: str | list[str]
+    prompt: str | list[Any]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | Literal[False] = False
 
     def jobs(self) -> list[Job]:
-        prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        job = self._job()
-        require(prompts and all(prompts), "`prompt` must be a string that is not empty, or a list of such.")
-        require(len(prompts) <= MAX_WAITING, f"`prompt` may list at most {MAX_WAITING} strings.")
+        prompts: list[Any] = [self.prompt] if _is_one_prompt(self.prompt) else list(self.prompt)
+        job = replace(self._job(), echoes=self.echo, logprobs=None if self.logprobs is False else self.logprobs)
+        require(
+            prompts and all(prompt and _is_one_prompt(prompt) for prompt in prompts),
+            "`prompt` must be a string that is not empty, a list of token ids, or a list of either.",
+        )
+        require(len(prompts) <= MAX_WAITING, f"`prompt` may list at most {MAX_WAITING} prompts.")
         require(len(prompts) == 1 or not self.stream, "A stream has one `prompt`. Send a request for each.")
+        require(job.logprobs is None or not self.stream, "`logprobs` are not streamed. Drop `stream`.")
+        require(self.max_tokens != 0 or self.echo, "`max_tokens` must be at least 1, unless `echo` is true.")
         _require_short(sum(map(len, prompts)))
         return [replace(job, prompt=prompt) for prompt in prompts]
+
+
+def _is_one_prompt(given: Any) -> bool:
+    return isinstance(given, str) or (isinstance(given, list) and all(type(token) is int for token in given))
 
 
 class Conversing(Writing):
@@ -190,8 +224,11 @@ class Conversing(Writing):
     parallel_tool_calls: bool = True
     show_all_tools: bool = False
     chat_template_kwargs: Json = {}
+    decline: bool = True
+    whole: bool | None = None
 
-    def _chat_job(self, messages: list[Message], schema: Schema | None) -> Job:
+    def _chat_job(self, messages: list[Message], files: list[Attachment], schema: Schema | None) -> Job:
+        _require_few(len(messages) + sum(len(message.get("tool_calls", ())) for message in messages))
         _require_short(sum(len(message["content"]) for message in messages))
         require(
             all(tool.get("type") == "function" for tool in self.tools),
@@ -211,6 +248,9 @@ class Conversing(Writing):
         return replace(
             self._job(),
             messages=messages,
+            files=files,
+            declines=self.decline,
+            whole=self.whole,
             variables=self.chat_template_kwargs,
             tools=tools,
             choice=REQUIRED if isinstance(choice, dict) else choice,
@@ -228,26 +268,27 @@ class ChatRequest(Conversing):
     def jobs(self) -> list[Job]:
         form = self.response_format
         schema = _schema_of("response_format", form.get("type"), form.get("json_schema"))
-        return [self._chat_job(_read_chat(self.messages, "messages"), schema)]
+        return [self._chat_job(*_read_chat(self.messages, "messages"), schema)]
 
 
 class ResponsesRequest(Conversing):
     input: str | list[Json]
     instructions: str = ""
+    store: bool = True
     text: Json = {}
 
     def jobs(self) -> list[Job]:
         form = self.text.get("format") or {"type": "text"}
         require(self.text.keys() <= {"format"} and isinstance(form, dict), "`text` takes only a `format` object.")
         try:
-            messages = _read_chat(_as_messages(self.input), "input")
+            messages, files = _read_chat(_as_messages(self.input), "input")
         except (KeyError, TypeError) as error:
             raise ValueError(f"An item of `input` is malformed ({error!r}).") from None
         if self.instructions and messages[0]["role"] == "system":
             messages[0]["content"] = f"{self.instructions}\n\n{messages[0]['content']}"
         elif self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
-        return [self._chat_job(messages, _schema_of("text.format", form.get("type"), form))]
+        return [self._chat_job(messages, files, _schema_of("text.format", form.get("type"), form))]
 
 
 class EmbeddingsRequest(Body):
@@ -265,8 +306,14 @@ class EmbeddingsRequest(Body):
         return texts
 
 
+def _require_few(messages: int) -> None:
+    require_short(
+        messages <= MAX_MESSAGES, f"A chat may have {MAX_MESSAGES:,} messages and calls. Leave out early ones."
+    )
+
+
 def _require_short(characters: int) -> None:
-    require(
+    require_short(
         characters <= MAX_PROMPT,
         f"A prompt may have at most {MAX_PROMPT:,} characters. Save a longer document with `read-twice ask "
         "--save-state`, and start the server with --state.",
@@ -283,15 +330,44 @@ def _schema_of(name: str, kind: Any, holder: Any) -> Schema | None:
     return holder["schema"]
 
 
-def _read_chat(given: list[Any], name: str) -> list[Message]:
-    """A space stands between a message's parts."""
+def _read_chat(given: list[Any], name: str) -> tuple[list[Message], list[Attachment]]:
+    """A space stands between a message's parts. The user's files are taken out, and a message of files alone goes."""
+    _require_few(len(given))
     spaced = []
+    files = []
     for message in given:
         parts = message.get("content") if isinstance(message, dict) else None
         if isinstance(parts, list):
-            message = message | {"content": [item for part in parts for item in (SPACE, part)][1:]}
+            are_files = [message.get("role") == "user" and _is_file(part) for part in parts]
+            files += [_attachment(part) for part in itertools.compress(parts, are_files)]
+            require(len(files) <= MAX_FILES, f"A request may carry at most {MAX_FILES} files.")
+            others = [part for part, is_file in zip(parts, are_files, strict=True) if not is_file]
+            if parts and not others:
+                continue
+            message = message | {"content": [item for part in others for item in (SPACE, part)][1:]}
         spaced.append(message)
-    return read_messages(spaced, name)
+    require(spaced or not files, "The question is empty. Send text beside the file.")
+    return read_messages(spaced, name), list(dict.fromkeys(files))
+
+
+def _is_file(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("file", "input_file")
+
+
+def _attachment(part: Json) -> Attachment:
+    file = part.get("file", part)
+    require(
+        isinstance(file, dict) and isinstance(file.get("file_data"), str),
+        "A file needs its `file_data`. This server stores and fetches none, so it takes no `file_id` or `file_url`.",
+    )
+    header, _, data = file["file_data"].rpartition(",")
+    name = str(file.get("filename") or "document")[-255:]
+    if "." not in name:
+        name += mimetypes.guess_extension(header.removeprefix("data:").partition(";")[0]) or ""
+    try:
+        return Attachment(name, base64.b64decode("".join(data.split()), validate=True))
+    except ValueError:
+        raise ValueError(f"The `file_data` of {name!r} must be base64, or a data URL with base64.") from None
 
 
 def _as_messages(given: str | list[Json]) -> list[Json]:

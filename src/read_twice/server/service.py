@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,9 +16,9 @@ from read_twice.configuration.base import RecurrentConfig, slots_of
 from read_twice.conversion.loading import load_model, load_tokenizer
 from read_twice.documents.answers import end_tokens, generate_arguments, position_limit
 from read_twice.documents.embedder import embedder_for
-from read_twice.documents.file import INDEX_FORMAT
 from read_twice.documents.index import selector_for
 from read_twice.documents.reader import Reader
+from read_twice.documents.vocabulary import vocabulary_from
 from read_twice.runtime.choosing import Chooser
 from read_twice.runtime.generate import prefill
 from read_twice.runtime.layer_states import ANY_LENGTH
@@ -28,11 +27,12 @@ from read_twice.runtime.plan import copies_of_prompt, plan_for_options, plan_rea
 from read_twice.server.answer import PartialAnswer, Penalties, Streaming
 from read_twice.server.batch import Batch, Row
 from read_twice.server.cache import LRUCache, StoredStates
-from read_twice.server.job import Channel, Delta, Job, Result
+from read_twice.server.documents import Attachments, SavedDocuments
+from read_twice.server.job import Channel, Delta, Job, Result, TooLong, require_short
+from read_twice.server.logprobs import token_logprobs
 from read_twice.server.prompts import Prepared, Prompter
 from read_twice.server.settings import DEFAULT_MAX_TOKENS, MAX_UNBROKEN, ServerSettings, say
 from read_twice.support.checks import require
-from read_twice.support.tensor_files import read_metadata
 from read_twice.text.templates import set_chat_template
 
 Pause = Callable[[], None]  # lets other requests go on, and raises ClientLeft if this one's client has
@@ -57,37 +57,27 @@ class Service:
             self.model, templated, settings.slots, self._embedder_source if has_slots else None
         )
         self.prompter = Prompter(self.model, templated, self.selector, settings)
-        self.store, is_ours = LRUCache(settings.cache_mib * 2**20), isinstance(self.model.config, RecurrentConfig)
-        self.states = StoredStates(self.model, self.prompter.renderer.special_ids, self.store) if is_ours else None
+        self.store = LRUCache(settings.cache_mib * 2**20)
+        is_ours = isinstance(self.model.config, RecurrentConfig)
+        vocabulary = vocabulary_from(self.tokenizer)
+
+        def ends_line(token: int) -> bool:
+            return vocabulary.describe([token])[0].newlines > 0
+
+        marks = self.prompter.renderer.special_ids
+        self.states = StoredStates(self.model, marks, self.store, ends_line) if is_ours else None
         self.batch = Batch(self.model) if is_ours else None
         self._seeds = random.Random(settings.seed)  # for requests that have none
-        self._readers = {name: self._open(path) for name, path in settings.documents.items()}
-
-    # Saved documents
-
-    def _open(self, path: str) -> tuple[Reader, tuple[int, ...] | None]:
-        stamp = _stamp(path)
-        for_an_index: dict[str, Any] = {"slots": self.settings.slots, "embedder": self._embedder_source}
-        try:
-            is_index = read_metadata(path).get("format") == INDEX_FORMAT
-            return Reader.load(path, self.model, self.tokenizer, **(for_an_index if is_index else {})), stamp
-        except (ValueError, OSError) as error:
-            raise ValueError(str(error) if path in str(error) else f"{path}: {error}") from None
-
-    def _reader(self, name: str) -> Reader:
-        path = self.settings.documents[name]
-        if _stamp(path) != self._readers[name][1]:
-            try:
-                self._readers[name] = self._open(path)
-            except ValueError as error:
-                warnings.warn(f"The answer is from this document's earlier file. {error}", stacklevel=1)
-        return self._readers[name][0]
+        self.saved = SavedDocuments(
+            self.model, self.tokenizer, settings.documents, slots=settings.slots, embedder=self._embedder_source
+        )
+        self.attachments = Attachments(self.model, templated, has_slots, self._embedder_source, settings)
 
     # The log at start-up
 
     def notices(self) -> Iterator[str]:
         """What will be reused and what will not."""
-        for name, (reader, _) in self._readers.items():
+        for name, reader in self.saved.readers.items():
             yield f'To ask about the saved document of {reader.tokens:,} tokens, send a question with model="{name}".'
         cap = f"{self.store.capacity >> 20:,} MiB"
         if self.selector is not None:
@@ -126,31 +116,49 @@ class Service:
         job = replace(job, seed=self._seeds.getrandbits(62) if job.seed is None else job.seed)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            prepared = self.prompter.prepare(job, None if job.document is None else self._reader(job.document))
+            reader, was_read = self._reader(job, pause)
+            prepared = self.prompter.prepare(job, reader)
+            if prepared.document is not None:
+                result.sources = prepared.document.sources
+                result.found = prepared.document.found
             if (settled := prepared.tools.settled) is not None:
                 channel.send(Delta("", settled.text))
-                return channel.finish(Result(settled.text, calls=settled.calls))
+                return channel.finish(replace(result, text=settled.text, calls=settled.calls, warnings=_said(caught)))
             result.shown = [tool["name"] for tool in prepared.tools.shown]
             ids, state = self._read_ahead(job, prepared, result, pause)
+            if not was_read:
+                result.cached_tokens = 0
             job = replace(job, options=job.options | {"max_new_tokens": self._longest_answer(job, len(ids), prepared)})
             states = [] if prepared.document is None or prepared.document.state is None else [prepared.document.state]
             arguments = generate_arguments(self.model, self.tokenizer, [ids], states, job.options | state)
             answer = PartialAnswer(job, prepared, result, self.prompter.guard, channel)
             answer.limits = None if self.states is None else self.states.backbone.limits
             arguments |= self._steering(answer, arguments["input_ids"].shape[1])
-            row = self._as_row(answer, arguments)
+            if job.echoes:
+                answer.echo = job.prompt if isinstance(job.prompt, str) else self.tokenizer.decode(ids)
+                channel.send(Delta("", answer.echo))
+            is_plain = job.logprobs is None and job.options["max_new_tokens"]
+            row = self._as_row(answer, arguments) if is_plain else None
             if row is None:
                 self._write_alone(answer, arguments, pause)
             else:
                 plan = arguments.get("reading_plan") or plan_for_options(self.model, job.options)
                 cache, logits = prefill(self.model, row.ids, cache=arguments.get("cache"), plan=plan)
-        result.warnings = list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
-        for warning in result.warnings:
-            say(f"warning: {warning}")
+            if job.logprobs is not None:
+                result.logprobs = token_logprobs(self.model, self.tokenizer, job, ids, answer.ids, pause)
+        result.warnings = _said(caught)
         if row is None or self.batch is None:
             return answer.finish()
         row.write(logits)
         self.batch.join(row, cache)
+
+    def _reader(self, job: Job, pause: Pause) -> tuple[Reader | None, bool]:
+        """That of the job's documents, if it has any, and whether they had been read before it came."""
+        require(not (job.files and job.document), "A saved document takes no further files. Send them to the model.")
+        if job.files:
+            return self.attachments.reader(job.owner, job.files, pause)
+        require(job.document or job.whole is None, "`whole` needs a saved document, or a file in a message.")
+        return None if job.document is None else self.saved.current(job.document), True
 
     def _read_ahead(
         self, job: Job, prepared: Prepared, result: Result, pause: Pause
@@ -160,20 +168,25 @@ class Service:
         document = prepared.document
         result.prompt_tokens = len(ids)
         state = {}
-        if document is not None:
+        is_repeated = copies_of_prompt(self.model, job.options) > 1 or copies_of_prompt(self.model, {}) > 1
+        require(job.logprobs is None or not is_repeated, "A prompt that is read twice has no `logprobs`. Drop one.")
+        if document is not None and document.reused:
             result.prompt_tokens = document.reused + len(ids)
             result.cached_tokens = document.reused
-            result.sources = document.sources
-            result.found = document.found if document.state is None else None
         elif self.states is not None:
-            self.states.backbone.limits.require_readable(len(ids))
+            try:
+                self.states.backbone.limits.require_readable(len(ids))
+            except ValueError as error:
+                raise TooLong(str(error)) from None
             warn_if_outrun(self.model.config, len(ids))
             self._longest_answer(job, len(ids), prepared)  # refuses before the work
             if obstacle := self.states.obstacle(plan_for_options(self.model, job.options), len(ids)):
                 say(f"No state can serve this prompt, because {obstacle}.")
             else:
-                state["cache"], result.cached_tokens = self.states.read(ids, pause)
-        require(
+                state["cache"], result.cached_tokens = self.states.read(ids, pause, job.owner)
+                is_kept = state["cache"].nbytes <= self.store.capacity
+                result.stored_tokens = is_kept * (state["cache"].get_seq_length() - result.cached_tokens)
+        require_short(
             state or len(ids) * copies_of_prompt(self.model, job.options) <= MAX_UNBROKEN,
             f"This prompt must be read in one go, which may take at most {MAX_UNBROKEN:,} tokens. {SAVE_IT}",
         )
@@ -185,7 +198,7 @@ class Service:
         limit = self.settings.max_length or position_limit(self.model)
         if prepared.document is not None and prepared.document.state is not None:
             prompt_length += prepared.document.reused
-        require(
+        require_short(
             limit is None or prompt_length < limit,
             f"The prompt has {prompt_length:,} tokens, and with its answer may have {limit}. {SAVE_IT}",
         )
@@ -202,8 +215,8 @@ class Service:
             ends = job.options.get("eos_token_id", end_tokens(self.model, self.tokenizer))
         else:
             require("eos_token_id" not in job.options, "Calls and JSON end in their own way. Drop `eos_token_id`.")
-            ends = self.prompter.caller.ends(prompter)
-            processors += self.prompter.caller.processors(prompter, [answer.prepared.tools])
+            ends = self.prompter.caller_of(job.owner).ends(prompter)
+            processors += self.prompter.caller_of(job.owner).processors(prompter, [answer.prepared.tools])
         answer.ends = torch.as_tensor(ends).flatten().tolist()
         stops = {"eos_token_id": answer.ends, "pad_token_id": answer.ends[0]} if answer.ends else {}
         return stops | {"logits_processor": processors, "return_dict_in_generate": False}
@@ -233,6 +246,8 @@ class Service:
         return rows[0] if rows else None
 
     def _write_alone(self, answer: PartialAnswer, arguments: dict[str, Any], pause: Pause) -> None:
+        if not arguments["max_new_tokens"]:
+            return
         streaming = Streaming(answer, arguments["input_ids"].shape[1], pause)
         has_beams = (arguments.get("num_beams") or self.model.generation_config.num_beams or 1) > 1
         arguments |= {"stopping_criteria": StoppingCriteriaList([streaming])} | (
@@ -245,10 +260,9 @@ class Service:
             streaming.put(written[0])
 
 
-def _stamp(path: str) -> tuple[int, ...] | None:
-    """It changes when the file does."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _said(caught: list[warnings.WarningMessage]) -> list[str]:
+    """The warnings for a reply, which also go to the log."""
+    texts = list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
+    for text in texts:
+        say(f"warning: {text}")
+    return texts

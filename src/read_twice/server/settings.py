@@ -8,10 +8,16 @@ from read_twice.documents.embedder import AUTO_EMBEDDER, DEFAULT_EMBEDDER
 
 DEFAULT_CACHE_MIB = 1024
 DEFAULT_MAX_TOKENS = 1024  # of an answer
+ATTACHMENT_SLOTS = 512  # for the files in a request, if the server has no slots
 MAX_BODY = 2**25  # bytes
 MAX_PROMPT = 2**22  # characters
 MAX_UNBROKEN = 2**16  # tokens that the model must read in one go, while no other request is served
 MAX_NEW_TOKENS = 2**17
+MAX_MESSAGES = 4096  # with their calls, since some chat templates take quadratic time
+MAX_FILES = 256  # in one request
+MAX_OPTIONS = 2**14  # characters of a `generation_config`, some of whose lists are searched at every step
+MAX_BIASES = 1024
+MAX_LOGPROBS = 20
 MAX_BEAMS = 8
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -32,6 +38,9 @@ class ServerSettings:
         variables: of the chat template, unless a request has its own.
         max_length: of a prompt with its answer.
         seed: from which requests without one get theirs.
+        is_open: whether it may listen beyond loopback without a key.
+        is_local: whether it listens on loopback.
+        hosts: the names under which it may then be reached too.
         style, confirms, read_only: as `Toolbox` has them.
     """
 
@@ -45,7 +54,10 @@ class ServerSettings:
     variables: dict[str, Any] = field(default_factory=dict)
     max_length: int | None = None
     seed: int | None = None
-    api_key: str | None = None
+    api_keys: tuple[str, ...] = ()
+    is_open: bool = False
+    is_local: bool = True
+    hosts: tuple[str, ...] = ()
     allows_any_origin: bool = False
     style: str | None = None
     confirms: bool = True

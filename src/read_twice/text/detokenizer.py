@@ -9,13 +9,18 @@ LONGEST_CHARACTER = 4  # tokens
 
 
 class Detokenizer:
-    """Decodes only the latest tokens, each time beside the one before, on which a leading space may depend."""
+    """Decodes only the latest tokens, each time beside the one before, on which a leading space may depend.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, skips_special_tokens: bool = False) -> None:
+    `after` are the last tokens of a text that these continue.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, skips_special_tokens: bool = False, after: Sequence[int] = ()
+    ) -> None:
         self.tokenizer = tokenizer
         self.skips_special_tokens = skips_special_tokens
         self.text = ""
-        self._context: list[int] = []
+        self._context = list(after)
         self._waiting: list[int] = []
 
     def add(self, ids: Sequence[int], is_last: bool = False) -> None:

@@ -5,69 +5,83 @@ import itertools
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from w3lib.encoding import read_bom
+
 from read_twice.support.checks import require
-from read_twice.text.decoding import decoding, encoding_of, require_no_nul
-from read_twice.text.extraction import docx_text, html_text, pdf_pages, require_extractors
+from read_twice.support.dependencies import needs
+from read_twice.text.decoding import SURROGATE, decoding, encoding_of, require_no_nul
+from read_twice.text.folders import SECRET_TEXT, SECRETS, list_folder
+from read_twice.text.formats import escapes
+from read_twice.text.formats.epub import epub_text
+from read_twice.text.formats.html import html_text
+from read_twice.text.formats.mail import mail_text
+from read_twice.text.formats.notebook import notebook_text
+from read_twice.text.formats.pdf import pdf_pages
+from read_twice.text.formats.sheets import xlsx_text
+from read_twice.text.formats.slides import pptx_slides
+from read_twice.text.formats.word import docx_text
+from read_twice.text.kinds import KINDS, PLAIN_KIND, kind_of, suffix_of
 
 MAX_CHARACTERS_IN_ALL = 2**28  # of what is read at one time
-MAX_FILES = 20_000  # in a folder, skipped ones included
+ARCHIVES = {".docx": docx_text, ".xlsx": xlsx_text, ".xlsm": xlsx_text, ".epub": epub_text}
+BINARY_SUFFIXES = (".pdf", ".pptx", *ARCHIVES)
 HTML_SUFFIXES = (".html", ".htm", ".xhtml")
-MAX_MIB = {".pdf": 96, ".docx": 96} | dict.fromkeys(HTML_SUFFIXES, 32)  # of the kinds that a library reads
-MAX_TEXT_MIB = 256
-PLAIN_KIND = "text"
-MARKDOWN_KIND = "markdown"
-TABLE_KIND = "table"
-CODE_KIND = "code"
-LOG_KIND = "log"
-KINDS = {  # of the files that a folder gives. A named file with any other suffix is plain text.
-    suffix: kind
-    for kind, suffixes in {
-        PLAIN_KIND: ".txt .text .rst .adoc .org .tex .pdf",
-        MARKDOWN_KIND: ".md .markdown .docx .html .htm .xhtml",
-        TABLE_KIND: ".csv .tsv",
-        LOG_KIND: ".log",
-        CODE_KIND: ".py .pyi .js .jsx .ts .tsx .java .kt .scala .c .h .cc .cpp .hpp .cs .go .rs .rb .php .swift "
-        ".lua .r .jl .pl .sh .sql .css .json .xml .yaml .yml .toml .ini .cfg .conf",
-    }.items()
-    for suffix in suffixes.split()
+MAIL_SUFFIXES = (".eml", ".mbox", ".mht", ".mhtml")
+ESCAPED: dict[str, Callable[[str], str]] = {
+    **dict.fromkeys((".json", ".jsonc", ".geojson"), escapes.json_text),
+    **dict.fromkeys((".jsonl", ".ndjson"), escapes.json_lines_text),
+    **dict.fromkeys((".xml", ".plist"), escapes.xml_text),
+    **dict.fromkeys((".ics", ".vcf"), escapes.calendar_text),
+    ".properties": escapes.properties_text,
 }
-SUFFIXES = tuple(KINDS)
-BARE_NAMES = ("readme", "license", "licence", "changelog", "news", "faq")  # plain text, which a folder gives too
-GENERATED_FOLDERS = ("node_modules", "__pycache__", "site-packages")
-UNREADABLE_SUFFIXES = (".doc", ".odt", ".rtf", ".pages", ".epub", ".ppt", ".pptx", ".odp", ".xls", ".xlsx", ".ods")
-OTHER_CURES = " In Python, that is `encoding`. A PDF or DOCX must be given by a name that ends in .pdf or .docx."
+MAX_MIB = dict.fromkeys(BINARY_SUFFIXES, 96) | dict.fromkeys(HTML_SUFFIXES, 32)  # of the kinds that the extra reads
+MAX_TEXT_MIB = 256
+LIBRARIES = ("pypdfium2", "docx2python", "markdownify", "lxml", "openpyxl", "pptx")  # of that extra
+UNREADABLE_SUFFIXES = (".doc", ".odt", ".rtf", ".pages", ".ppt", ".odp", ".xls", ".ods", ".msg")
+OTHER_CURES = (
+    " In Python, that is `encoding`. A PDF or an office file needs its suffix, as in a name that ends in .pdf."
+)
+SNIFFED = 8192  # first bytes, among which a binary file has a NUL
+LONGEST_NAME = 260  # characters
 
 Source = str | os.PathLike[str]  # a text, or a file or folder
 
 
 class Origin(NamedTuple):
-    """The file that a document was read from: its resolved path, a digest of its bytes, and the encoding given."""
+    """The file that a document was read from, or a folder that was read whole.
+
+    Attributes:
+        path: absolute, with its links as the user gave them.
+        digest: of a file's bytes.
+        encoding: the one that the user gave.
+        is_relative: whether the user gave a relative path, which then moves with a saved reader.
+        is_named: false for a file that a folder gave, which must hold no secret.
+    """
 
     path: str
     digest: str
     encoding: str
+    is_relative: bool = False
+    is_named: bool = True
 
-    @property
-    def is_gone(self) -> bool:
-        return not os.path.isfile(self.path)
-
-    def has_changed(self) -> bool:
-        return self.is_gone or _digest(Path(self.path).read_bytes()) != self.digest
+    @classmethod
+    def of(cls, path: Path, digest: str, encoding: str) -> "Origin":
+        return cls(str(path.absolute()), digest, encoding, not path.is_absolute())
 
 
-def _digest(content: bytes) -> str:
+def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
 class Folder(NamedTuple):
-    """One that was read whole: its resolved path, its name as given, and the files that it had to leave out."""
+    """One that was read whole: its name as given, its place, and the resolved paths that it had to leave out."""
 
-    path: str
     name: str
+    origin: Origin
     left_out: tuple[str, ...]
 
 
@@ -77,7 +91,7 @@ class Document(NamedTuple):
     Attributes:
         name: the path that it was read from, if any.
         text: its words.
-        pages: for a PDF, the line of `text` on which each page starts, counting from 1.
+        pages: the line of `text` on which each page of a PDF, or each slide, starts, counting from 1.
         kind: which says how to find its structure.
         origin: its file, if it has one.
         folder: that which gave it, if one did.
@@ -91,13 +105,21 @@ class Document(NamedTuple):
     folder: Folder | None = None
 
 
+class Unwanted(ValueError):
+    """A folder's file is sound, and is no document. `reason` says so of several."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{printable(str(path))} is among the files {reason}. To read it all the same, name it.")
+        self.reason = reason
+
+
 def gather(sources: Iterable[Source | Document], encoding: str, leaving_out: Collection[Path] = ()) -> list[Document]:
     """A string is a text. A file is read once, however it is named. `leaving_out` are files that folders must skip."""
     documents: list[Document] = []
     size = 0
     seen = set[Path]()
     for source in sources:
-        for document in _documents_of(source, encoding, seen, {path.resolve() for path in leaving_out}):
+        for document in _documents_of(source, encoding, seen, {str(path.resolve()) for path in leaving_out}):
             size += len(document.text)
             require(
                 size <= MAX_CHARACTERS_IN_ALL,
@@ -108,7 +130,7 @@ def gather(sources: Iterable[Source | Document], encoding: str, leaving_out: Col
     return documents
 
 
-def _documents_of(source: Source | Document, encoding: str, seen: set[Path], unwanted: set[Path]) -> Iterator[Document]:
+def _documents_of(source: Source | Document, encoding: str, seen: set[Path], unwanted: set[str]) -> Iterator[Document]:
     if isinstance(source, Document):
         yield source
     elif isinstance(source, str):
@@ -121,8 +143,14 @@ def _documents_of(source: Source | Document, encoding: str, seen: set[Path], unw
 
 
 def _from_string(text: str) -> Document:
-    if len(text) < 260 and len(text.split()) == 1 and text.lower().endswith(SUFFIXES):
-        warnings.warn(f"{text!r} is read as a text. To read that file, pass `Path({text!r})`.", stacklevel=2)
+    """A file's name is neither read as a text, nor opened: the string may be a stranger's."""
+    may_be_a_name = len(text) < LONGEST_NAME and "\n" not in text
+    looks_like_one = may_be_a_name and len(text.split()) == 1 and suffix_of(text) in KINDS
+    require(
+        not (looks_like_one or (may_be_a_name and os.path.exists(text))),
+        f"A string is a text, and {text!r:.300} is the name of a file or folder. To read that, pass "
+        f"`Path({text!r:.300})`. To read these very words, end them with a newline.",
+    )
     return Document(None, _with_newlines(text))
 
 
@@ -139,23 +167,56 @@ def printable(text: str) -> str:
 def read_file(path: Path, encoding: str) -> Document:
     """By its suffix. `encoding` is that of plain text and HTML, as in `encoding_of`."""
     name = printable(str(path))
-    suffix = path.suffix.lower()
     if not path.exists():
         raise FileNotFoundError(f"{name} does not exist. Name a file or a folder on this machine.")
-    require(suffix not in UNREADABLE_SUFFIXES, f"{name} is not a kind that can be read. Save it as PDF, DOCX or text.")
-    limit = MAX_MIB.get(suffix, MAX_TEXT_MIB)
-    require(path.stat().st_size <= limit * 2**20, f"{name} is larger than {limit} MiB; split it.")
+    _require_readable(name, path.stat().st_size)
     with path.open("rb") as file:
         content = _all_of(file, name)
+    origin = Origin.of(path, digest_of(content), encoding) if path.is_file() else None  # a pipe has none
+    return read_content(name, content, encoding)._replace(origin=origin)
+
+
+def _require_readable(name: str, size: int) -> None:
+    suffix = suffix_of(name)
+    require(
+        suffix not in UNREADABLE_SUFFIXES,
+        f"{name} is not a kind that can be read. Save it as PDF, DOCX, XLSX, PPTX, EML or text.",
+    )
+    limit = MAX_MIB.get(suffix, MAX_TEXT_MIB)
+    require(size <= limit * 2**20, f"{name} is larger than {limit} MiB; split it.")
+
+
+def read_content(name: str, content: bytes, encoding: str) -> Document:
+    """The document that a file of this name and these bytes holds."""
+    _require_readable(name, len(content))
+    suffix = suffix_of(name)
     if suffix == ".pdf":
         document = _from_pages(name, pdf_pages(content, name))
-    elif suffix == ".docx":
-        document = _with_text(name, docx_text(content, name))
+    elif suffix == ".pptx":
+        slides = [f"{_with_newlines(slide)}\n\n" for slide in pptx_slides(content, name)]
+        document = _with_text(name, "".join(slides).rstrip())._replace(pages=_first_lines(slides))
+    elif suffix in ARCHIVES:
+        document = _with_text(name, ARCHIVES[suffix](content, name))
+    elif suffix in MAIL_SUFFIXES:
+        document = _with_text(name, mail_text(content, name, _attachment_text))
     else:
-        text = _decoded(content, name, encoding, is_html := suffix in HTML_SUFFIXES)
-        document = _with_text(name, html_text(text, name) if is_html else text)
-    origin = Origin(str(path.resolve()), _digest(content), encoding) if path.is_file() else None  # not a pipe's
-    return document._replace(kind=KINDS.get(suffix, PLAIN_KIND), origin=origin)
+        text = _with_newlines(_decoded(content, name, encoding, suffix in HTML_SUFFIXES))
+        document = _with_text(name, _as_meant(name, text))
+    return document._replace(kind=kind_of(name))
+
+
+def _as_meant(name: str, text: str) -> str:
+    suffix = suffix_of(name)
+    if suffix in HTML_SUFFIXES:
+        return html_text(text, name)
+    if suffix == ".ipynb":
+        return notebook_text(text, name)
+    return ESCAPED.get(suffix, escapes.without_colours)(text)
+
+
+def _attachment_text(name: str, content: bytes) -> str:
+    require(suffix_of(name) not in MAIL_SUFFIXES, "A mail that is attached as a file could nest without end.")
+    return read_content(name, content, "utf-8").text
 
 
 def read_standard_input(encoding: str) -> Document:
@@ -181,7 +242,7 @@ def has_text(text: str) -> bool:
 
 
 def _with_text(name: str, text: str) -> Document:
-    text = _with_newlines(text)
+    text = SURROGATE.sub("\ufffd", _with_newlines(text))  # JSON and mails can spell half of a pair
     require(has_text(text), f"{name} is empty; give a file with text in it.")
     return Document(name, text)
 
@@ -196,73 +257,61 @@ def _from_pages(name: str, pages: Sequence[str]) -> Document:
             stacklevel=2,
         )
     ended = [text and text + ("\n\n" if text[-1] in ".!?" else "\n") for text in texts]  # a sentence may run on
-    starts = itertools.accumulate((text.count("\n") for text in ended[:-1]), initial=1)
-    return Document(name, "".join(ended).rstrip(), tuple(starts))
+    return Document(name, "".join(ended).rstrip(), _first_lines(ended))
+
+
+def _first_lines(pages: Sequence[str]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate((text.count("\n") for text in pages[:-1]), initial=1))
 
 
 def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
 
 
-def _read_folder(folder: Path, encoding: str, seen: set[Path], unwanted: set[Path]) -> Iterator[Document]:
+def read_from_folder(path: Path, encoding: str) -> Document:
+    """As `read_file`, for one that nobody has named. It is `Unwanted` if it is not text, or holds a key."""
+    suffix = suffix_of(path.name)
+    with path.open("rb") as file:
+        start = file.read(SNIFFED)
+    is_wide = read_bom(start)[0] is not None or "\0" in "a".encode(encoding).decode("latin-1")
+    if suffix in UNREADABLE_SUFFIXES or (suffix not in KINDS and b"\0" in start and not is_wide):
+        raise Unwanted(path, "of other kinds")
+    if not start:
+        raise Unwanted(path, "that are empty")
+    document = read_file(path, encoding)
+    if SECRET_TEXT.search(document.text):
+        raise Unwanted(path, SECRETS)
+    return document._replace(origin=document.origin and document.origin._replace(is_named=False))
+
+
+def _read_folder(folder: Path, encoding: str, seen: set[Path], unwanted: set[str]) -> Iterator[Document]:
     """Its documents at any depth, in the order of their paths. One that cannot be read does not stop the others."""
-    found, skipped = _list_folder(folder, unwanted)
-    if any(path.suffix.lower() in MAX_MIB for path in found):
-        require_extractors()
-    failed = []
-    place = Folder(str(folder.resolve()), str(folder), tuple(map(str, unwanted)))
+    found, skipped = list_folder(folder, unwanted)
+    if any(suffix_of(path.name) in MAX_MIB for path in found):
+        for library in LIBRARIES:
+            needs(library, "documents")
+    place = Folder(str(folder), Origin.of(folder, "", encoding), tuple(unwanted))
+    count = 0
     for path in found:
         try:
-            yield from (own._replace(folder=place) for own in _documents_of(path, encoding, seen, unwanted))
+            if path.resolve() not in seen:
+                yield read_from_folder(path, encoding)._replace(folder=place)
+            seen.add(path.resolve())
+            count += 1
+        except Unwanted as error:
+            skipped.setdefault(error.reason, []).append(path)
         except (ValueError, OSError) as error:
             warnings.warn(f"Skipped: {error}", stacklevel=2)
-            failed.append(path)
-    kinds = {**skipped, "that cannot be read": failed}
+            skipped.setdefault("that cannot be read", []).append(path)
     counts = "; ".join(
-        f"{len(paths):,} {kind} ({some_of([printable(str(path.relative_to(folder))) for path in sorted(paths)])})"
-        for kind, paths in kinds.items()
-        if paths
+        f"{len(paths):,} {reason} ({some_of([printable(str(path.relative_to(folder))) for path in sorted(paths)])})"
+        for reason, paths in sorted(skipped.items())
     )
     require(
-        len(failed) < len(found),
-        f"{folder} holds no document that can be read{counts and f', only {counts}'}. A folder gives its text, PDF, "
-        "DOCX, HTML, tables, logs and code, by their suffixes; name other text files one by one.",
+        count,
+        f"{folder} holds no document that can be read{counts and f', only {counts}'}. To read a file that a folder "
+        "skips, name it.",
     )
     if counts:
-        total = sum(map(len, kinds.values()))
-        warnings.warn(f"Read {len(found) - len(failed):,} in {folder}, and skipped {total:,}: {counts}.", stacklevel=2)
-
-
-def files_in(folder: Path) -> list[Path]:
-    """Those that reading the folder would try."""
-    return _list_folder(folder, set())[0]
-
-
-def _list_folder(folder: Path, unwanted: set[Path]) -> tuple[list[Path], dict[str, list[Path]]]:
-    """The files to read, and what is skipped, by the reason."""
-    found: list[Path] = []
-    skipped: dict[str, list[Path]] = {}
-    waiting = [folder]
-    count = 0
-    while waiting:
-        for path in waiting.pop().iterdir():
-            count += 1
-            require(count <= MAX_FILES, f"{folder} holds more than {MAX_FILES:,} files; name a folder inside it.")
-            if reason := _reason_to_skip(path, unwanted):
-                skipped.setdefault(reason, []).append(path)
-            else:
-                (waiting if path.is_dir() else found).append(path)
-    return sorted(found), dict(sorted(skipped.items()))
-
-
-def _reason_to_skip(path: Path, unwanted: set[Path]) -> str | None:
-    if path.name.startswith((".", "~$")):  # Word keeps the second kind beside an open document
-        return "hidden"
-    if path.name in GENERATED_FOLDERS:
-        return "generated folders"
-    if os.path.isdir(path):
-        can_be_entered = not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)
-        return None if can_be_entered else "linked or locked folders"
-    if (path.suffix.lower() not in KINDS and path.name.lower() not in BARE_NAMES) or not os.path.isfile(path):
-        return "of other kinds"
-    return "of this command's own" if path.resolve() in unwanted else None
+        total = sum(map(len, skipped.values()))
+        warnings.warn(f"Read {count:,} in {folder}, and skipped {total:,}: {counts}.", stacklevel=2)

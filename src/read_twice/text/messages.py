@@ -202,8 +202,9 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
     ordered: list[Message] = []
     for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
-        ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())] if are_results and ordered else []
-        if all(message.get("tool_call_id", "") in ids for message in run):
-            run.sort(key=lambda message: ids.index(message["tool_call_id"]))
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        places = {repr(call.get("id")): place for place, call in enumerate(calls)}
+        if all(repr(message.get("tool_call_id", "")) in places for message in run):
+            run.sort(key=lambda message: places[repr(message["tool_call_id"])])
         ordered += run
     return ordered

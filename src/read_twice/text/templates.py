@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -221,11 +222,12 @@ class Renderer:
         marked_tools = [tool | {"name": markers.needed("the tools", "with-tools")} for tool in tools]
         marked = [markers.message(message, message is messages[-1]) for message in messages]
         text = self.render(marked, marked_tools, options)
-        lost = [(what, choice) for marker, what, choice in markers.made if marker not in text]
+        shown = set(re.findall(rf"{MARKER}\d+x", text))
+        lost = [(what, choice) for marker, what, choice in markers.made if marker not in shown]
         if needed := {what: choice for what, choice in lost if choice}:
             choice = "plain" if "plain" in needed.values() else "with-tools"
             raise UnfitTemplateError(f"The chat template leaves out {' and '.join(needed)}.", choice)
-        keys = [*options, *(key for message in messages for key in own_keys(message))]
+        keys = dict.fromkeys([*options, *(key for message in messages for key in own_keys(message))])
         return [what for what, _ in lost] + [f"`{key}`" for key in keys if not self.mentions(key)]
 
 

@@ -314,7 +314,7 @@ class ToolCaller:
         if may_skip and not groups:
             return None
         if self.selector is None:
-            ids = prompter.prompt(offered, request.messages)
+            ids = prompter.prompt(offered, _with_context(request))
             shown = offered
         else:
             fitter = Fitter(prompter, self.selector, Budget(self.selector.slots, request.copies))
@@ -453,6 +453,15 @@ class ToolCaller:
             return prompt.settled
         (ids,) = self.write(prompter, [prompt], max_new_tokens, **options)
         return self.read_reply(prompter, prompt, ids, len(ids) < max_new_tokens)
+
+
+def _with_context(request: ToolRequest) -> Sequence[Message]:
+    """The messages, with any passages before the latest request."""
+    messages = list(request.messages)
+    if request.context:
+        last = max(place for place, message in enumerate(messages) if message["role"] == "user")
+        messages[last] = messages[last] | {"content": f"{request.context}\n\n{messages[last]['content']}"}
+    return messages
 
 
 def has_used_tools(messages: Sequence[Message]) -> bool:

@@ -104,7 +104,7 @@ class Comparison:
     @cached_property
     def _read(self) -> tuple[Reader, Corpus]:
         reader = Reader(self.model, self.tokenizer)
-        memory = IndexMemory(reader.framer, self.selector._replace(embedder=None))
+        memory = IndexMemory(reader.framer, self.selector._replace(embedder=None), self.selector.slots)
         return with_memory(reader, memory).read(self.task.document), memory.corpus
 
     def answer(self, method: str, cases: list[Case]) -> list[Row]:
@@ -115,7 +115,9 @@ class Comparison:
         floor = -math.inf if method in FILLING_METHODS else None
         costs = self._costs(scorer)
         start = time.perf_counter()
-        prompts = [self._read[0].prepare(Request(case.question, scorer=scorer, floor=floor)) for case in cases]
+        prompts = [
+            self._read[0].prepare(Request(case.question, scorer=scorer, floor=floor, whole=False)) for case in cases
+        ]
         costs["selecting_seconds"] = (time.perf_counter() - start) / len(cases)
         return [
             self._row(case, output, len(prompt.ids), all(was_kept(need, prompt.sources) for need in case.needs)) | costs
