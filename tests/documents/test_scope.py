@@ -50,6 +50,11 @@ def test_a_date_matches_however_it_is_written(reader):
     assert read_for(reader, "Whose day is September 3rd?") == "id: 3; owner: Name3; state: open; day: 3-Sep-03"
 
 
+def test_a_question_about_data_points_to_the_text(reader):
+    prompts = (reader.prepare(Request(f"who has 3 in {name}")) for name in ("t.csv", "long.txt"))
+    assert ["text above, who has 3 in" in TOKENIZER.decode(prompt.ids) for prompt in prompts] == [True, False]
+
+
 def test_the_cues_for_a_whole_text():
     whole = ["tl;dr", "Can you translate it?", "how many rows are there", "What is this about?", "give me a summary"]
     facts = ["How many retries are allowed?", "what does count() return", "How do I translate a label?"]

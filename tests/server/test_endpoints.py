@@ -59,7 +59,8 @@ def test_usage_comes_in_its_own_chunk_on_request(client):
 
 
 @STREAMED_OR_NOT
-def test_completions_reuse_a_prompt(client, served, stream):
+def test_completions_reuse_a_prompt(client, served, stream, monkeypatch):
+    monkeypatch.setattr(client, "_strict_response_validation", not stream)  # its type forbids OpenAI's own null reason
     prompt = document(seed=2 + stream)[:300]
     for cached in (0, 256):
         reply = client.completions.create(model=client.model, prompt=prompt, max_tokens=6, stream=stream)
@@ -282,13 +283,13 @@ def test_concurrent_requests_get_their_own_answers_and_counts(client, served):
 def test_an_aborted_request_ends_its_work_and_leaves_the_store_right(client, served):
     text, read, pauses = document(seed=8)[:900], StoredStates.read, iter(range(99))
 
-    def slowly(states, ids, pause):
+    def slowly(states, ids, pause, owner):
         def until_the_client_has_left():
             for _ in range(1000 if next(pauses) == 1 else 1):  # after the second piece
                 pause()
                 time.sleep(0.01)
 
-        return read(states, ids, until_the_client_has_left)
+        return read(states, ids, until_the_client_has_left, owner)
 
     with mock.patch.object(StoredStates, "read", slowly):
         with pytest.raises(openai.APITimeoutError):

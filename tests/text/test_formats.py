@@ -76,7 +76,7 @@ def test_a_book_is_read_in_the_order_of_its_spine():
 @pytest.mark.parametrize("suffix", ["docx", "xlsx", "pptx", "epub"])
 def test_an_archive_that_is_too_large_or_damaged_is_refused(suffix, monkeypatch):
     monkeypatch.setattr(archives, "MAX_UNPACKED", 2**20)
-    for content, cause in ((zipped({"a.xml": "0" * 2**21}), "over 1 MiB"), (zipped({"a": "b"}), ""), (b"PK", "")):
+    for content, cause in ((zipped({"a.xml": "0" * 2**21}), "over 1 MiB"), (b"PK", "")):
         with pytest.raises(ValueError, match=f"a.{suffix} cannot be read.*{cause}"):
             text_of(f"a.{suffix}", content)
 

@@ -33,12 +33,13 @@ from read_twice.support.checks import require, require_integer
 from read_twice.support.tensor_files import damaged_file, numbered_tensors
 from read_twice.text.files import Document
 from read_twice.text.frame import Exchange, Framer
-from read_twice.text.kinds import JSON_KIND, LOG_KIND, PLAIN_KIND
+from read_twice.text.kinds import JSON_KIND, LOG_KIND, PLAIN_KIND, is_prose
 from read_twice.text.prompt import LAYOUTS, prompt_text
 
 MAX_TOKENS = 2**22  # in all documents
 TYPESETTING = {0xAD: None} | {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 MANY_RECORDS = 3  # that match a question alike, from which a count or a comparison needs them all
+POINTER = "According to the text above, "
 NO_MATCH = "Nothing in the documents matches this question well."
 TOO_LONG = (
     "This question needs all of {what}, about {tokens:,} tokens, and the model can read {room:,}. Name a shorter file "
@@ -88,6 +89,7 @@ class IndexMemory:
         self.holds_model_output = False
         self.labels: list[Label] = []
         self.tokens = 0
+        self._has_data = False
         self._latest_part: tuple[list[int], IndexMemory] | None = None
 
     @property
@@ -99,6 +101,7 @@ class IndexMemory:
         self.corpus = corpus
         self.labels = labels
         self.tokens = len(corpus.tokens) - sum(1 + label.title for label in labels)
+        self._has_data = not all(is_prose(label.name, label.kind) for label in labels)
         self._latest_part = None
         vars(self).pop("_names", None)
 
@@ -258,6 +261,13 @@ class IndexMemory:
         what = self.labels[0].name if len(self.labels) == 1 and self.labels[0].title else "the text"
         return Prompt([], [], found=False, reason=TOO_LONG.format(what=what, tokens=tokens, room=room))
 
+    def _posed(self, request: Request) -> Request:
+        """As the model sees it. After data or code, a small model takes a bare question for one about itself."""
+        is_usual = self.framer.is_chat and not request.cue and request.layout == LAYOUTS[0]
+        if not (self._has_data and is_usual) or request.whole:
+            return request
+        return request._replace(question=POINTER + request.question + "?" * request.question[-1:].isalnum())
+
     def _framer_for(self, request: Request) -> Framer:
         return self.framer.with_system(request.system) if request.system else self.framer
 
@@ -269,7 +279,7 @@ class IndexMemory:
             title = [range(start, start + label.title)] if label.title and self.labels[1:] else []
             sources.append(self._cite(Excerpt(range(start + label.title, start + len(text.ids)), title)))
         whole = "\n\n".join(part for source in sources for part in (source.context, source.text) if part)
-        message = prompt_text(whole, request.question, request.cue, request.repeats, request.layout)
+        message = prompt_text(whole, self._posed(request).question, request.cue, request.repeats, request.layout)
         return Prompt(self._framer_for(request).whole(message, request.history).tolist(), sources, found=True)
 
     def _query(self, text: str) -> list[int]:
@@ -291,10 +301,10 @@ class IndexMemory:
         """With the latest exchanges that fit."""
         framer = self._framer_for(request)
         separator = self.selector.separator
-        asked = framer.guard.plain(request.question)
+        asked = framer.guard.plain(self._posed(request).question)
 
         def around(history: Sequence[Exchange]) -> tuple[list[int], list[int]]:
-            before, after = framer.around(history, request.wording, is_first=False)
+            before, after = framer.around(history, self._posed(request).wording, is_first=False)
             first_asking = asked + separator if request.layout != LAYOUTS[0] else []
             return framer.start(before) + first_asking, framer.guard.encode(after)
 

@@ -211,6 +211,7 @@ def _opened(block: TextBlock, following: TextBlock | None, own: Sequence[Unit]) 
 
 
 SEPARATORS = "\t;,|"
+RECORD = re.compile(r"\s*\{.*\},?")
 SECTION = re.compile(r"\[\[?[^\]\[=,]+\]\]?\s*([#;].*)?")
 
 
@@ -222,7 +223,9 @@ def roles_of(text: str, kind: str) -> Roles:
         return _in_a_table(lines)
     if kind == CONFIG_KIND:
         return {number: 1 if SECTION.fullmatch(line) else CODE for number, line in enumerate(lines)}
-    if kind in (CODE_KIND, JSON_KIND, LOG_KIND):
+    if kind == JSON_KIND:  # a record on a line of its own stands alone, as a row does
+        return {number: ROW if RECORD.fullmatch(line) else CODE for number, line in enumerate(lines)}
+    if kind in (CODE_KIND, LOG_KIND):
         return dict.fromkeys(range(len(lines)), ITEM if kind == LOG_KIND else CODE)
     return guess_roles(lines)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from read_twice.documents.corpus import Corpus
 from read_twice.documents.embedder import Embedder
-from read_twice.documents.matching import share_of_words
+from read_twice.documents.matching import share_of_words, substance_of
 from read_twice.documents.passages import Excerpt, Filling, excerpts, stretches
 from read_twice.documents.queries import CONTINUATIONS, for_the_rest, linked_units, named_headings, parts_of
 from read_twice.documents.scorers import BM25, Fused, Queries, Scorer, relative
@@ -258,8 +258,7 @@ def _block(corpus: Corpus, filling: Filling, index: int) -> list[int]:
 
 
 def _coverage(corpus: Corpus, filling: Filling, query: list[int], index: int) -> float:
-    terms = sorted(set(terms_of(corpus.vocabulary.describe(query))) - FUNCTION_WORDS)
-    return share_of_words(corpus, terms, _block(corpus, filling, index))
+    return share_of_words(corpus, substance_of(corpus, query), _block(corpus, filling, index))
 
 
 def _in_turns(rankings: Sequence[Tensor], units: int) -> list[int]:

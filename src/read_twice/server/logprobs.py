@@ -27,11 +27,11 @@ def token_logprobs(
     answer: list[int],
     pause: Callable[[], None],
 ) -> dict[str, list[Any]]:
-    """In the shape of OpenAI's completions. With `echo` the prompt comes first, and its first token has none."""
+    """In the shape of OpenAI's completions. With `echo` the prompt comes first, and its first token is taken as certain."""
     ids = prompt + answer
     first = 1 if job.echoes else len(prompt)
-    chosen: list[float | None] = [None] * job.echoes
-    rivals: list[dict[str, float] | None] = [None] * job.echoes
+    chosen = [0.0] * job.echoes
+    rivals: list[dict[str, float]] = [{}] * job.echoes
     place = first
     for logits in _logits(model, prompt, answer, first):
         scores = logits.float().log_softmax(-1).nan_to_num(neginf=-9999.0).cpu()

@@ -33,6 +33,11 @@ def suffix_of(name: str) -> str:
     return PurePath(name).suffix.lower()
 
 
+def is_prose(name: str, kind: str) -> bool:
+    """As against data or code, which a notebook or a workbook is too."""
+    return kind in (PLAIN_KIND, MARKDOWN_KIND) and suffix_of(name) not in (".ipynb", ".xlsx", ".xlsm")
+
+
 def kind_of(name: str) -> str:
     """A file of any other name is plain text."""
     bare = PurePath(name).name.lower()
