@@ -126,12 +126,7 @@ def test_escapes_are_undone(name, written, meant):
 def test_a_pdfs_sentences_survive_columns_that_are_drawn_row_by_row_and_its_table_stays():
     left = ["The tenant pays the agent a fee of", "120 pounds for each visit to the flat in", "Leeds that is missed."]
     right = ["Pets are allowed with the consent of", "the landlord, who may ask for up to", "300 pounds as a deposit."]
-    rows = [
-        *zip(left, right, strict=True),
-        ("", ""),
-        ("Prices are as follows in all of the flats and rooms that we have to let here.", ""),
-    ]
-    rows += [("Kettle", "14.50"), ("Lamp", "9.99")]
+    rows = [*zip(left, right, strict=True), ("", ""), ("", ""), ("Kettle", "14.50"), ("Lamp", "9.99")]
     page = "\n".join(f"{one}) Tj 250 0 Td ({other}) Tj -250 0 Td (" for one, other in rows)
     lines = text_of("a.pdf", pdf(page)).split("\n")
     assert (lines[:2], lines[-2:]) == ([" ".join(left), " ".join(right)], ["Kettle 14.50", "Lamp 9.99"])

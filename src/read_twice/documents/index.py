@@ -38,6 +38,7 @@ from read_twice.text.prompt import LAYOUTS, prompt_text
 
 MAX_TOKENS = 2**22  # in all documents
 TYPESETTING = {0xAD: None} | {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
+LONGEST_QUESTION = 2**16  # characters
 MANY_RECORDS = 3  # that match a question alike, from which a count or a comparison needs them all
 POINTER = "According to the text above, "
 NO_MATCH = "Nothing in the documents matches this question well."
@@ -108,12 +109,14 @@ class IndexMemory:
     def change(self, plan: Plan, commit: Callable[[Plan], None]) -> None:
         """Counts all the tokens first, since encoding takes far longer."""
         documents = [new for _, new in plan if new is not None]
+        kept = sum(len(self.corpus.texts[old].ids) for old, new in plan if new is None and old is not None)
+        if sum(len(document.text) for document in documents) > MAX_TOKENS:
+            self.tokenized(documents, kept)  # refuses too many before any is parsed
         roles = [roles_of(document.text.rstrip(), document.kind) for document in documents]
         documents = [
             document._replace(text=with_labelled_rows(document.text.rstrip(), own, document.kind))
             for document, own in zip(documents, roles, strict=True)
         ]
-        kept = sum(len(self.corpus.texts[old].ids) for old, new in plan if new is None and old is not None)
         split = map(self._split, documents, roles, self.tokenized(documents, kept))
         new = dict(zip((place for place, change in enumerate(plan) if change.new is not None), split, strict=True))
         revision = Revision(self.corpus, self._encoders_for(kept + sum(len(text.ids) for text, _ in new.values())))
@@ -183,6 +186,7 @@ class IndexMemory:
 
     def prompt(self, request: Request) -> Prompt:
         """From the files that the question names, or that the one before it did, or else from all."""
+        require(len(request.wording) <= LONGEST_QUESTION, f"A question may have {LONGEST_QUESTION:,} characters.")
         texts = (request.wording, *reversed(self._referred_to(request)))
         named = next(filter(None, (self._names.named_in(composed(text))[0] for text in texts)), [])
         is_only_a_name = bool(named) and not request.history and not self._substance(request.wording)

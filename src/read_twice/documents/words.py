@@ -146,7 +146,7 @@ def _humps_of(text: str) -> list[int]:
 
 def _dates_of(text: str) -> list[int]:
     """For each date its month, its day, and both together. One that can be read in two ways gives both."""
-    terms = []
+    terms: list[int] = []
     for date in (found for form in DATES for found in form.finditer(text.lower())) if re.search(r"\d", text) else ():
         is_a_number = date["month"].isdecimal()
         if not is_a_number or 1 <= int(date["month"]) <= len(MONTHS):

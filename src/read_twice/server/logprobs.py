@@ -27,7 +27,7 @@ def token_logprobs(
     answer: list[int],
     pause: Callable[[], None],
 ) -> dict[str, list[Any]]:
-    """In the shape of OpenAI's completions. With `echo` the prompt comes first, and its first token is taken as certain."""
+    """As OpenAI gives them. With `echo` the prompt comes first, and its first token is taken as certain."""
     ids = prompt + answer
     first = 1 if job.echoes else len(prompt)
     chosen = [0.0] * job.echoes

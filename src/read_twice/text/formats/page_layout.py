@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 GUTTER = 0.8  # of a line's height: the narrowest gap between columns, or between a table's cells
 FEWEST_LINES, FEWEST_WORDS = 2, 3  # of a column of prose, and of its usual line
-CONTINUING = 0.25  # of such a column's lines start in lower case, at least
+CONTINUING = 0.25  # of such a column's lines are seen to go on with a sentence, at least
 LONGEST_COLUMN = 200  # lines
 FULL = 0.85  # of its neighbours' width, a wrapped line would take with the next word
 NEIGHBOURS = 3  # lines on each side
@@ -71,7 +71,10 @@ def _columns(lines: Sequence[PrintedLine]) -> tuple[int, list[list[PrintedLine]]
     first = [*lines[0], *lines[1]] if lines[1:] and lines[1][0].left > lines[0][-1].right else lines[0]
     for low, high in itertools.islice(_gaps(first), 2):
         count = 0
-        for line in lines:
+        for above, line in itertools.pairwise([lines[0], *lines]):
+            is_set_apart = above[0].foot - line[0].foot > WIDEST_SPACING * line[0].height
+            if is_set_apart and any(_gaps(line)) and not _has_long_stretches([line]):  # a table begins
+                break
             high = min([high, *(word.left for word in line if low < word.left and word.right > high)])
             low = max([low, *(word.right for word in line if word.left < high)])
             if high - low < GUTTER * line[0].height:
@@ -89,11 +92,19 @@ def _columns(lines: Sequence[PrintedLine]) -> tuple[int, list[list[PrintedLine]]
 
 def _is_prose(lines: Sequence[PrintedLine]) -> bool:
     """A table's cells are shorter, and do not go on from one row to the next."""
+    continuing = sum(_is_cut_off(above) or line[0].text[0].islower() for above, line in itertools.pairwise(lines))
+    return len(lines) >= FEWEST_LINES and _has_long_stretches(lines) and continuing >= CONTINUING * len(lines)
+
+
+def _has_long_stretches(lines: Sequence[PrintedLine]) -> bool:
     words = sum(word.text[0].isalpha() for line in lines for word in line)
-    stretches = sum(1 + len(list(_gaps(line))) for line in lines)
-    continuing = sum(line[0].text[0].islower() for line in lines)
-    is_running = continuing >= CONTINUING * len(lines) or words >= 2 * FEWEST_WORDS * stretches
-    return len(lines) >= FEWEST_LINES and words >= FEWEST_WORDS * stretches and is_running
+    return words >= FEWEST_WORDS * sum(1 + len(list(_gaps(line))) for line in lines)
+
+
+def _is_cut_off(line: PrintedLine) -> bool:
+    """As after "of" or "the"."""
+    last = line[-1].text
+    return last.islower() and last.isalpha() and len(last) <= 3
 
 
 def _is_wrapped(lines: Sequence[PrintedLine], number: int, has_a_list: bool) -> bool:
@@ -115,5 +126,4 @@ def _is_wrapped(lines: Sequence[PrintedLine], number: int, has_a_list: bool) -> 
     is_alike = [abs(own[0].height - last.height) <= 0.15 * last.height and own[0].left < last.right for own in near]
     margin = max([last.right, *(own[-1].right for own in itertools.compress(near, is_alike))])
     is_full = last.right + first.right - first.left - line[0].left >= FULL * (margin - line[0].left)
-    is_cut_off = last.text.islower() and last.text.isalpha() and len(last.text) <= 3  # as after "of" or "the"
-    return (is_below or opens_a_column) and is_same_type and (is_full or is_cut_off)
+    return (is_below or opens_a_column) and is_same_type and (is_full or _is_cut_off(line))
