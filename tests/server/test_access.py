@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import byte_tokenizer, text_model
-from selection_helpers import document, fact, question, saved_selecting, selecting
+from selection_helpers import byte_teacher, document, fact, question, saved_selecting, selecting
 from server_helpers import chat, said, serving
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
@@ -117,8 +117,12 @@ def test_lm_eval_scores_through_it(client):
     ids = TOKENIZER.encode(document()[:200])
     payload = harness._create_payload(mock.Mock(model=client.model), [ids, ids[:9]])
     scores = harness.parse_logprobs(client.completions.create(**payload).to_dict(), ctxlens=[190, 5])
-    expected = selecting()(torch.tensor([ids])).logits[0].log_softmax(-1)[range(199), ids[1:]]
-    assert [score for score, _ in scores] == pytest.approx([expected[189:].sum(), expected[4:8].sum()], abs=1e-3)
+    expected = selecting()(torch.tensor([ids])).logits[0].log_softmax(-1)[range(199), ids[1:]].tolist()
+    assert [score for score, _ in scores] == pytest.approx([sum(expected[189:]), sum(expected[4:8])], abs=1e-3)
+    (alone,) = client.completions.create(**payload | {"prompt": ids[:9], "max_tokens": 0}).choices
+    stock = token_logprobs(byte_teacher(), TOKENIZER, Job(echoes=True, logprobs=1), ids[:9], [], lambda: None)
+    assert alone.text == "".join(alone.logprobs.tokens) == document()[:9]
+    assert alone.logprobs.token_logprobs == pytest.approx(stock["token_logprobs"], abs=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore")
