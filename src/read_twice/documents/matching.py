@@ -7,10 +7,12 @@ from read_twice.documents.corpus import Corpus
 from read_twice.documents.embedder import Embedder
 from read_twice.documents.queries import CONTINUATIONS
 from read_twice.documents.units import hash_of
-from read_twice.documents.words import FUNCTION_WORDS, WORDS_OF_ASKING, terms_of
+from read_twice.documents.words import FUNCTION_WORDS, WORDS_OF_ASKING, hashes_of, terms_of, words_of
 
 WORD = re.compile(r"[A-Z]?[^\W\dA-Z_]+|[A-Z]+(?![a-z])|\d+")
 EXACT = re.compile(r"\b[^\W_]*\d\w*|\b[^\W_]+_\w+|(?<=[\w,] )[A-Z]\w+|\b[a-z]+[A-Z]\w*")
+SHORTEST_SENTENCE = 5  # words, among which English has a function word
+ALSO_FOREIGN = hashes_of("a am an as d do he her in m me no on so was will")
 MOST_WORDS = 160  # of the passages that are compared with the question's
 ENOUGH_ALONE = 0.41  # of the question's words, without an embedder
 CERTAIN = 0.9  # of them, at which no embedder is asked
@@ -34,9 +36,15 @@ def is_answerable(corpus: Corpus, query: list[int], blocks: Sequence[Sequence[in
     if not terms or not blocks:
         return False
     words = max(share_of_words(corpus, terms, block) for block in blocks)
-    if embedder is None or words >= CERTAIN:
+    if embedder is None or words >= (ENOUGH_ALONE if _is_foreign(corpus, query) else CERTAIN):
         return words >= ENOUGH_ALONE
     return any(match_of(corpus, query, block, blocks, embedder) >= ENOUGH for block in blocks)
+
+
+def _is_foreign(corpus: Corpus, query: list[int]) -> bool:
+    """Whether a question is not English, so that its small words count as substance and its capitals may mislead."""
+    words = words_of(corpus.vocabulary.describe(query))
+    return len(words) >= SHORTEST_SENTENCE and (FUNCTION_WORDS - ALSO_FOREIGN).isdisjoint(words)
 
 
 def match_of(
