@@ -33,6 +33,7 @@ def client(served, tmp_path_factory):
     served.save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
     with serving(folder, "--chat-template", "with-tools") as client:
+        client._strict_response_validation = True
         yield client
 
 
@@ -42,7 +43,10 @@ def test_new_questions_and_later_turns_reuse_the_document(client, served, stream
     first = chat(client, f"{text} Who?", stream=stream)
     other, later = [f"{text} Why?"], [f"{text} Who?", first.text, "When?"]
     assert (first.cached, first.prompt) == (0, chat_ids(f"{text} Who?").shape[1])
-    for turns, cached in ((other, 512), (later, first.prompt - len("\n_assistant\n"))):
+    for turns, cached in (
+        (other, len("_user\n") + text.rindex("\n") + 1),
+        (later, first.prompt - len("\n_assistant\n")),
+    ):
         answer = chat(client, *turns, stream=stream)
         assert (answer.text, answer.cached) == (generated(served, TOKENIZER, chat_ids(*turns)), cached)
 
@@ -55,7 +59,8 @@ def test_usage_comes_in_its_own_chunk_on_request(client):
 
 
 @STREAMED_OR_NOT
-def test_completions_reuse_a_prompt(client, served, stream):
+def test_completions_reuse_a_prompt(client, served, stream, monkeypatch):
+    monkeypatch.setattr(client, "_strict_response_validation", not stream)  # its type forbids OpenAI's own null reason
     prompt = document(seed=2 + stream)[:300]
     for cached in (0, 256):
         reply = client.completions.create(model=client.model, prompt=prompt, max_tokens=6, stream=stream)
@@ -227,6 +232,7 @@ def test_responses_make_calls_and_take_their_results(client):
         ({"functions": []}, "`functions`"),
         ({"top_k": 3}, "inside `generation_config`"),
         ({"model": "other"}, "`model` must be"),
+        ({"generation_config": {"temperature": 1e300}}, "`temperature`"),
         ({"temperature": -1}, "`temperature`"),
         ({"max_completion_tokens": 7}, "disagree"),
         ({"logit_bias": {"999": 1}}, "token 999"),
@@ -256,7 +262,7 @@ def test_the_other_endpoints_refuse_too_and_idle_fields_pass(client):
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         client.responses.create(model=client.model, input="Hi", previous_response_id="a")
     with pytest.raises(openai.BadRequestError, match="logprobs"):
-        client.completions.create(model=client.model, prompt="Hi", logprobs=0)
+        client.completions.create(model=client.model, prompt="Hi", logprobs=0, stream=True)
     assert chat(client, "Hi", n=1, user="a", seed=None, response_format={"type": "text"}) == chat(client, "Hi")
 
 
@@ -277,13 +283,13 @@ def test_concurrent_requests_get_their_own_answers_and_counts(client, served):
 def test_an_aborted_request_ends_its_work_and_leaves_the_store_right(client, served):
     text, read, pauses = document(seed=8)[:900], StoredStates.read, iter(range(99))
 
-    def slowly(states, ids, pause):
+    def slowly(states, ids, pause, owner):
         def until_the_client_has_left():
             for _ in range(1000 if next(pauses) == 1 else 1):  # after the second piece
                 pause()
                 time.sleep(0.01)
 
-        return read(states, ids, until_the_client_has_left)
+        return read(states, ids, until_the_client_has_left, owner)
 
     with mock.patch.object(StoredStates, "read", slowly):
         with pytest.raises(openai.APITimeoutError):
