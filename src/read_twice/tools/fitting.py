@@ -14,6 +14,7 @@ from read_twice.tools.prompts import ToolPrompter
 
 Groups = list[list[Tool]]  # for each part of a request, its best tool and then any close rivals
 LEAST_EXCERPT = 96  # tokens
+SHORTEST = 8  # tokens of a tool, or of a step
 
 
 class NoRoom(ValueError):
@@ -39,7 +40,10 @@ class Fitter:
         `context` stands before the latest request.
         """
         system, *earlier, latest = exchanges_of(messages)
-        groups = [list(group) for group in groups]
+        most = max(2, self.budget.slots // SHORTEST)  # more tools or steps never fit, and each try renders them all
+        if groups[most:]:
+            warnings.warn(f"The slots have no room to show {groups[most][0]['name']} too.", stacklevel=2)
+        groups = [list(group[:most]) for group in groups[:most]]
         budget = self.budget
         question = latest[0]["content"]
         if context:
@@ -58,7 +62,8 @@ class Fitter:
                 warnings.warn(f"The slots have no room to show {groups.pop()[0]['name']} too.", stacklevel=2)
             elif len(steps) > 2:
                 warnings.warn("The slots have no room for an earlier call and its result.", stacklevel=2)
-                latest = [message for step in (steps[0], *steps[2:]) for message in step]
+                later = steps[2:][-most:]
+                latest = [message for step in (steps[0], *later) for message in step]
             elif shorter := self._with_an_excerpt(latest, question, excess=len(ids) - budget.prompt):
                 latest = shorter
             else:
