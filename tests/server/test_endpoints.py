@@ -11,7 +11,7 @@ from helpers import byte_tokenizer, text_model
 from selection_helpers import chat_ids, document
 from server_helpers import chat, generated, in_letters, said, serving, writing
 
-from read_twice.server.cache import StoredStates
+from read_twice.documents.stored_states import StoredStates
 
 openai = pytest.importorskip("openai")
 

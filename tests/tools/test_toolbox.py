@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from read_twice import Call, SchemaLogitsProcessor, Toolbox
 from read_twice.text.encoding import TextGuard
-from read_twice.tools.caller import OpeningState, ToolCaller
+from read_twice.tools.caller import ToolCaller
 from read_twice.tools.catalogue import JUDGING, likelihoods
 from read_twice.tools.prompts import BRIEF, Prompting, ToolPrompter, record_style, usual_style
 
@@ -214,12 +214,13 @@ def test_plain_generate_can_be_held_to_a_schema_or_to_tools():
 
 def test_the_opening_is_read_once_and_again_when_the_model_changes():
     model, opening = text_model("ssm"), list(range(30))
-    state, rows = OpeningState(model), [[*opening[:20], 70, 71], [*opening[:25], 72]]
-    (first,), rests = state.split(opening, rows, {})
+    split, rows = ToolCaller(model, TOKENIZER, None)._after_opening, [[*opening[:20], 70, 71], [*opening[:25], 72]]
+    _, rests = split(opening, rows, {})
     assert rests == [row[20:] for row in rows]
-    assert state.split(opening, rows, {})[0][0] is first
-    assert state.split(opening, rows, {"repetition_penalty": 1.2}) == ([], rows)
+    with mock.patch.object(model.model, "forward", side_effect=AssertionError):
+        assert split(opening, rows, {})[0][0].get_seq_length() == 20
+    assert split(opening, rows, {"repetition_penalty": 1.2}) == ([], rows)
     model.scale_decay(2.0)
-    (second,), _ = state.split(opening, rows, {})
+    (second,), _ = split(opening, rows, {})
     with torch.no_grad():
         close(model(torch.tensor(rests[:1]), cache=second.copy()).logits, model(torch.tensor(rows[:1])).logits[:, 20:])

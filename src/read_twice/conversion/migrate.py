@@ -1,6 +1,8 @@
-"""Brings what earlier releases stored into today's form, as it is opened. No other module knows an earlier format.
+"""Brings what earlier releases stored into today's form, as it is opened.
 
-Each function takes a file's contents in memory and returns them upgraded. None writes to the file.
+Each function takes a file's contents in memory and returns them upgraded. None writes to the file. What a file never
+recorded cannot be upgraded, so its readers allow for that: `Identity.first_fingerprint`, the fields of a reader's
+`Header` that may be None, `claim`'s `newer`, and `tuned_style`.
 """
 
 import hashlib

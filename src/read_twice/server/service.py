@@ -26,7 +26,7 @@ from read_twice.runtime.limits import warn_if_outrun
 from read_twice.runtime.plan import copies_of_prompt, plan_for_options, plan_reading
 from read_twice.server.answer import PartialAnswer, Penalties, Streaming
 from read_twice.server.batch import Batch, Row
-from read_twice.server.cache import LRUCache, StoredStates
+from read_twice.documents.stored_states import LRUCache, StoredStates
 from read_twice.server.documents import Attachments, SavedDocuments
 from read_twice.server.job import Channel, Delta, Job, Result, TooLong, require_short
 from read_twice.server.logprobs import token_logprobs

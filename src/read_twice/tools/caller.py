@@ -15,9 +15,9 @@ from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.documents.answers import continuation_ids, end_tokens
 from read_twice.documents.select import Budget, Selector
+from read_twice.documents.stored_states import LRUCache, StoredStates
 from read_twice.runtime.cache import RecurrentCache
 from read_twice.runtime.fingerprint import fingerprint
-from read_twice.runtime.generate import prefill
 from read_twice.runtime.plan import copies_of_prompt
 from read_twice.support.checks import require
 from read_twice.text.encoding import shared_start
@@ -47,36 +47,7 @@ from read_twice.tools.prompts import ToolPrompter, calls_of
 from read_twice.tools.schemas import enforceable, normalised, parameters_of, violation
 
 SHORTEST_OPENING = 16  # tokens
-
-
-class OpeningState:
-    """It holds the latest opening alone. One that it lacks is read by the same calls, so reuse changes no answer."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
-        self._kept: tuple[tuple[str, list[int]], RecurrentCache] | None = None
-
-    def split(
-        self, opening: Sequence[int], rows: Sequence[Sequence[int]], options: Mapping[str, Any]
-    ) -> tuple[list[RecurrentCache], Sequence[Sequence[int]]]:
-        """The state after as much of `opening` as every row begins with, and their rests. Or none, and the rows.
-
-        `generate`'s `options`, and a penalty on repeats among them, may need to see whole prompts.
-        """
-        config = self.model.config
-        shared = min(shared_start(opening, row[:-1]) for row in rows)
-        is_causal = isinstance(config, RecurrentConfig) and not config.has_encoder
-        has_a_learned_prompt = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
-        is_plain = is_causal and not has_a_learned_prompt and not options
-        if shared < SHORTEST_OPENING or not is_plain or copies_of_prompt(self.model, {}) > 1:
-            return [], rows
-        key = (fingerprint(self.model.get_decoder()), list(opening[:shared]))
-        kept = self._kept
-        if kept is None or kept[0] != key:
-            self._kept = kept = key, prefill(self.model, torch.tensor([key[1]]))[0]
-        return [kept[1]], [row[shared:] for row in rows]
-
-
+OPENINGS_BYTES = 2**28  # of the states after them
 AUTO = "auto"
 REQUIRED = "required"
 NONE = "none"
@@ -287,7 +258,7 @@ class ToolCaller:
         self.tokenizer = tokenizer
         self.selector = selector
         self._lock = threading.Lock()
-        self._opening = OpeningState(model)
+        self._openings = LRUCache(OPENINGS_BYTES)
         if selector is not None:
             self.catalogues = Catalogues(tokenizer, selector.vocabulary, selector.embedder)
 
@@ -436,6 +407,26 @@ class ToolCaller:
             tools, [*(m for m in prompt.messages[:1] if m["role"] == "system"), {"role": "user", "content": "~"}]
         )
 
+    def _after_opening(
+        self, opening: Sequence[int], rows: Sequence[Sequence[int]], options: Mapping[str, Any]
+    ) -> tuple[list[RecurrentCache], Sequence[Sequence[int]]]:
+        """The state after as much of `opening` as every row begins with, and their rests. Or none, and the rows.
+
+        `generate`'s `options`, and a penalty on repeats among them, may need to see whole prompts.
+        """
+        config = self.model.config
+        shared = min(shared_start(opening, row[:-1]) for row in rows)
+        is_causal = isinstance(config, RecurrentConfig) and not config.has_encoder
+        has_a_learned_prompt = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
+        is_plain = is_causal and not has_a_learned_prompt and not options
+        if shared < SHORTEST_OPENING or not is_plain or copies_of_prompt(self.model, {}) > 1:
+            return [], rows
+        weights = fingerprint(self.model.get_decoder()).encode()  # so that a changed model reads it again
+        with self._lock:
+            stored = StoredStates(self.model, (), self._openings)
+            state, _ = stored.read(list(opening[:shared]), owner=weights, is_whole=True)
+        return [state], [row[shared:] for row in rows]
+
     @torch.no_grad()
     def write(
         self, prompter: ToolPrompter, prompts: Sequence[ToolPrompt], max_new_tokens: int, **options: Any
@@ -445,7 +436,7 @@ class ToolCaller:
         ends = self.ends(prompter)
         processors = LogitsProcessorList([*options.pop("logits_processor", ()), *self.processors(prompter, prompts)])
         stops = {"eos_token_id": ends, "logits_processor": processors}
-        states, rests = self._opening.split(self._opening_of(prompter, prompts[0]), rows, options)
+        states, rests = self._after_opening(self._opening_of(prompter, prompts[0]), rows, options)
         return continuation_ids(self.model, self.tokenizer, rests, max_new_tokens, states, **options | stops)
 
     def answer(self, prompter: ToolPrompter, prompt: ToolPrompt, max_new_tokens: int, **options: Any) -> ToolReply:

@@ -1,4 +1,4 @@
-"""What the server keeps between requests, under a cap on memory: the states after prompts."""
+"""The states after the starts of prompts, which the server and `Toolbox` keep under a cap on memory."""
 
 import hashlib
 import itertools
@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 from read_twice.runtime.cache import RecurrentCache
 from read_twice.runtime.layer_states import KeyValues, key_values_of, with_key_values
 from read_twice.runtime.plan import ReadingPlan, plan_reading
-from read_twice.server.job import ClientLeft
 
 SHORTEST_PIECE, LONGEST_PIECE = 16, 1024  # tokens
 Buffer = tuple[int, int]  # the address and the size of a tensor's memory
@@ -164,9 +163,14 @@ class StoredStates:
         return next((place for place in places if self.ends_line(ids[place - 1])), None)
 
     @torch.no_grad()
-    def read(self, ids: list[int], pause: Callable[[], None], owner: bytes = b"") -> tuple[RecurrentCache, int]:
-        """A state for `generate` to continue, and how many tokens came from what its `owner` has stored."""
-        bounds = [0, *self._ends(ids)]
+    def read(
+        self, ids: list[int], pause: Callable[[], None] = lambda: None, owner: bytes = b"", is_whole: bool = False
+    ) -> tuple[RecurrentCache, int]:
+        """A state for `generate` to continue, and how many tokens came from what its `owner` has stored.
+
+        It has read all but the last piece of `ids`, or with `is_whole` that too.
+        """
+        bounds = [0, *self._ends(ids), *([len(ids)] if is_whole else [])]
         pieces = [ids[start:end] for start, end in itertools.pairwise(bounds)]
         keys = list(itertools.accumulate(pieces, lambda key, piece: key_of(piece, key), initial=b"state" + owner))[1:]
         done, found = self._latest(keys)
@@ -190,7 +194,7 @@ class StoredStates:
                     keep(index)
                 try:
                     pause()
-                except ClientLeft:  # a client that timed out will try again
+                except BaseException:  # a client that timed out will try again
                     keep(index)
                     raise
         return cache, reused
