@@ -63,13 +63,19 @@ def test_a_hook_steers_the_last_column_of_a_left_padded_row(place, steering):
 def test_generate_shows_hooks_every_row_and_the_prompts_columns(kind, repeats):
     model = tiny(kind)
     ids = tokens(2, 6)
-    options = {"max_new_tokens": 4, "prompt_repeats": repeats, "pad_token_id": 0, "prefill_chunk_size": 4}
+    options = {"max_new_tokens": 4, "prompt_repeats": repeats, "pad_token_id": 0}
     unhooked = model.generate(ids, attention_mask=MASK, **options)
     seen = []
     watching = model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     assert torch.equal(model.generate(ids, attention_mask=MASK, **options), unhooked)
     embedded = model.model.embed_tokens(ids) * model.config.embedding_multiplier
     close(seen[0][:, -6:][MASK == 1], embedded[MASK == 1])
+    seen.clear()
+    assert torch.equal(model.generate(ids, attention_mask=MASK, prefill_chunk_size=2, **options), unhooked)
+    assert seen[0].shape[1] == (12 if model.config.has_encoder else 2)  # a prefix is never cut
+    seen.clear()
+    model.generate(tokens(1, 300), max_new_tokens=1)
+    assert [each.shape[1] for each in seen] == [300]
     seen.clear()
     model.generate(ids, attention_mask=MASK, eos_token_id=int(unhooked[0, 6]), **options)
     assert len(seen) > 1

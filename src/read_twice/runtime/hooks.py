@@ -32,9 +32,9 @@ def _forward_hooks(root: nn.Module) -> Iterator[tuple[dict[int, Any], int, bool]
         yield from ((table, key, is_before) for key, hook in list(table.items()) if _is_watching(hook))
 
 
-def is_watched(backbone: nn.Module) -> bool:
+def is_watched(parent: nn.Module) -> bool:
     """Whether a hook on one of its modules would notice if rows or columns were regrouped for speed."""
-    return any(any(_forward_hooks(child)) for child in backbone.children())
+    return any(any(_forward_hooks(child)) for child in parent.children())
 
 
 def hooks_in_callers_columns(block: nn.Module, layout: Layout) -> AbstractContextManager[None]:

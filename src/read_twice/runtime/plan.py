@@ -10,12 +10,14 @@ from transformers import PreTrainedModel
 
 from read_twice.configuration.base import RecurrentConfig
 from read_twice.runtime.cache import RecurrentCache
+from read_twice.runtime.hooks import is_watched
 from read_twice.support.checks import require, require_integer, require_repeats
 
 STRATEGIES = ("none", "left_pad", "read_twice", "iterative")
 # Tokens read at once beyond the prefix: few enough to stay in a CPU's cache, or enough to fill a GPU.
 CPU_CHUNK = 256
 ACCELERATOR_CHUNK = 8192
+WHOLE_PROMPT = 2**31
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ def plan_reading(
     saved = vars(model.generation_config)
     count, strategy = repeats_and_strategy({"prompt_repeats": repeats, "prefix_strategy": strategy}, saved)
     usual_size = CPU_CHUNK if model.device.type == "cpu" else ACCELERATOR_CHUNK
+    if isinstance(model.config, RecurrentConfig) and is_watched(model.get_decoder().layers):
+        usual_size = WHOLE_PROMPT  # as for a Llama, so that a hook's last column is the prompt's
     size = first_given(chunk_size, saved.get("prefill_chunk_size"), usual_size)
     require_integer("prefill_chunk_size", size)
     plan = ReadingPlan(count, left_pad=strategy == "left_pad", iterative=strategy == "iterative", chunk_size=size)

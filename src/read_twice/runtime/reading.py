@@ -176,10 +176,7 @@ class Prefiller:
         history, unread = self._skip_history(ids, mask)
         arrangement = self._arrange(tokens, unread)
         self.backbone.limits.require_readable(int(arrangement.lengths.max()) - self.plan.generated)
-        if is_watched(self.backbone):
-            all_hidden = self._read_in_callers_columns(arrangement, unread)
-        else:
-            all_hidden = self._read_pieces(arrangement)
+        all_hidden = self._read_pieces(arrangement, unread)
 
         # The backbone recorded what it was sent, but the cache must know what the caller sent.
         assert self.cache.snapshot is not None
@@ -211,38 +208,40 @@ class Prefiller:
             return History.empty(mask.shape[0], mask.device), mask
         return history, mask
 
-    def _read_pieces(self, arrangement: Arrangement) -> HiddenStates | None:
-        """The first piece holds every row's whole prefix."""
+    def _read_pieces(self, arrangement: Arrangement, unread: Tensor) -> HiddenStates | None:
+        """The first piece holds every row's whole prefix. The hidden states are in the arrangement's order."""
         tokens, lengths, _, prefix_lengths, official_mask = arrangement
-        total = tokens.shape[1]
-        if total == 0:
+        if tokens.shape[1] == 0:
             return None
-        real = torch.arange(total, device=lengths.device) < lengths[:, None]
+        real = torch.arange(tokens.shape[1], device=lengths.device) < lengths[:, None]
+        is_moved = is_watched(self.backbone)
+        if is_moved:
+            real = self._in_callers_columns(lengths, unread)
+            places = (real.cumsum(1) - 1).clamp(min=0)
+            tokens = take(tokens, places)
+            official_mask = None if official_mask is None else take(official_mask, places)
+
+        total = tokens.shape[1]
         first = self.plan.chunk_size
         if prefix_lengths is not None:
-            first = max(first, min(int(prefix_lengths.max()), self.backbone.config.encoder_length or total))
+            prefixes = prefix_lengths.clamp(max=self.backbone.config.encoder_length or total)
+            first = max(first, int((real.cumsum(1) < prefixes[:, None]).sum(1).max()) + 1)
         official = None if official_mask is None else official_mask[:, :first]
         output = self._call(tokens[:, :first], real[:, :first], prefix_lengths=prefix_lengths, official_mask=official)
         pieces = [output.hidden_states]
         for start in range(first, total, self.plan.chunk_size):
             piece = slice(start, start + self.plan.chunk_size)
             pieces.append(self._call(tokens[:, piece], real[:, piece]).hidden_states)
-        return _join_pieces(pieces)
+        hidden = _join_pieces(pieces)
+        return tuple(take(layer, real_first(real)) for layer in hidden) if hidden and is_moved else hidden
 
-    def _read_in_callers_columns(self, arrangement: Arrangement, unread: Tensor) -> HiddenStates | None:
-        """For hooks: one piece, which ends in the caller's columns. Whatever was added comes before those."""
-        tokens, lengths, _, prefix_lengths, official_mask = arrangement
-        if tokens.shape[1] == 0:
-            return None
+    def _in_callers_columns(self, lengths: Tensor, unread: Tensor) -> Tensor:
+        """For hooks, a mask that ends in the caller's columns. The tokens that were added come before those."""
         if self.cache.is_initialized:
             unread = unread[:, int(unread.any(0).int().argmax()) :]
         added = lengths - unread.sum(1)
         is_added = torch.arange(int(added.max()), device=added.device).flip(0) < added[:, None]
-        real = torch.cat([is_added, unread], dim=1)
-        places = (real.cumsum(1) - 1).clamp(min=0)
-        official = None if official_mask is None else take(official_mask, places)
-        output = self._call(take(tokens, places), real, prefix_lengths=prefix_lengths, official_mask=official)
-        return output.hidden_states and tuple(take(layer, real_first(real)) for layer in output.hidden_states)
+        return torch.cat([is_added, unread], dim=1)
 
     def _call(self, tokens: Tensor, mask: Tensor | None = None, **prefix: Tensor | None) -> Any:
         given = {"input_ids" if tokens.dim() == 2 else "inputs_embeds": tokens, "attention_mask": mask}

@@ -136,8 +136,8 @@ def _in_its_format(fields: Fields, record: Mapping[str, Any]) -> Conversation:
         message = f"{question.context}\n\n{question.question}"
         return Conversation([_said("user", message, "question"), _said("assistant", question.answers[0], "answers")])
     if "question" in fields and "answer" in fields and "context" not in record:
-        asked = _said("user", fields.pop("question"), "question")
-        return Conversation([asked, _said("assistant", fields.pop("answer"), "answer")])
+        request = _said("user", fields.pop("question"), "question")
+        return Conversation([request, _said("assistant", fields.pop("answer"), "answer")])
     answer = next((name for name in ("output", "response") if record.get(name) is not None), None)
     if answer and ("instruction" in fields or ("instruction" in record and "input" in fields)):
         asked = [_text(fields.pop(name), name) for name in ("instruction", "input", "context") if name in fields]
