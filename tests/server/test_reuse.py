@@ -7,9 +7,9 @@ import torch
 from helpers import close, tiny, tokens
 from selection_helpers import selecting
 
+from read_twice.documents.stored_states import LRUCache, StoredState, StoredStates
 from read_twice.runtime.generate import prefill
 from read_twice.runtime.plan import ReadingPlan
-from read_twice.documents.stored_states import LRUCache, StoredState, StoredStates
 from read_twice.server.job import ClientLeft
 
 MARK, PIECE = 1, 20

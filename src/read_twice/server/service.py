@@ -18,6 +18,7 @@ from read_twice.documents.answers import end_tokens, generate_arguments, positio
 from read_twice.documents.embedder import embedder_for
 from read_twice.documents.index import selector_for
 from read_twice.documents.reader import Reader
+from read_twice.documents.stored_states import LRUCache, StoredStates
 from read_twice.documents.vocabulary import vocabulary_from
 from read_twice.runtime.choosing import Chooser
 from read_twice.runtime.generate import prefill
@@ -26,7 +27,6 @@ from read_twice.runtime.limits import warn_if_outrun
 from read_twice.runtime.plan import copies_of_prompt, plan_for_options, plan_reading
 from read_twice.server.answer import PartialAnswer, Penalties, Streaming
 from read_twice.server.batch import Batch, Row
-from read_twice.documents.stored_states import LRUCache, StoredStates
 from read_twice.server.documents import Attachments, SavedDocuments
 from read_twice.server.job import Channel, Delta, Job, Result, TooLong, require_short
 from read_twice.server.logprobs import token_logprobs
