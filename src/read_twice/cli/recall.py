@@ -14,7 +14,7 @@ from read_twice.cli.options import (
 from read_twice.conversion.loading import load_model
 from read_twice.studies.recall.prompts import WAYS
 from read_twice.studies.recall.run import RecallRun
-from read_twice.studies.recall.suite import ANSWER_LENGTH, COLUMNS
+from read_twice.studies.recall.suite import ANSWER_LENGTH, TASK_NAMES
 from read_twice.studies.selection.methods import METHODS
 from read_twice.studies.selection.run import SelectionRun
 from read_twice.support.checks import require
@@ -27,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or one to resume")
     data = parser.add_mutually_exclusive_group()
-    names = [*COLUMNS, "fda", "swde", "nq"]
-    data.add_argument("--tasks", nargs="+", type=str.lower, choices=names, help="default: the paper's nine columns")
+    data.add_argument("--tasks", nargs="+", type=str.lower, choices=TASK_NAMES, help="default: the paper's nine")
     data.add_argument("--data", nargs="+", metavar="FILE", help="records of context, question and answers")
     add_encoding_argument(parser)
     parser.add_argument("--prompts", nargs="+", choices=WAYS, help="default: default jrt")

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from read_twice.cli.options import add_selection_arguments, fastest_device, json_object, positive
+from read_twice.cli.options import add_selection_arguments, add_trust_argument, fastest_device, json_object, positive
 from read_twice.conversion.loading import lineage
 from read_twice.server.settings import DEFAULT_CACHE_MIB, ServerSettings
 from read_twice.support.checks import require, require_integer
@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--default-seed", type=int, metavar="N", help="from which requests without a seed get theirs")
     parser.add_argument("--max-model-len", type=positive, metavar="N", help="tokens of a prompt with its answer")
     parser.add_argument("--enable-cors", action="store_true", help="let web pages of any origin send requests")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the code in the model's repository")
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -19,7 +19,6 @@ PRONOUNS = hashes_of("he she it they him her them his its their")
 POINTERS = hashes_of("that this those these one there then")  # which refer back where they end a question
 CONTINUATIONS = hashes_of("and also but now go continue more why")
 ABOUT = hashes_of("about")
-FIRST_PERSON = hashes_of("i me my mine")
 CONJUNCTIONS = hashes_of("and or vs versus")
 MOST_PARTS, LONGEST_NAME = 4, 7  # of a question; words
 

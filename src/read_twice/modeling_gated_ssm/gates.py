@@ -63,6 +63,11 @@ def scale_tags(config: PreTrainedConfig) -> list[str]:
     return [] if scale is None else [SCALE_TAG + scale.replace(" ", "-")]
 
 
+def other_tags(tags: list[str] | None) -> list[str]:
+    """Those of a card's tags that give no decay scale."""
+    return [tag for tag in tags or () if not tag.startswith(SCALE_TAG)]
+
+
 def gated_mixers(backbone: PreTrainedModel) -> list[Any]:
     """The mixer of each of a GatedSSM's layers that has gates."""
     return [backbone.layers[index].mixers[0] for index in backbone.config.gated_layers]

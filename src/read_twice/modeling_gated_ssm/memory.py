@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from read_twice.modeling_gated_ssm.gates import gated_mixers
 from read_twice.modeling_gated_ssm.scaling import Gates, dt_projection, find_gates, time_steps
-from read_twice.runtime.pretrained import adapters_at_work
+from read_twice.runtime.pretrained import adapters_at_work, evaluating
 from read_twice.support.checks import require
 
 CHUNK = 1024
@@ -155,10 +155,8 @@ def _read_in_pieces(model: nn.Module, input_ids: Tensor, mask: Tensor | None) ->
     input_ids = input_ids.to(backbone.device)
     real = torch.ones_like(input_ids) if mask is None else (mask != 0).to(input_ids)
     positions = (real.cumsum(1) - 1).clamp(min=0)
-    training = [module for module in backbone.modules() if module.training]
     cache = None
-    try:
-        backbone.eval()  # gradient checkpointing would drop the cache
+    with evaluating(backbone):  # gradient checkpointing would drop the cache
         for start in range(0, input_ids.shape[1], CHUNK):
             piece = slice(start, start + CHUNK)
             arguments = {name: cache, "attention_mask": None if mask is None else real[:, : piece.stop]}
@@ -166,6 +164,3 @@ def _read_in_pieces(model: nn.Module, input_ids: Tensor, mask: Tensor | None) ->
                 arguments["position_ids"] = positions[:, piece]
             output = backbone(input_ids[:, piece], use_cache=True, return_dict=True, **arguments)
             cache = next(output[key] for key in CACHE_NAMES if key in output)
-    finally:
-        for module in training:
-            module.training = True

@@ -16,13 +16,13 @@ from read_twice.kernels.layer_ops.op import gated, norm
 from read_twice.kernels.ssd_scan.op import SSD_SCAN, scan, scan_with_gates
 from read_twice.kernels.window_attention.full import FULL_ATTENTION
 from read_twice.modeling_gated_ssm.gates import (
-    SCALE_TAG,
     Indices,
     ScalableGate,
     adapter_gates,
     chosen_gates,
     differs_from_stored,
     give_gates,
+    other_tags,
     recorded_scales,
     scale_tags,
     set_scales,
@@ -376,7 +376,7 @@ class GatedSSMWithHead(RecurrentPreTrainedModel):
 
     @model_tags.setter
     def model_tags(self, tags: list[str] | None) -> None:
-        self.__dict__["_tags"] = [tag for tag in tags or () if not tag.startswith(SCALE_TAG)]
+        self.__dict__["_tags"] = other_tags(tags)
 
     def add_model_tags(self, tags: list[str] | str) -> None:
         self.model_tags = list(dict.fromkeys([*self.model_tags, *([tags] if isinstance(tags, str) else tags)]))

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from read_twice.modeling_gated_ssm.gates import (
-    SCALE_TAG,
     Holders,
     Indices,
     adapter_gates,
@@ -24,6 +23,7 @@ from read_twice.modeling_gated_ssm.gates import (
     differs_from_stored,
     gates_by_layer,
     move_gates,
+    other_tags,
     scale_tags,
     scales_for,
     serves_adapters,
@@ -168,8 +168,7 @@ def set_scales(gates: Gates, scales: Tensor) -> None:
     if not gates.is_ours:
         guard_of(gates)
     move_gates(gates.config, gates.holders(adapters_at_work(gates.model)), scales)
-    other_tags = [tag for tag in gates.model.model_tags or () if not tag.startswith(SCALE_TAG)]
-    gates.model.model_tags = other_tags + scale_tags(gates.config)
+    gates.model.model_tags = other_tags(gates.model.model_tags) + scale_tags(gates.config)
 
 
 class ScaleGuard:

@@ -1,7 +1,8 @@
 """Initialisation, loading and saving for both models, and what they and PEFT must know about each other."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -34,6 +35,18 @@ def adapters_at_work(model: nn.Module) -> list[str]:
     """The active adapters, or none while they are turned off."""
     layers = adapted_layers(model)
     return [] if not layers or layers[0].disable_adapters else list(layers[0].active_adapters)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Puts a model in evaluation mode, and afterwards each module back in its own."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 # Given a config class, a folder or hub id and `from_pretrained`'s options, returns the options that load another

@@ -10,9 +10,10 @@ from typing import Any
 from torch.utils.data import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from read_twice.runtime.pretrained import evaluating
 from read_twice.studies.recall.prompts import WAYS
 from read_twice.studies.recall.run import RecallRun
-from read_twice.studies.recall.suite import COLUMNS
+from read_twice.studies.recall.suite import TASK_NAMES
 from read_twice.studies.runner import Row
 from read_twice.studies.tools.bfcl import CATEGORIES, UNPINNED, Entry, read_entries
 from read_twice.studies.tools.conversations import read_turns, usable_turns
@@ -60,7 +61,7 @@ def measure_recall(
     """
     require(questions is None or tasks is None, "`tasks` are the suite's. Drop them, or drop `questions`.")
     _require_among("prompts", prompts, WAYS)
-    _require_among("tasks", tasks or ["fda"], [*COLUMNS, "fda", "swde", "nq"])
+    _require_among("tasks", tasks or ["fda"], TASK_NAMES)
     _require_counts(context_length=context_length, limit=limit, batch_size=batch_size)
     own = {}
     if isinstance(questions, str | os.PathLike):
@@ -195,11 +196,5 @@ def _require_counts(**counts: int | None) -> None:
 @contextmanager
 def _measuring(model: PreTrainedModel, out: FilePath | None) -> Iterator[Path]:
     """Gives the folder to work in. The model is in evaluation mode meanwhile."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        model.eval()
-        with tempfile.TemporaryDirectory() if out is None else nullcontext(out) as folder:
-            yield Path(folder)
-    finally:
-        for module in training:
-            module.training = True
+    with evaluating(model), tempfile.TemporaryDirectory() if out is None else nullcontext(out) as folder:
+        yield Path(folder)

@@ -29,6 +29,7 @@ COLUMNS = {
     "triviaqa": Column("triviaqa", "hazyresearch/based_triviaqa", 2048),
     "drop": Column("drop", "hazyresearch/based_drop", 2048),
 }
+TASK_NAMES = (*COLUMNS, "fda", "swde", "nq")  # all that a user may ask for
 AVERAGED = tuple(name for name in COLUMNS if not name.endswith("-2048"))  # the paper's nine
 
 
