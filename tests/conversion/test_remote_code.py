@@ -27,4 +27,13 @@ def test_a_folder_holds_five_files_of_code_with_no_undefined_name(kind, name, tm
 def test_two_meanings_of_one_name_are_refused():
     with pytest.raises(RuntimeError, match=r"`\w+` clashes in kernels_jrt.py"):
         modules = ["read_twice.kernels.prefix_attention.op", "read_twice.kernels.ssd_scan.op"]
-        remote_code._joined("kernels_jrt", modules, "jrt")
+        remote_code._joined("kernels_jrt", {module: remote_code._take_apart(module) for module in modules}, "jrt")
+
+
+@pytest.mark.parametrize(("kind", "others"), [("jrt", "GatedSSMConfig"), ("ssm", "JRTConfig")])
+def test_a_folder_holds_nothing_that_its_model_never_names(kind, others, tmp_path):
+    tiny(kind).save_pretrained(tmp_path)
+    code = "".join(path.read_text() for path in tmp_path.glob("*.py"))
+    assert f"class {others}(" not in code
+    assert "def append_line(" not in code  # which shares a module with what saves a state
+    assert code.count(".register_fake\n") == code.count("@torch.library.custom_op(") > 0

@@ -2,8 +2,8 @@
 
 transformers loads remote code only from one flat folder whose files import each other as `from .name import x`. So the
 modules that a model needs are joined, in the order of their imports, into five files: the model, its configuration, the
-runtime, the kernels, and Triton's. Modules that share a file must not use one name for two things; a clash is an error
-here, which the tests meet first.
+runtime, the kernels, and Triton's. Definitions that the model never names are left out. Modules that share a file must
+not use one name for two things; a clash is an error here, which the tests meet first.
 """
 
 import ast
@@ -11,6 +11,7 @@ import functools
 import hashlib
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,18 +32,49 @@ FILE_OF_FOLDER = {
 }
 
 
+class Statement(NamedTuple):
+    """One at the top level of a module.
+
+    Attributes:
+        text: with the comments and blank lines above it.
+        defined: the names that it binds.
+        used: the names that it reads or imports.
+        has_effect: whether it must run even if nothing names it, as a registration must.
+    """
+
+    text: str
+    defined: frozenset[str]
+    used: frozenset[str]
+    has_effect: bool
+
+
 class SourceModule(NamedTuple):
     """One of our modules, taken apart.
 
     Attributes:
+        docstring: as it is written.
         imports: the statements that it runs first, each for one name, under the name that they bind.
-        body: the rest of its text.
-        defined: the names that the body binds.
+        statements: all its others.
     """
 
+    docstring: str
     imports: dict[str, str]
-    body: str
-    defined: frozenset[str]
+    statements: list[Statement]
+
+    @property
+    def body(self) -> str:
+        return "".join(statement.text for statement in self.statements)
+
+    @property
+    def defined(self) -> set[str]:
+        return {name for statement in self.statements for name in statement.defined}
+
+    def reduced_to(self, needed: set[str]) -> "SourceModule":
+        """With only what has an effect or defines a needed name, and the imports for that."""
+        kept = [each for each in self.statements if each.has_effect or each.defined & needed]
+        used = {name for statement in kept for name in statement.used}
+        imports = {name: line for name, line in self.imports.items() if name.partition(".")[0] in used}
+        return SourceModule(self.docstring, imports, kept)
 
 
 def file_of(module: str, model_type: str) -> str:
@@ -74,9 +106,12 @@ def is_as_generated(text: str) -> bool | None:
 
 def remote_files(classes: dict[str, type], model_type: str, is_released: bool = True) -> dict[str, str]:
     """File names and contents, given the class behind each Auto class. Code that is not as released has no checksum."""
-    members = defaultdict(list)
-    for module in _in_import_order([cls.__module__ for cls in classes.values()]):
-        members[file_of(module, model_type)].append(module)
+    whole = {module: _take_apart(module) for module in _in_import_order([cls.__module__ for cls in classes.values()])}
+    needed = _needed_names({cls.__name__ for cls in classes.values()}, whole.values())
+    members = defaultdict[str, dict[str, SourceModule]](dict)
+    for module, parts in whole.items():
+        if (reduced := parts.reduced_to(needed)).statements:
+            members[file_of(module, model_type)][module] = reduced
     sources = {name: _joined(name, modules, model_type) for name, modules in members.items()}
     for auto, cls in classes.items():  # makes the copy write itself out again when it saves
         sources[file_of(cls.__module__, model_type)] += f"\n{cls.__name__}.register_for_auto_class({auto!r})\n"
@@ -88,20 +123,49 @@ def remote_files(classes: dict[str, type], model_type: str, is_released: bool = 
 def _take_apart(module: str) -> SourceModule:
     source = PACKAGE_FOLDER.joinpath(*module.split(".")[1:]).with_suffix(".py").read_text("utf-8")
     lines = source.splitlines(keepends=True)
+    docstring = ""
     imports = dict[str, str]()
-    defined = set()
+    statements = []
+    end = 0
     for node in ast.parse(source).body:
+        start, end = end, node.end_lineno or node.lineno
+        text = "".join(lines[start:end])
         if isinstance(node, ast.Import | ast.ImportFrom):
-            start = f"from {node.module} import" if isinstance(node, ast.ImportFrom) else "import"
-            imports |= {alias.asname or alias.name: f"{start} {ast.unparse(alias)}" for alias in node.names}
-            for index in range(node.lineno - 1, node.end_lineno or node.lineno):
-                lines[index] = ""
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            defined.add(node.name)
+            opening = f"from {node.module} import" if isinstance(node, ast.ImportFrom) else "import"
+            imports |= {alias.asname or alias.name: f"{opening} {ast.unparse(alias)}" for alias in node.names}
+        elif start == 0 and isinstance(node, ast.Expr):
+            docstring = text
         else:
-            names = (name for name in ast.walk(node) if isinstance(name, ast.Name))
-            defined |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
-    return SourceModule(imports, re.sub(r"\n{4,}", "\n\n\n", "".join(lines)), frozenset(defined))
+            statements.append(_statement(node, text))
+    return SourceModule(docstring, imports, statements)
+
+
+def _statement(node: ast.stmt, text: str) -> Statement:
+    names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+    used = {name.id for name in names} | {each.name for each in ast.walk(node) if isinstance(each, ast.alias)}
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        defined = {node.name}
+        has_effect = any("register" in ast.unparse(decorator) for decorator in node.decorator_list)
+    else:
+        defined = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        has_effect = not (defined and isinstance(node, ast.Assign | ast.AnnAssign))
+    return Statement(text, frozenset(defined), frozenset(used), has_effect)
+
+
+def _needed_names(roots: set[str], modules: Iterable[SourceModule]) -> set[str]:
+    """The roots, and all that their definitions or any statement with an effect name in turn, in whichever module."""
+    uses = defaultdict[str, set[str]](set)
+    waiting = set(roots)
+    for statement in (each for parts in modules for each in parts.statements):
+        for name in statement.defined:
+            uses[name] |= statement.used
+        if statement.has_effect:
+            waiting |= statement.used
+    needed = set[str]()
+    while waiting:
+        needed |= waiting
+        waiting = {used for name in waiting for used in uses[name]} - needed
+    return needed
 
 
 def _own_modules_in(text: str) -> list[str]:
@@ -126,16 +190,15 @@ def _in_import_order(roots: list[str]) -> list[str]:
     return ordered
 
 
-def _joined(name: str, modules: list[str], model_type: str) -> str:
+def _joined(name: str, modules: dict[str, SourceModule], model_type: str) -> str:
     meanings: dict[str, str] = {}  # each top-level name, and the import statement that would give it
-    for module in modules:
-        parts = _take_apart(module)
+    for module, parts in modules.items():
         own = {word: f"from {module} import {word}" for word in parts.defined}
         for word, meaning in (parts.imports | own).items():
             if meanings.setdefault(word, meaning) != meaning:
                 raise RuntimeError(f"`{word}` clashes in {name}.py: `{meanings[word]}` and `{meaning}`. Rename one.")
     from_elsewhere = [line for line in meanings.values() if not set(_own_modules_in(line)) & set(modules)]
-    sections = [f"# ---- {module} ----\n{_take_apart(module).body}" for module in modules]
+    sections = [f"# ---- {module} ----\n{parts.docstring}{parts.body}" for module, parts in modules.items()]
     text = "\n\n".join([_import_block(from_elsewhere, model_type), *sections])
     return OPTIONAL_IMPORT.sub(r"\1try:\n\1    \2\n\1except ImportError:\n\1    raise", _relative(text, model_type))
 
