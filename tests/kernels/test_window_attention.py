@@ -34,7 +34,10 @@ def check_against_the_reference(case, sinks):
     seeds = [torch.randn_like(result) for result in expected]
     gradients = [torch.autograd.grad(results, leaves, seeds) for results in (found, expected)]
     for a, b in zip([*found, *gradients[0]], [*expected, *gradients[1]], strict=True):
-        close(a, b)
+        if b.any():
+            close(a, b)
+        else:  # as a lone key's gradient is: terms of about 1 cancel, and leave their rounding
+            torch.testing.assert_close(a, b, atol=8 * torch.finfo(torch.float32).eps, rtol=0)
 
 
 @pytest.mark.parametrize("sinks", [None, 0, 3])
