@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM, dynamic_module_utils
 from read_twice import GatedSSMForCausalLM, GatedSSMForSequenceClassification, to_mamba2
 from read_twice.cli.main import main
 from read_twice.configuration.registry import REGISTERED
+from read_twice.kernels.ssd_scan import chunked
 from read_twice.modeling_gated_ssm.model import GateBias
+from read_twice.runtime.backbone import RecurrentBackbone
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model runs in Python", "ignore:No prefix")
 IDS = tokens(1, 6)
@@ -140,6 +142,23 @@ def test_what_cannot_be_saved_is_refused_and_training_says_so_first(tmp_path, mo
     refused(operated, "layers.1.mixer.gate_bias was set to a Faster")
     monkeypatch.setattr(GateBias, "forward", lambda self, dt: (dt, self.A_log))
     refused(tiny("ssm"), "GateBias.forward was assigned")
+
+
+@pytest.mark.parametrize(("owner", "name"), [(chunked, "scan_gated"), (RecurrentBackbone, "_run_layers")])
+def test_an_assignment_beside_the_layers_is_neither_saved_nor_exported_as_stock(owner, name, tmp_path, monkeypatch):
+    model = tiny("ssm")
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: stock(*arguments))
+    with pytest.raises(ValueError, match=f"{name} was assigned"):
+        model.save_pretrained(tmp_path / "out")
+    with pytest.raises(ValueError, match="would lack the changes"):
+        to_mamba2(model)
+
+
+def test_an_edit_to_an_operator_is_not_exported_as_stock(monkeypatch):
+    monkeypatch.setattr(chunked, "LOG_FLOOR", -1.0)
+    with pytest.raises(ValueError, match="would lack the changes"):
+        to_mamba2(tiny("ssm"))
 
 
 def test_a_folders_edited_code_runs_if_it_is_trusted(tmp_path):

@@ -20,7 +20,10 @@ from read_twice.configuration.registry import REGISTERED
 from read_twice.conversion.remote_code import GENERATED, auto_map, file_names, is_as_generated, remote_files
 from read_twice.conversion.source import Source
 from read_twice.conversion.users_source import UsersModule
-from read_twice.kernels.mirror import recorded_digests, survey
+from read_twice.kernels.layer_ops.op import LAYER_STEPS
+from read_twice.kernels.mirror import Survey, recorded_digests, survey
+from read_twice.runtime.backbone import RecurrentBackbone
+from read_twice.runtime.causal_lm import BACKBONE_METHODS, HEAD_METHODS, RecurrentCausalLM
 from read_twice.runtime.parts import Part, register
 from read_twice.support.authorship import is_our_code, is_users_code, module_name_of
 from read_twice.support.checks import require
@@ -73,7 +76,7 @@ def is_changed(model: PreTrainedModel) -> bool:
     """Whether it computes anything that the released code does not. Another library's class would leave that out."""
     if not is_our_code(_written_class(model)) or any(map(_is_custom, model.modules())):
         return True
-    return any(survey(kind).edit for kind in _our_layer_classes(model)) or bool(_assigned_method(model))
+    return _has_edited_source(model) or bool(_assigned_method(model))
 
 
 def _custom_code(model: PreTrainedModel) -> Code | None:
@@ -95,8 +98,16 @@ def _our_layer_classes(model: PreTrainedModel) -> set[type]:
     return set(filter(is_our_code, map(_written_class, model.base_model.layers.modules())))
 
 
+def _surveys_beside_layers(model: PreTrainedModel) -> list[Survey]:
+    """Those of the head, the backbone, and the operators that the layers call."""
+    operators = (*model.base_model.operators, LAYER_STEPS)
+    of_operators = [survey(function) for operator in operators for _, function in operator.plain_functions]
+    return [survey(RecurrentCausalLM, HEAD_METHODS), survey(RecurrentBackbone, BACKBONE_METHODS), *of_operators]
+
+
 def _assigned_method(model: PreTrainedModel) -> str | None:
-    found = {each.title: each.value for kind in _our_layer_classes(model) for each in survey(kind).bindings.values()}
+    surveys = [*map(survey, _our_layer_classes(model)), *_surveys_beside_layers(model)]
+    found = {binding.title: binding.value for each in surveys for binding in each.bindings.values()}
     for name, module in model.base_model.layers.named_modules(prefix="layers"):
         found |= {f"{name}.{key}": each for key, each in vars(module).items() if hasattr(type(module), key)}
     for title, value in found.items():
@@ -108,7 +119,7 @@ def _assigned_method(model: PreTrainedModel) -> str | None:
 
 def _has_edited_source(model: PreTrainedModel) -> bool:
     mirrored = (kind for kind in _our_layer_classes(model) if f"{kind.__name__}.forward" in recorded_digests())
-    return any(survey(kind).edit for kind in mirrored) or any(each.edited() for each in model.base_model.operators)
+    return any(each.edit for each in (*map(survey, mirrored), *_surveys_beside_layers(model)))
 
 
 def _custom_files(model: PreTrainedModel, classes: dict[str, type], file: str) -> Code:
