@@ -69,6 +69,30 @@ def test_a_name_says_that_a_tool_reads_only_if_it_leaves_no_doubt(name, reads):
     assert only_reads({"name": name, "annotations": {"readOnlyHint": not reads}}) != reads
 
 
+@pytest.mark.parametrize(
+    ("name", "description", "reads"),
+    [
+        ("show_hide_layer", "", False),
+        ("get_alerts", "Gets a service's alerts, and clears them.", False),
+        ("read_message", "Opens a message and marks it as read.", False),
+        ("get_token", "Creates a new token.", False),
+        ("get_alerts", "Gets the alerts that nobody has cleared, and their settings.", True),
+        ("get_log", "Gets the log of a run that you did not cancel.", True),
+    ],
+)
+def test_a_tool_that_also_says_that_it_writes_does_not_only_read(name, description, reads):
+    assert only_reads({"name": name, "description": description}) == reads
+
+
+def test_a_yes_after_a_no_is_told_that_nothing_was_called(box):
+    messages = [REQUEST, ASKED, "no", "I have not called delete_file."]
+    for _ in range(2):
+        reply = reply_to(box, said(*messages, "yes"), "I have called delete_file.")
+        assert (reply.calls, reply.proposed) == ([], [])
+        assert reply.text.startswith("I have called nothing")
+        messages += ["yes", reply.text]
+
+
 @pytest.mark.parametrize("text", ["yes", "Yes, please!", " OK ", "go ahead", "Ja, bitte.", "¡Sí!", "是的。"])
 def test_a_plain_yes_makes_exactly_the_proposed_call(box, text):
     assert box.call(said(REQUEST, ASKED, text)).calls == [DELETE]

@@ -31,7 +31,9 @@ from read_twice.tools.catalogue import MAX_TOOLS, Catalogues, Choice, likelihood
 from read_twice.tools.consent import (
     DECLINED,
     LEFT_OUT,
+    TOO_LATE,
     Question,
+    follows_refusal,
     in_words,
     is_no,
     is_yes,
@@ -303,8 +305,11 @@ class ToolCaller:
     def _settled(self, request: ToolRequest) -> ToolReply | None:
         """The reply to a plain yes to a proposal, or to a no."""
         *earlier, last = request.messages
-        question = open_question(earlier) if last["role"] == "user" else None
-        if question is None:
+        if last["role"] != "user":
+            return None
+        if request.choice == AUTO and follows_refusal(earlier) and is_yes(last["content"]):
+            return ToolReply([], TOO_LATE, [])  # a small model would claim to have made the call
+        if (question := open_question(earlier)) is None:
             return None
         is_allowed = all(request.named in (None, call.name) for call in question.proposed)
         if question.proposed and is_yes(last["content"]) and is_allowed:

@@ -14,11 +14,15 @@ from read_twice.tools.calls import Call
 from read_twice.tools.catalogue import spaced
 
 READING_VERBS = re.compile(r"(get|(web )?search|find|list|read|show|view|look ?up|describe|count|calculate|compute)\b")
-# A name that begins as a read and has one of these may do more, as `get_or_create` and `search_replace` do.
-DOUBTFUL_WORDS = re.compile(
-    r"\b(and|or|then|add|append|insert|create|set|put|write|save|update|edit|replace|move|rename|delete|remove|drop"
-    r"|clear|purge|pop|push|reset|send|run|exec\w*|sale|lock|kill|cancel|install)\b"
+WRITING_VERBS = (
+    r"add|append|insert|create|set|put|write|save|update|edit|replace|move|rename|delete|remove|drop|clear|purge|pop"
+    r"|push|reset|send|run|exec\w*|lock|unlock|kill|cancel|install|hide|toggle|mark|archive|upload|publish|pay|buy|sell"
+    r"|restart|stop|enable|disable|revoke|rotate|acknowledge|consume|erase|overwrite"
 )
+# A name that begins as a read and has one of these may do more, as `get_or_create` and `search_replace` do.
+DOUBTFUL_WORDS = re.compile(rf"\b(and|or|then|sale|{WRITING_VERBS})\b")
+# So may a tool that is described as "Deletes ..." or as "Gets the alerts, and clears them".
+DOUBTFUL_CLAUSE = re.compile(rf"(^|\b(and|or|then|also) )({WRITING_VERBS})s?\b")
 NAMESPACE_END = re.compile(r"[./:]|__")
 
 YES = (
@@ -40,6 +44,8 @@ GUESSED = "I guessed {names}."
 GO_AHEAD = "Shall I go ahead?"
 WHAT_TO_USE = "What should I use?"
 DECLINED = "I have not called {tools}."
+TOO_LATE = "I have called nothing, since you had said no. Ask again if you want it done."
+REFUSAL = re.compile(r"I have not called \S+( or \S+)*\.|" + re.escape(TOO_LATE))
 NEEDED = re.compile(r"^To call (\S+), I need `(.*?)`.*\n", re.MULTILINE)
 PROPOSED = re.compile(r"^([^\s(]+)\((\{.*\})\)\n", re.MULTILINE)
 QUESTION = re.compile(
@@ -54,7 +60,11 @@ def only_reads(tool: Tool) -> bool:
     if hints.get("readOnlyHint") is not None:
         return hints["readOnlyHint"] is True
     own_name = spaced(NAMESPACE_END.split(tool["name"])[-1]).lower()
-    is_doubtful = hints.get("destructiveHint") or DOUBTFUL_WORDS.search(spaced(tool["name"]).lower())
+    is_doubtful = (
+        hints.get("destructiveHint")
+        or DOUBTFUL_WORDS.search(spaced(tool["name"]).lower())
+        or DOUBTFUL_CLAUSE.search(spaced(str(tool.get("description") or "")).lower())
+    )
     return bool(READING_VERBS.match(own_name)) and not is_doubtful
 
 
@@ -130,6 +140,11 @@ def open_question(messages: Sequence[Message]) -> Question | None:
     """What a user's message after these would answer. Only the results of calls may stand in between."""
     last = next((message for message in reversed(messages) if message["role"] != "tool"), None)
     return None if last is None else question_in(last)
+
+
+def follows_refusal(messages: Sequence[Message]) -> bool:
+    """Whether the last of these is our own word that nothing was called."""
+    return bool(messages) and messages[-1]["role"] == "assistant" and bool(REFUSAL.fullmatch(messages[-1]["content"]))
 
 
 def _plain(text: str) -> str:
