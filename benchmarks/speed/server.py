@@ -7,6 +7,7 @@ has a new document, so its first question is a miss. `mamba2-130m` stands for th
 """
 
 import argparse
+import base64
 import socket
 import statistics
 import subprocess
@@ -25,6 +26,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from read_twice import GatedSSMConfig, GatedSSMForCausalLM
 
 QUESTIONS = "When was the film released?", "Who wrote the play?", "Where was he born?"
+Content = str | list[dict]
 RANDOM_MODEL, ITS_TOKENIZER = "mamba2-130m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -72,10 +74,20 @@ def is_up(client: openai.OpenAI) -> bool:
         return False
 
 
-def ask(client: openai.OpenAI, model: str, turns: list[str], new_tokens: int) -> Timed:
+def about(document: str, question: str, as_file: bool) -> Content:
+    """A message's content. The server selects from a file, and reads all of a text."""
+    if not as_file:
+        return f"{document}\n\n{question}"
+    file = {"filename": "document.txt", "file_data": base64.b64encode(document.encode()).decode()}
+    return [{"type": "file", "file": file}, {"type": "text", "text": question}]
+
+
+def ask(client: openai.OpenAI, model: str, turns: list[Content], new_tokens: int) -> Timed:
     """Every answer has `new_tokens`, so that no model gains by stopping early."""
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
     length = {"max_tokens": new_tokens, "extra_body": {"generation_config": {"min_new_tokens": new_tokens}}}
+    if not isinstance(turns[0], str):  # every question is answered, and from passages
+        length["extra_body"] |= {"decline": False, "whole": False}
     start, times, text = time.perf_counter(), [], ""
     for chunk in client.chat.completions.create(model=model, messages=messages, temperature=0, stream=True, **length):
         if part := chunk.choices[0].delta.content:
@@ -96,11 +108,11 @@ def measure(model: str, text: str, args: argparse.Namespace) -> dict[str, list[T
     rounds = []
     with served(model) as client:
         for warm_up in (text[-3000:], text[-6000:-3000]):
-            ask(client, model, [f"{warm_up}\n\n{QUESTIONS[0]}"], 2)
+            ask(client, model, [about(warm_up, QUESTIONS[0], args.as_file)], 2)
         for document in documents(AutoTokenizer.from_pretrained(model), text, args.tokens, args.rounds):
-            opening = f"{document}\n\n{QUESTIONS[0]}"
+            opening = about(document, QUESTIONS[0], args.as_file)
             first = ask(client, model, [opening], args.new_tokens)
-            second = ask(client, model, [f"{document}\n\n{QUESTIONS[1]}"], args.new_tokens)
+            second = ask(client, model, [about(document, QUESTIONS[1], args.as_file)], args.new_tokens)
             follow_up = ask(client, model, [opening, first.text, QUESTIONS[2]], args.new_tokens)
             if ask(client, model, [opening], args.new_tokens).text != first.text:
                 raise SystemExit("A hit changed an answer.")
@@ -133,6 +145,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--tokens", type=int, default=8192, help="of each document")
     parser.add_argument("--new-tokens", type=int, default=32, help="of each answer")
+    parser.add_argument("--as-file", action="store_true", help="send each document as a `file` part")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     text = args.text.read_text("utf-8-sig")
