@@ -1,4 +1,8 @@
-"""The file of trained branches, which makes a distilled model when joined to its teacher. See docs/checkpoints.md."""
+"""The file of trained branches, which makes a distilled model when joined to its teacher.
+
+It is safetensors, with the trained weights under their names in the model. Its metadata are `format`, `version`,
+`layout`, and `teacher`, a SHA-256 of the teacher's weights and settings.
+"""
 
 import hashlib
 import json

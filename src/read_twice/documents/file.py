@@ -1,4 +1,9 @@
-"""The header of a `Reader`'s file, which says what the file may be used with; docs/checkpoints.md describes it."""
+"""The header of a `Reader`'s file, which says what the file may be used with. It is JSON, in the metadata `reader`.
+
+Its `shelf` has each document's name; its file's path, digest and encoding; whether the path was given as relative, and
+whether the file was named; the folders that were read; and the files that were removed. Relative paths move with
+`home`. Version 2's paths are found again from the names, and version 1 has none.
+"""
 
 import hashlib
 import json

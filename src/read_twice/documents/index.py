@@ -1,4 +1,16 @@
-"""The memory that selects: it keeps tokens and the scorers' keys, and makes each question a short prompt."""
+"""The memory that selects: it keeps tokens and the scorers' keys, and makes each question a short prompt.
+
+Its file is safetensors, of the `format` read-twice-skim. Beside `version`, `checksum`, `slots` and the header, it has:
+
+    names, kinds           metadata: each document's name, and whether it is text, a table, a log and so on
+    pages, titles          metadata: the line on which each page starts; how many first tokens hold each name
+    scorers                metadata: the embedder's name, its prompts and its vector for one fixed text, or `auto` while
+                           the documents fit the slots
+    ids, units, sizes      all documents' tokens; their `Unit`s, field by field; how many of those each document has
+    keys.{scorer}.{block}  float16
+
+Versions up to 3 have no headings until a file is read again.
+"""
 
 import itertools
 import json

@@ -1,4 +1,10 @@
-"""The memories that keep a model's state after the documents, which each question continues."""
+"""The memories that keep a model's state after the documents, which each question continues.
+
+A hybrid's file has the `format` read-twice-hybrid-state, and a batch of one. From our class, its tensors are a saved
+state's. From transformers' own, and up to version 2, they are those of stock_state.py. Its metadata add `length`, the
+tokens that were read, and `end`: up to 8 tokens that were not, and the documents' last 256 characters, which a
+tokenizer may join to what follows. Version 1 has the header's fields as metadata of their own.
+"""
 
 import itertools
 import json

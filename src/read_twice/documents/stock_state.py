@@ -1,4 +1,14 @@
-"""The cache of one of transformers' own hybrid classes as a value. transformers writes to its caches in place."""
+"""The cache of one of transformers' own hybrid classes as a value. transformers writes to its caches in place.
+
+In a file, its tensors have these shapes after the batch:
+
+    layers.{i}.conv             [channels, kernel], the convolution's last inputs
+    layers.{i}.recurrent        [heads, width, state size], or for the delta rule [heads, key width, value width]
+    layers.{i}.keys, .values    [key-value heads, tokens, width]
+
+The metadata `config` has the config's fields that bear on the state. Those that the loading model also has must be
+equal, so a transformers release that adds a field still opens the file.
+"""
 
 import json
 import re

@@ -1,8 +1,13 @@
 """The mixer of a distilled Transformer: its own attention on a window and sinks, beside a linear branch.
 
-The branch is prefix linear attention on features of the softmax heads. A quadratic kernel gives a matching token only a
-few percent of the weight, so its output is mostly the mean value. The branch therefore keeps that mean too, subtracts
-it, and amplifies what is left.
+While the window and the sinks cover the input, it is exactly the teacher's layer. After that, a sink is scored as if it
+lay just behind the window, so no distance is longer than the teacher has seen.
+
+The branch maps each head's query and key, before rotation, to unit vectors, and runs prefix linear attention on them,
+with a learned strength for each key. A quadratic kernel gives a matching token only a few percent of the weight, so its
+output is mostly the mean value. The branch therefore keeps that mean too, subtracts it, and amplifies what is left,
+under a gate. Its share of the output grows with the share of tokens that have left the window. The encoder has maps of
+its own, and writes the prefix into the same state.
 """
 
 from collections.abc import Callable

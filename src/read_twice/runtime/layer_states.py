@@ -47,7 +47,10 @@ class Sinks(NamedTuple):
 
 
 class LinearState(NamedTuple):
-    """Linear attention's running totals over the features of its keys."""
+    """Linear attention's running totals over the features of its keys.
+
+    Taylor's features are the upper triangle of the outer product of [1, k], row by row: 153 for `feature_dim` 16.
+    """
 
     sums: Tensor  # [batch, heads, features, width]
     norms: Tensor  # [batch, heads, features]

@@ -1,4 +1,9 @@
-"""The file format of saved states; docs/checkpoints.md describes it."""
+"""The file format of saved states, which is safetensors.
+
+Its metadata are `format`, `version`, `model_type`, `fingerprint`, `state_kinds`, `state_sizes` and `checksum`, a CRC-32
+of all the rest. Its tensors are `positions`, `prefix`, `last_hidden`, `history.*`, and `layers.{i}.{j}`: the j-th
+tensor of layer i, in the order of layer_states.py.
+"""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Lets a training command resume only the run that it started. See docs/checkpoints.md for the record."""
+"""Lets a training command resume only the run that it started.
+
+training_run.json, in the folder and in each checkpoint, has a `version`, the `settings` by flag, the model's `config`,
+and in `content` SHA-256 prefixes of its examples, its tokenizer and the weights that were loaded.
+"""
 
 import hashlib
 import json
