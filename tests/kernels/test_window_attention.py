@@ -33,7 +33,9 @@ def check_against_the_reference(case, sinks):
     found, expected = through_the_entry_point(*args), window_reference(*args)
     seeds = [torch.randn_like(result) for result in expected]
     gradients = [torch.autograd.grad(results, leaves, seeds) for results in (found, expected)]
-    for a, b in zip([*found, *gradients[0]], [*expected, *gradients[1]], strict=True):
+    for a, b in zip(found, expected, strict=True):
+        close(a, b)
+    for a, b in zip(*gradients, strict=True):
         if b.any():
             close(a, b)
         else:  # as a lone key's gradient is: terms of about 1 cancel, and leave their rounding
